@@ -1,0 +1,22 @@
+"""Checks for the gradschool course. In a notebook, call `check`, `hint` and `scoreboard`."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autograder.notebook import check, hint, scoreboard
+
+__all__ = ["check", "hint", "scoreboard"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `gradschool --help` does not wait for torch.
+    if name in __all__:
+        from autograder import notebook
+
+        return getattr(notebook, name)
+    raise AttributeError(f"autograder has no {name!r}. It offers: {', '.join(__all__)}.")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

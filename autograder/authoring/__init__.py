@@ -1,0 +1,1 @@
+"""Turns a lesson's source into its solution notebook and its student notebook."""

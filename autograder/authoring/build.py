@@ -1,0 +1,90 @@
+"""Builds the notebooks from their sources, or finds those that are out of date."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
+from nbformat import NotebookNode
+from traitlets.config import Config
+
+from autograder.authoring import rules
+from autograder.authoring.contents import contents_page
+from autograder.authoring.release import release
+from autograder.authoring.source import read_lesson
+from autograder.errors import UserError
+from autograder.paths import CONTENTS_PAGE, lesson_folders
+
+
+def _source(folder: Path) -> NotebookNode:
+    notebook = read_lesson(folder / f"{folder.name}.py")
+    _insist(folder, [*rules.markers_are_spelt_right(notebook), *rules.every_exercise_has_an_answer(notebook)])
+    return notebook
+
+
+def _insist(folder: Path, problems: Iterable[str]) -> None:
+    if lines := [f"{folder.name}: {problem}" for problem in problems]:
+        raise UserError("\n".join(lines))
+
+
+def _execute(notebook: NotebookNode, folder: Path) -> None:
+    metadata = nbformat.from_dict(dict(notebook.metadata))
+    client = NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True)
+    try:
+        client.execute(cwd=str(folder))
+    except CellExecutionError as error:
+        raise UserError(f"{folder.name}: the solution notebook does not run.\n{error}") from error
+    notebook.metadata = metadata  # The kernel adds its Python version, which differs between machines.
+
+
+def build_lesson(folder: Path, config: Config | None = None) -> None:
+    """`config` is a course's nbgrader configuration. A checkout has none, and no gradebook."""
+    solution = _source(folder)
+    _execute(solution, folder)
+    _insist(folder, rules.every_cell_ran_cleanly(solution))
+    nbformat.write(solution, folder / f"{folder.name}.ipynb")
+    student = _read(release(folder.parents[1], folder.name, config))
+    _insist(folder, rules.nothing_is_given_away(student, solution))
+
+
+def _contents(root: Path) -> NotebookNode:
+    return contents_page([read_lesson(folder / f"{folder.name}.py") for folder in lesson_folders(root)])
+
+
+def build_contents(root: Path) -> None:
+    nbformat.write(_contents(root), root / "notebooks" / CONTENTS_PAGE)
+
+
+def _read(path: Path) -> NotebookNode:
+    return nbformat.read(path, as_version=4)
+
+
+def _differs(path: Path, wanted: NotebookNode) -> bool:
+    def text(notebook: NotebookNode) -> object:
+        return notebook.metadata, [(c.id, c.cell_type, c.source, c.metadata) for c in notebook.cells]
+
+    return not path.is_file() or text(_read(path)) != text(wanted)
+
+
+def find_drift(root: Path, lesson: str | None = None) -> Iterator[str]:
+    """Compares the stored notebooks with their sources. Nothing is executed, and nothing in `root` changes."""
+    for folder in lesson_folders(root, lesson):
+        name = Path(folder.name, f"{folder.name}.ipynb")
+        solution = _source(folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            (Path(scratch, "solutions") / folder.name).mkdir(parents=True)
+            nbformat.write(solution, Path(scratch, "solutions") / name)
+            student = _read(release(Path(scratch), folder.name))
+        for kind, wanted in (("solutions", solution), ("notebooks", student)):
+            path = root / kind / name
+            if _differs(path, wanted):
+                yield f"{kind / name} is out of date. Run `gradschool build {folder.name}`."
+            if path.is_file():
+                stored = _read(path)
+                is_source = kind == "solutions"
+                found = rules.every_cell_ran_cleanly(stored) if is_source else rules.nothing_is_given_away(stored, solution)
+                yield from (f"{kind / name}: {problem}" for problem in found)
+    if _differs(root / "notebooks" / CONTENTS_PAGE, _contents(root)):
+        yield f"notebooks/{CONTENTS_PAGE} is out of date. Run `gradschool build`."

@@ -1,0 +1,27 @@
+"""Makes the student notebook with nbgrader's own generate_assignment."""
+
+import logging
+from pathlib import Path
+
+from nbgrader.converters import GenerateAssignment, NbGraderException
+from nbgrader.coursedir import CourseDirectory
+from traitlets.config import Config
+
+from autograder.authoring.config import configure
+from autograder.errors import UserError
+
+
+def release(root: Path, lesson: str, config: Config | None = None) -> Path:
+    """With a course's `config`, the lesson is also entered in that course's gradebook."""
+    if config is None:
+        config = Config()
+        configure(config, root)
+        config.GenerateAssignment.no_database = True
+        config.SaveCells.enabled = False
+    log = logging.getLogger(__name__)
+    directory = CourseDirectory(config=config, assignment_id=lesson)
+    try:
+        GenerateAssignment(coursedir=directory, config=config, force=True, log=log).start()
+    except NbGraderException as error:
+        raise UserError(f"nbgrader could not generate {lesson}; its reason is above. {error}") from error
+    return Path(directory.format_path(directory.release_directory, ".", lesson)) / f"{lesson}.ipynb"

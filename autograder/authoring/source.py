@@ -1,0 +1,124 @@
+"""Reads a lesson's source and adds what is the same in every lesson: headings, test cells and metadata.
+
+The cell markers are described in docs/authors.md.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jupytext
+from nbformat import NotebookNode, from_dict, v4
+
+from autograder.errors import UserError
+
+FORMAT = 1
+KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
+_EXERCISE_KEYS = {"exercise", "points", "minutes", "difficulty", "core"}
+_MARKER_KEYS = _EXERCISE_KEYS | {"setup", "answer", "starter", "question", "scoreboard", "tags", "lines_to_next_cell"}
+
+
+def new_notebook(cells: list[NotebookNode], **about: Any) -> NotebookNode:
+    """Gives each cell an id that stays the same from build to build."""
+    seen: Counter[str] = Counter()
+    for cell in cells:
+        name = cell.metadata.get("nbgrader", {}).get("grade_id") or hashlib.sha256(cell.source.encode()).hexdigest()[:8]
+        seen[name] += 1
+        cell.id = name if seen[name] == 1 else f"{name}-{seen[name]}"
+    metadata = {"kernelspec": KERNEL, "language_info": {"name": "python"}, "gradschool": {"format": FORMAT, **about}}
+    return v4.new_notebook(cells=cells, metadata=from_dict(metadata))
+
+
+def read_lesson(source: Path) -> NotebookNode:
+    """The solution notebook, not yet executed."""
+    written = jupytext.reads(source.read_text(encoding="utf-8"), fmt="py:percent").cells
+    starters = {cell.metadata.starter: cell.source for cell in written if "starter" in cell.metadata}
+    exercises: dict[str, NotebookNode] = {}
+    cells = []
+    for cell in written:
+        marker, cell.metadata = cell.metadata, from_dict({})
+        _check_marker(marker, exercises, source)
+        if "tags" in marker:
+            cell.metadata.tags = marker.tags
+        if "exercise" in marker:
+            exercises[marker.exercise] = marker
+            cell.source = f"{_heading(len(exercises), marker)}\n\n{cell.source}"
+        elif "setup" in marker:
+            count = sum(other.metadata.get("gradschool", {}).get("setup", False) for other in cells)
+            _mark(cell, f"setup_{count + 1}", locked=True, ours={"setup": True})
+        elif "answer" in marker:
+            name = marker.answer
+            _mark(cell, name, solution=True, ours={"starter": starters[name]} if name in starters else None)
+            cells += [cell, *_test_cells(source.stem, exercises[name])]
+            continue
+        elif "question" in marker:
+            _mark(cell, marker.question, solution=True, points=marker.get("points", 2))
+        elif "scoreboard" in marker:
+            cell.source = _scoreboard(source.stem, list(exercises.values()))
+        if "starter" not in marker:
+            cells.append(cell)
+    summary = [{"name": name, "minutes": m.minutes, "core": m.core} for name, m in exercises.items()]
+    return new_notebook(cells, lesson=source.stem, exercises=summary)
+
+
+def _check_marker(marker: NotebookNode, exercises: dict[str, NotebookNode], source: Path) -> None:
+    if unknown := set(marker) - _MARKER_KEYS:
+        raise UserError(f"{source}: a `# %%` line has {sorted(unknown)}. docs/authors.md lists what it may have.")
+    if "exercise" in marker and (missing := _EXERCISE_KEYS - set(marker)):
+        raise UserError(f"{source}: the exercise {marker.exercise} also needs {sorted(missing)} in its `# %%` line.")
+    if marker.get("exercise") in exercises:
+        raise UserError(f"{source}: two exercises are called {marker.exercise}. Rename one.")
+    if "answer" in marker and marker.answer not in exercises:
+        raise UserError(f'{source}: put a cell with exercise="{marker.answer}" above the answer of that name.')
+
+
+def _mark(
+    cell: NotebookNode,
+    grade_id: str,
+    *,
+    solution: bool = False,
+    locked: bool = False,
+    points: float | None = None,
+    ours: dict | None = None,
+) -> None:
+    grading = {"grade": False} if points is None else {"grade": True, "points": points}
+    common = {"grade_id": grade_id, "locked": locked, "schema_version": 3, "solution": solution, "task": False}
+    cell.metadata.nbgrader = from_dict(grading | common)
+    if ours:
+        cell.metadata.gradschool = from_dict(ours)
+
+
+def _points_by_id(exercise: NotebookNode) -> dict[str, float]:
+    if isinstance(exercise.points, list):
+        return {f"{exercise.exercise}/{part}": points for part, points in enumerate(exercise.points, 1)}
+    return {exercise.exercise: exercise.points}
+
+
+def _heading(number: int, exercise: NotebookNode) -> str:
+    points = sum(_points_by_id(exercise).values())
+    return (
+        f"### Exercise {number}: `{exercise.exercise}`\n\n"
+        f"**{'Core' if exercise.core else 'Stretch'}** · {exercise.difficulty} · about {exercise.minutes} minutes"
+        f" · {points:g} point{'' if points == 1 else 's'}"
+    )
+
+
+def _test_cells(lesson: str, exercise: NotebookNode) -> list[NotebookNode]:
+    cells = []
+    for exercise_id, points in _points_by_id(exercise).items():
+        key = f"{lesson}/{exercise_id}"
+        cell = v4.new_code_cell(
+            f'import autograder\n\nautograder.check("{key}")\n'
+            f'### BEGIN HIDDEN TESTS\nautograder.check("{key}", hidden=True)\n### END HIDDEN TESTS'
+        )
+        name, _, part = exercise_id.partition("/")
+        _mark(cell, f"{name}_test{part and '_' + part}", locked=True, points=points, ours={"check": key})
+        cells.append(cell)
+    return cells
+
+
+def _scoreboard(lesson: str, exercises: list[NotebookNode]) -> str:
+    points = {name: value for exercise in exercises for name, value in _points_by_id(exercise).items()}
+    return f'import autograder\n\nautograder.scoreboard("{lesson}", points={json.dumps(points, indent=4)})'

@@ -1,0 +1,54 @@
+"""Keeps what an answer prints out of the test cell: nbgrader gives 0 for any text on stderr."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+_LIMIT = 1500
+
+
+class Printed:
+    """The start of what was written. The rest is dropped as it arrives."""
+
+    def __init__(self) -> None:
+        self._text = ""
+
+    def write(self, text: str) -> int:
+        self._text += text[: _LIMIT + 1 - len(self._text)]
+        return len(text)
+
+    def __str__(self) -> str:
+        return self._text[:_LIMIT].rstrip() + ("\n[the rest is cut]" if len(self._text) > _LIMIT else "")
+
+
+@contextmanager
+def silenced_native_stderr() -> Iterator[None]:
+    """Drops what C++ libraries write to file descriptor 2, which a kernel would forward to the cell."""
+    with ExitStack() as undo:
+        with suppress(OSError), open(os.devnull, "wb") as nowhere:
+            saved = os.dup(2)
+            undo.callback(os.close, saved)
+            undo.callback(os.dup2, saved, 2)
+            os.dup2(nowhere.fileno(), 2)
+        yield
+
+
+@contextmanager
+def captured_output() -> Iterator[Printed]:
+    printed = Printed()
+    with ExitStack() as undo:
+        undo.enter_context(silenced_native_stderr())
+        undo.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("default")
+        warnings.showwarning = lambda message, kind, *_, **__: printed.write(f"{kind.__name__}: {message}\n")  # type: ignore[assignment]
+        for stream in {sys.stdout, sys.stderr}:
+            # Replace the method, not the stream: logging handlers and progress bars hold the stream itself.
+            own = vars(stream)
+            if "write" in own:
+                undo.callback(own.__setitem__, "write", own["write"])
+            else:
+                undo.callback(own.pop, "write", None)
+            own["write"] = printed.write
+        yield printed

@@ -1,0 +1,48 @@
+"""An exercise: its cases, its hints, and the errors that point to a known mistake."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from autograder.checking.draw import Draw
+from autograder.checking.mistakes import Mistake
+
+Answer = Callable[..., Any]
+CaseFunction = Callable[[Answer, Draw], None]
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    run: CaseFunction
+
+
+@dataclass
+class Exercise:
+    """The checks behind one test cell.
+
+    `name` is the function or class that the learner writes. An answer with several test cells has one
+    Exercise for each, numbered by `part`. `errors` gives, for a mistake, a regular expression for the
+    "Type: message" of the error that it causes. `around` makes a context in which each case runs.
+    """
+
+    name: str
+    hints: Sequence[str]
+    errors: Mapping[Mistake, str] = field(default_factory=dict)
+    part: int | None = None
+    around: Callable[[Draw], AbstractContextManager[object]] = nullcontext
+    cases: list[Case] = field(default_factory=list)
+
+    @property
+    def id(self) -> str:
+        return self.name if self.part is None else f"{self.name}/{self.part}"
+
+    def case(self, title: str) -> Callable[[CaseFunction], CaseFunction]:
+        """Adds a case. The title is the sentence that the case tests; learners read it."""
+
+        def add(function: CaseFunction) -> CaseFunction:
+            self.cases.append(Case(title, function))
+            return function
+
+        return add

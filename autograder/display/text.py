@@ -1,0 +1,124 @@
+"""Verdicts, hints and scoreboards as plain text. The HTML uses the same words."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autograder.checking.verdict import CaseResult, Grid, Picture, Verdict
+
+MARKS = {"passed": "✓", "failed": "✗", "not_attempted": "○"}
+
+
+@dataclass(frozen=True)
+class ScoreRow:
+    """`verdict` is None until the exercise's test cell has run."""
+
+    name: str
+    points: float
+    verdict: Verdict | None
+
+    @property
+    def earned(self) -> float:
+        return self.points if self.verdict and self.verdict.status == "passed" else 0
+
+    @property
+    def mark(self) -> str:
+        return MARKS[self.verdict.status if self.verdict else "not_attempted"]
+
+    @property
+    def state(self) -> str:
+        if self.verdict is None:
+            return "test cell not run yet"
+        return self.verdict.mistake.headline if self.verdict.mistake else outcome(self.verdict)
+
+
+def exercise_title(exercise_id: str) -> str:
+    return exercise_id.replace("/", ", part ")
+
+
+def outcome(verdict: Verdict) -> str:
+    if verdict.status == "not_attempted":
+        return "not attempted yet"
+    checked = [case for case in verdict.cases if not case.not_checked]
+    if not checked:
+        return "cannot be checked"
+    passed = sum(case.finding is None for case in checked)
+    kind = "hidden case" if verdict.hidden else "case"
+    return f"{passed} of {len(checked)} {kind}{'s pass' if len(checked) > 1 else ' passes'}"
+
+
+def heading(verdict: Verdict) -> str:
+    return f"{MARKS[verdict.status]} {exercise_title(verdict.key.partition('/')[2])} · {outcome(verdict)}"
+
+
+def case_line(case: CaseResult) -> str:
+    if case.not_checked:
+        return f"– {case.title} (not checked: {case.not_checked})"
+    return f"{MARKS['failed' if case.finding else 'passed']} {case.title}"
+
+
+def printed_by(verdict: Verdict) -> str:
+    return verdict.shown_case.printed if verdict.shown_case else verdict.printed
+
+
+def message(verdict: Verdict) -> str:
+    """The mistake, the evidence and the reason, as one paragraph."""
+    finding, mistake = verdict.finding, verdict.mistake
+    if finding is None:
+        return verdict.note or f"{outcome(verdict)}."
+    evidence = finding.evidence + (f" ({finding.code[-1]})" if finding.code else "")
+    return f"{mistake.headline} {evidence} {mistake.why}" if mistake else evidence
+
+
+def number(value: float) -> str:
+    return f"{value + 0.0:.4g}"  # Adding 0.0 turns -0.0 into 0.
+
+
+def wrap(text: str, width: int = 100) -> list[str]:
+    return [line for part in text.splitlines() for line in textwrap.wrap(part, width)]
+
+
+def _grid_lines(grid: Grid, wrong: Sequence[tuple[int, int]]) -> list[str]:
+    cells = [
+        [number(value) + ("*" if (r, c) in wrong else " ") for c, value in enumerate(row)]
+        for r, row in enumerate(grid.rows)
+    ]
+    width = max(len(cell) for row in cells for cell in row)
+    return [f"{grid.label}:", *("  " + " ".join(cell.rjust(width) for cell in row).rstrip() for row in cells)]
+
+
+def _picture_lines(picture: Picture) -> list[str]:
+    lines = [f"{picture.caption}{' (* marks a wrong value)' if picture.wrong else ''}"]
+    yours, expected = picture.grids[:2]
+    return lines + _grid_lines(yours, picture.wrong) + _grid_lines(expected, [])
+
+
+def verdict_text(verdict: Verdict) -> str:
+    body = wrap(verdict.note)
+    if finding := verdict.finding:
+        body += wrap(finding.mistake.headline if finding.mistake else "")
+        body += wrap(finding.evidence) + [f"  {line}" for line in finding.code]
+        body += wrap(finding.mistake.why if finding.mistake else "")
+        body += _picture_lines(finding.picture) if finding.picture else []
+    body += [case_line(case) for case in verdict.cases if verdict.status == "failed" or case.not_checked]
+    if printed := printed_by(verdict):
+        body += ["Your code printed:", *(f"  {line}" for line in printed.splitlines())]
+    if verdict.status != "passed":
+        body.append(f'Stuck? autograder.hint("{verdict.key}")')
+    device = f" · checked on {verdict.device}" if verdict.cases else ""
+    return "\n".join([heading(verdict) + device, *(f"  {line}" for line in body)])
+
+
+def hints_text(hints: Sequence[str], total: int) -> str:
+    lines = [f"Hint {step} of {total}: {hint}" for step, hint in enumerate(hints, 1)]
+    return "\n".join(lines + (["Run this again for the next hint."] if len(hints) < total else []))
+
+
+def score_heading(lesson: str, rows: Sequence[ScoreRow]) -> str:
+    return f"{lesson} · {sum(row.earned for row in rows):g} of {sum(row.points for row in rows):g} points"
+
+
+def scoreboard_text(lesson: str, rows: Sequence[ScoreRow]) -> str:
+    width = max((len(row.name) for row in rows), default=0)
+    lines = [f"  {row.mark} {row.name:<{width}}  {row.earned:g}/{row.points:g}  {row.state}" for row in rows]
+    return "\n".join([score_heading(lesson, rows), *lines])

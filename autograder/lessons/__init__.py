@@ -1,0 +1,59 @@
+"""Finds a lesson's checks.
+
+Checks are a module with a list `EXERCISES`. For the lesson "01_zero_grad" ours is the package `zero_grad`
+here. An instructor's is the file `checks.py` beside the notebook.
+"""
+
+import functools
+import importlib
+import runpy
+from pathlib import Path
+
+from autograder.checking import Exercise
+from autograder.errors import UserError
+from autograder.paths import lesson_names
+
+OWN_CHECKS = "checks.py"
+
+
+@functools.cache
+def _built_in(lesson: str) -> dict[str, Exercise]:
+    if lesson not in lesson_names():
+        return {}
+    module = importlib.import_module(f"{__name__}.{lesson.partition('_')[2]}")
+    return {exercise.id: exercise for exercise in module.EXERCISES}
+
+
+@functools.cache
+def _own(path: Path, modified: int) -> dict[str, Exercise]:
+    try:
+        return {exercise.id: exercise for exercise in runpy.run_path(str(path))["EXERCISES"]}
+    except Exception as error:
+        raise UserError(
+            f"{path} could not be loaded: {type(error).__name__}: {error}. "
+            "It must run without an error and define a list called EXERCISES."
+        ) from error
+
+
+def load_exercises(lesson: str, folder: Path) -> dict[str, Exercise]:
+    """The lesson's exercises by id. A `checks.py` in `folder` adds to ours, and never replaces one."""
+    path = (folder / OWN_CHECKS).resolve()
+    own = _own(path, path.stat().st_mtime_ns) if path.is_file() else {}
+    return _built_in(lesson) | {name: check for name, check in own.items() if name not in _built_in(lesson)}
+
+
+def find_exercise(key: str, folder: Path) -> Exercise:
+    """The exercise for a key such as "01_zero_grad/train_step"."""
+    lesson, _, name = str(key).partition("/")
+    # Ours first: a learner's unrelated checks.py is then never run.
+    if name in _built_in(lesson):
+        return _built_in(lesson)[name]
+    exercises = load_exercises(lesson, folder)
+    if name in exercises:
+        return exercises[name]
+    if exercises:
+        raise UserError(f"{lesson} has no exercise {name!r}. Its exercises are: {', '.join(exercises)}.")
+    raise UserError(
+        f'There is no lesson {lesson!r}. Name an exercise as "lesson/exercise", as its test cell does. '
+        f"The lessons are: {', '.join(lesson_names())}."
+    )

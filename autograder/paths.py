@@ -1,0 +1,28 @@
+"""Where the course's own lessons are: inside an installed package, or beside it in a checkout."""
+
+from pathlib import Path
+
+from autograder.errors import UserError
+
+PACKAGE = Path(__file__).parent
+CONTENT = PACKAGE / "content" if (PACKAGE / "content").is_dir() else PACKAGE.parent
+SOLUTIONS = CONTENT / "solutions"
+NOTEBOOKS = CONTENT / "notebooks"
+CONTENTS_PAGE = "contents.ipynb"
+
+
+def lesson_names(folder: Path = SOLUTIONS, suffix: str = ".py") -> list[str]:
+    """The lessons in `folder`, in course order. A lesson is a subfolder with a file of the same name."""
+    return sorted(path.stem for path in folder.glob(f"*/*{suffix}") if path.stem == path.parent.name)
+
+
+def lesson_folders(root: Path, lesson: str | None = None) -> list[Path]:
+    """The source folder of one lesson, or of every lesson, in the checkout or course at `root`."""
+    names = lesson_names(root / "solutions")
+    if not names:
+        raise UserError(
+            f"{root} has no lessons in solutions/. Go to a course folder, or make one with `gradschool init`."
+        )
+    if lesson is not None and lesson not in names:
+        raise UserError(f"There is no lesson {lesson!r}. The lessons are: {', '.join(names)}.")
+    return [root / "solutions" / name for name in names if lesson in (None, name)]

@@ -1,0 +1,49 @@
+"""Applies the rules to a lesson and counts what was shown."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from autograder.errors import UserError
+from autograder.lessons import load_exercises
+from autograder.proving.answers import Known
+from autograder.proving.rules import RULES, Subject
+from autograder.proving.source import read_answers, read_exercises
+
+
+@dataclass(frozen=True)
+class Proof:
+    """`wrong` counts only the wrong answers that have a named mistake."""
+
+    exercise: str
+    right: int
+    wrong: int
+    problems: list[str]
+
+
+def prove_lesson(folder: Path, seeds: int = 2, only: str | None = None) -> Iterator[Proof]:
+    """`folder` holds the lesson's source and answers.py. The first two seeds are the visible and the hidden."""
+    lesson = folder.name
+    checks = load_exercises(lesson, folder)
+    exercises = read_exercises(folder / f"{lesson}.py")
+    answers = read_answers(folder / "answers.py")
+    if only is not None and only not in exercises:
+        raise UserError(f"{lesson} has no exercise {only!r}. Its exercises are: {', '.join(exercises)}.")
+
+    ids = {*checks, *(check.name for check in checks.values())}
+    for known in answers.rights + answers.wrongs + answers.repairs:
+        if known.exercise not in ids:
+            raise UserError(f"{folder / 'answers.py'}: {known.label} is for {known.exercise!r}, which has no checks.")
+
+    for name, written in exercises.items():
+        if only not in (None, name):
+            continue
+        parts = [check for check in checks.values() if check.name == name]
+        rights, wrongs, repairs = (_for(name, group) for group in (answers.rights, answers.wrongs, answers.repairs))
+        subject = Subject(lesson, parts, written, rights, wrongs, repairs, range(seeds))
+        problems = [problem for rule in RULES for problem in rule(subject)] if parts else ["has no checks"]
+        yield Proof(name, len(rights), sum(known.mistake is not None for known in wrongs), problems)
+
+
+def _for(name: str, group: list[Known]) -> list[Known]:
+    return [known for known in group if known.exercise.partition("/")[0] == name]

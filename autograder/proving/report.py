@@ -1,0 +1,32 @@
+"""Proves lessons and prints the result."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from autograder.checking.devices import pick_device
+from autograder.proving.proof import Proof, prove_lesson
+
+
+def _counts(proofs: Sequence[Proof]) -> str:
+    return (
+        f"{len(proofs)} exercises, {sum(proof.right for proof in proofs)} other right answers accepted, "
+        f"{sum(proof.wrong for proof in proofs)} wrong answers refused with the right mistake named"
+    )
+
+
+def prove(folders: Sequence[Path], seeds: int = 2, only: str | None = None) -> bool:
+    """Returns whether every exercise holds. The counts cover only the exercises that hold."""
+    held: list[Proof] = []
+    broken = 0
+    for folder in folders:
+        first = len(held)
+        for proof in prove_lesson(folder, seeds, only):
+            for problem in proof.problems:
+                print(f"FAILED {folder.name}/{proof.exercise}: {problem}", flush=True)
+            broken += bool(proof.problems)
+            held += [] if proof.problems else [proof]
+        print(f"{folder.name}: {_counts(held[first:])}", flush=True)
+    print(f"Proved on {seeds} seeds, on {pick_device()}: {_counts(held)}.")
+    if broken:
+        print(f"Exercises that do not hold: {broken}.")
+    return not broken

@@ -1,0 +1,144 @@
+"""What every exercise is held to. Each rule yields a sentence for each time that it is broken."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from autograder.checking import Answer, Exercise
+from autograder.checking.running import judge
+from autograder.checking.verdict import Verdict
+from autograder.proving.answers import Known
+from autograder.proving.source import Written
+
+
+@dataclass
+class Subject:
+    """One exercise under proof: the checks of each of its parts, and its known answers."""
+
+    lesson: str
+    parts: list[Exercise]
+    written: Written
+    rights: list[Known]
+    wrongs: list[Known]
+    repairs: list[Known]
+    seeds: Sequence[int]
+    failed_cases: set[tuple[str, str]] = field(default_factory=set)
+
+    def verdicts(self, answer: Answer, part: Exercise, seeds: int | None = None) -> Iterator[tuple[int, Verdict]]:
+        for seed in self.seeds[:seeds]:
+            verdict = judge(self.lesson, part, {part.name: answer}, seed, stop_at_mistake=seed != self.seeds[0])
+            yield seed, verdict
+
+    def parts_of(self, known: Known) -> list[Exercise]:
+        return [part for part in self.parts if known.exercise in (part.id, part.name)]
+
+
+def _why(verdict: Verdict) -> str:
+    case = verdict.shown_case
+    if not (case and case.finding):
+        return verdict.note or verdict.status
+    return f'"{case.title}": {case.finding.evidence} {" ".join(case.finding.code[-1:])}'.strip()
+
+
+def _must_pass(subject: Subject, label: str, answer: Answer, part: Exercise) -> Iterator[str]:
+    for seed, verdict in subject.verdicts(answer, part):
+        if verdict.status != "passed":
+            yield f"too strict: {part.id} refuses {label} on seed {seed}. {_why(verdict)}"
+            return
+
+
+def right_answers_pass(subject: Subject) -> Iterator[str]:
+    if len(subject.rights) < 2:
+        yield f"needs two other right answers in answers.py, and has {len(subject.rights)}"
+    for part in subject.parts:
+        yield from _must_pass(subject, "the solution", subject.written.solution, part)
+        for known in subject.rights:
+            yield from _must_pass(subject, known.label, known.answer, part)
+
+
+def wrong_answers_fail_with_their_mistake(subject: Subject) -> Iterator[str]:
+    if (named := sum(known.mistake is not None for known in subject.wrongs)) < 3:
+        yield f"needs three wrong answers with a named mistake in answers.py, and has {named}"
+    for known in subject.wrongs:
+        for part in subject.parts_of(known):
+            for seed, verdict in subject.verdicts(known.answer, part):
+                subject.failed_cases |= {(part.id, case.title) for case in verdict.cases if case.finding}
+                slug = verdict.mistake.slug if verdict.mistake else None
+                if verdict.status != "failed":
+                    yield f"too loose: {part.id} does not fail {known.label} on seed {seed}"
+                elif slug != known.mistake:
+                    yield f"{known.label} gets {slug}, not {known.mistake}, on seed {seed}. {_why(verdict)}"
+                else:
+                    continue
+                break
+
+
+def every_case_can_fail(subject: Subject) -> Iterator[str]:
+    for part in subject.parts:
+        if not part.cases:
+            yield f"{part.id} has no cases"
+        for case in part.cases:
+            if (part.id, case.title) not in subject.failed_cases:
+                yield f'no wrong answer in answers.py fails the case "{case.title}"'
+
+
+def the_starter_earns_nothing(subject: Subject) -> Iterator[str]:
+    wanted = "failed" if subject.written.faulty else "not_attempted"
+    for part in subject.parts:
+        for seed, verdict in subject.verdicts(subject.written.starter, part):
+            if verdict.status != wanted:
+                yield f"the starter is {verdict.status} in {part.id} on seed {seed}; it should be {wanted}"
+                break
+
+
+def each_fault_has_its_own_part(subject: Subject) -> Iterator[str]:
+    if not subject.written.faulty:
+        return
+    for part in subject.parts:
+        if not any(known.exercise == part.id for known in subject.repairs):
+            yield f"needs an answer in answers.py that repairs only {part.id}"
+        for known in subject.repairs:
+            if known.exercise == part.id:
+                yield from _must_pass(subject, known.label, known.answer, part)
+            elif any(verdict.status != "failed" for _, verdict in subject.verdicts(known.answer, part)):
+                yield f"too loose: {known.label} repairs {known.exercise}, but {part.id} does not fail it"
+
+
+def _raises(*args: object, **kwargs: object) -> None:
+    raise ZeroDivisionError("division by zero")
+
+
+def nonsense_gets_a_plain_message(subject: Subject) -> Iterator[str]:
+    nonsense: dict[str, Answer] = {
+        "returns None": lambda *args, **kwargs: None,
+        "returns a string": lambda *args, **kwargs: "text",
+        "raises an error": _raises,
+    }
+    for part in subject.parts:
+        for label, answer in nonsense.items():
+            for _, verdict in subject.verdicts(answer, part, seeds=1):
+                if verdict.status != "failed":
+                    yield f"too loose: {part.id} does not fail an answer that only {label}"
+                elif verdict.finding and verdict.finding.unexplained:
+                    yield f"an answer that {label} trips the check; use expect_type first. {_why(verdict)}"
+
+
+def hints_are_stepped_and_hold_no_solution(subject: Subject) -> Iterator[str]:
+    lines = [line.strip() for line in subject.written.solution_text.splitlines()]
+    lines = [line for line in lines if line and not line.startswith("#")]
+    for part in subject.parts:
+        if len(part.hints) < 2:
+            yield f"{part.id} needs at least two hints"
+        if sum(line in " ".join(part.hints) for line in lines) > len(lines) / 2:
+            yield f"the hints of {part.id} quote most of the solution"
+
+
+# every_case_can_fail reads what the rule before it has recorded.
+RULES = [
+    right_answers_pass,
+    wrong_answers_fail_with_their_mistake,
+    every_case_can_fail,
+    the_starter_earns_nothing,
+    each_fault_has_its_own_part,
+    nonsense_gets_a_plain_message,
+    hints_are_stepped_and_hold_no_solution,
+]
