@@ -84,7 +84,9 @@ def find_drift(root: Path, lesson: str | None = None) -> Iterator[str]:
             if path.is_file():
                 stored = _read(path)
                 is_source = kind == "solutions"
-                found = rules.every_cell_ran_cleanly(stored) if is_source else rules.nothing_is_given_away(stored, solution)
+                found = (
+                    rules.every_cell_ran_cleanly(stored) if is_source else rules.nothing_is_given_away(stored, solution)
+                )
                 yield from (f"{kind / name}: {problem}" for problem in found)
     if _differs(root / "notebooks" / CONTENTS_PAGE, _contents(root)):
         yield f"notebooks/{CONTENTS_PAGE} is out of date. Run `gradschool build`."

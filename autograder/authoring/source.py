@@ -17,7 +17,15 @@ from autograder.errors import UserError
 FORMAT = 1
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
 _EXERCISE_KEYS = {"exercise", "points", "minutes", "difficulty", "core"}
-_MARKER_KEYS = _EXERCISE_KEYS | {"setup", "answer", "starter", "question", "scoreboard", "tags", "lines_to_next_cell"}
+_MARKER_KEYS = _EXERCISE_KEYS | {
+    "setup",
+    "answer",
+    "starter",
+    "question",
+    "scoreboard",
+    "tags",
+    "lines_to_next_cell",
+}
 
 
 def new_notebook(cells: list[NotebookNode], **about: Any) -> NotebookNode:
@@ -27,7 +35,11 @@ def new_notebook(cells: list[NotebookNode], **about: Any) -> NotebookNode:
         name = cell.metadata.get("nbgrader", {}).get("grade_id") or hashlib.sha256(cell.source.encode()).hexdigest()[:8]
         seen[name] += 1
         cell.id = name if seen[name] == 1 else f"{name}-{seen[name]}"
-    metadata = {"kernelspec": KERNEL, "language_info": {"name": "python"}, "gradschool": {"format": FORMAT, **about}}
+    metadata = {
+        "kernelspec": KERNEL,
+        "language_info": {"name": "python"},
+        "gradschool": {"format": FORMAT, **about},
+    }
     return v4.new_notebook(cells=cells, metadata=from_dict(metadata))
 
 
@@ -84,7 +96,13 @@ def _mark(
     ours: dict | None = None,
 ) -> None:
     grading = {"grade": False} if points is None else {"grade": True, "points": points}
-    common = {"grade_id": grade_id, "locked": locked, "schema_version": 3, "solution": solution, "task": False}
+    common = {
+        "grade_id": grade_id,
+        "locked": locked,
+        "schema_version": 3,
+        "solution": solution,
+        "task": False,
+    }
     cell.metadata.nbgrader = from_dict(grading | common)
     if ours:
         cell.metadata.gradschool = from_dict(ours)

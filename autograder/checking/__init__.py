@@ -9,7 +9,7 @@ from autograder.checking.effects import (
     shares_memory,
 )
 from autograder.checking.exercise import Answer, Exercise
-from autograder.checking.expect import expect, expect_close, expect_raises, expect_type, fail, matches
+from autograder.checking.expect import OneOf, expect, expect_close, expect_raises, expect_type, fail, matches
 from autograder.checking.gradients import expect_gradient
 from autograder.checking.mistakes import Mistake
 from autograder.checking.second_device import expect_follows_device
@@ -19,6 +19,7 @@ __all__ = [
     "Draw",
     "Exercise",
     "Mistake",
+    "OneOf",
     "calls_to",
     "expect",
     "expect_close",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from types import FunctionType
 from typing import NoReturn, TypeVar
 
@@ -11,6 +12,13 @@ from autograder.checking.verdict import CaseFailed, Finding
 
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
+
+
+class OneOf:
+    """For `mistakes=`: a mistake that has several signatures."""
+
+    def __init__(self, *signatures: object) -> None:
+        self.signatures = signatures
 
 
 def fail(evidence: str, mistake: Mistake | None = None) -> NoReturn:
@@ -44,8 +52,8 @@ def expect_close(
 ) -> None:
     """Compares type, shape, values, dtype and device. Nothing is broadcast.
 
-    `mistakes` gives what each mistake would produce: a value, or a lambda that is called only after a
-    failure. A mistake is named only if it alone matches. `tolerance=0` asks for exact values. `given` is a
+    `mistakes` gives what each mistake would produce: a value, or a lambda or `partial` that is called only
+    after a failure. A mistake is named only if it alone matches. `tolerance=0` asks for exact values. `given` is a
     sentence about the input, shown before the evidence.
     """
     finding = difference(actual, expected, what, tolerance)
@@ -57,8 +65,10 @@ def expect_close(
 
 
 def _is(actual: object, signature: object, tolerance: float | None) -> bool:
+    if isinstance(signature, OneOf):
+        return any(_is(actual, one, tolerance) for one in signature.signatures)
     try:
-        result = signature() if isinstance(signature, FunctionType) else signature
+        result = signature() if isinstance(signature, FunctionType | partial) else signature
     except (RuntimeError, IndexError):
         return False  # On this input the mistake gives an error, so it did not give this result.
     return matches(actual, result, tolerance)

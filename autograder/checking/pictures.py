@@ -20,7 +20,11 @@ def side_by_side(yours: Tensor, expected: Tensor, what: str, wrong: Tensor | Non
     *layer, row, column = ([0] * (2 - wrong.dim())) + wrong.nonzero()[0].tolist()
     yours, expected, wrong = yours[tuple(layer)], expected[tuple(layer)], wrong[tuple(layer)]
     top, left = row - row % _ROWS, column - column % _COLUMNS
-    tensors = {"Yours": yours, "Expected": expected, "Difference": (yours.double() - expected.double()) * wrong}
+    tensors = {
+        "Yours": yours,
+        "Expected": expected,
+        "Difference": (yours.double() - expected.double()) * wrong,
+    }
     places = [(r, c) for r, c in _window(wrong, top, left).nonzero().tolist()]
     caption = what + (f", slice {layer}" if layer else "") + _cut_note(yours)
     return Picture(caption, [_grid(label, t, top, left) for label, t in tensors.items()], places)

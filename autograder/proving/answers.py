@@ -1,5 +1,6 @@
 """Answers whose verdict is known. A lesson keeps its own in `answers.py`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -19,7 +20,7 @@ class Known:
 
     @property
     def label(self) -> str:
-        return getattr(self.answer, "__name__", "an answer")
+        return getattr(self.answer, "__name__", None) or re.sub(r" at 0x\w+|functools.", "", repr(self.answer))
 
 
 @dataclass

@@ -103,15 +103,12 @@ def each_fault_has_its_own_part(subject: Subject) -> Iterator[str]:
                 yield f"too loose: {known.label} repairs {known.exercise}, but {part.id} does not fail it"
 
 
-def _raises(*args: object, **kwargs: object) -> None:
-    raise ZeroDivisionError("division by zero")
-
-
 def nonsense_gets_a_plain_message(subject: Subject) -> Iterator[str]:
     nonsense: dict[str, Answer] = {
         "returns None": lambda *args, **kwargs: None,
         "returns a string": lambda *args, **kwargs: "text",
-        "raises an error": _raises,
+        # Compiled here, so that the error does not come from a file of ours.
+        "raises an error": eval(compile("lambda *args, **kwargs: 1 / 0", "<answer>", "eval")),
     }
     for part in subject.parts:
         for label, answer in nonsense.items():

@@ -1,0 +1,517 @@
+"""Answers to 01_zero_grad whose verdict is known. They were written to test the checks."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from autograder.proving import Answers
+
+answers = Answers()
+
+
+# train_step
+
+
+@answers.right("train_step")
+def clears_after_the_step(model, optimizer, loss_fn, x, y):
+    loss = loss_fn(model(x), y)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+
+
+@answers.right("train_step")
+def clears_between_forward_and_backward(model, optimizer, loss_fn, x, y):
+    loss = loss_fn(model(x), y)
+    model.zero_grad(set_to_none=False)
+    loss.backward()
+    optimizer.step()
+    return float(loss)  # This warns, which must cost nothing.
+
+
+@answers.right("train_step")
+def steps_with_a_closure(model, optimizer, loss_fn, x, y):
+    def closure():
+        optimizer.zero_grad()
+        loss = loss_fn(model(x), y)
+        loss.backward()
+        return loss
+
+    return optimizer.step(closure).item()
+
+
+@answers.right("train_step")
+def assigns_the_gradients(model, optimizer, loss_fn, x, y):
+    loss = loss_fn(model(x), y)
+    parameters = list(model.parameters())
+    for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+        parameter.grad = gradient
+    optimizer.step()
+    return loss.item()
+
+
+@answers.wrong("train_step", "stale-gradients")
+def never_clears(model, optimizer, loss_fn, x, y):
+    loss = loss_fn(model(x), y)
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+@answers.wrong("train_step", "cleared-before-step")
+def clears_in_the_gap(model, optimizer, loss_fn, x, y):
+    loss = loss_fn(model(x), y)
+    loss.backward()
+    optimizer.zero_grad()
+    optimizer.step()
+    return loss.item()
+
+
+@answers.wrong("train_step", "no-step")
+def forgets_the_parentheses(model, optimizer, loss_fn, x, y):
+    optimizer.zero_grad()
+    loss = loss_fn(model(x), y)
+    loss.backward()
+    optimizer.step
+    return loss.item()
+
+
+@answers.wrong("train_step", "no-backward")
+def steps_before_backward(model, optimizer, loss_fn, x, y):
+    optimizer.zero_grad()
+    loss = loss_fn(model(x), y)
+    optimizer.step()
+    loss.backward()
+    return loss.item()
+
+
+@answers.wrong("train_step", "loss-is-tensor")
+def returns_a_tensor(model, optimizer, loss_fn, x, y):
+    return torch.tensor(clears_after_the_step(model, optimizer, loss_fn, x, y))
+
+
+@answers.wrong("train_step", "loss-after-update")
+def returns_the_new_loss(model, optimizer, loss_fn, x, y):
+    clears_after_the_step(model, optimizer, loss_fn, x, y)
+    return loss_fn(model(x), y).item()
+
+
+@answers.wrong("train_step", "update-doubled")
+def steps_twice(model, optimizer, loss_fn, x, y):
+    optimizer.zero_grad()
+    loss = loss_fn(model(x), y)
+    loss.backward()
+    optimizer.step()
+    optimizer.step()
+    return loss.item()
+
+
+@answers.wrong("train_step", None)
+def ignores_the_loss_function(model, optimizer, loss_fn, x, y):
+    return clears_after_the_step(model, optimizer, F.mse_loss, x, y)
+
+
+# clear_gradients
+
+
+@answers.right("clear_gradients")
+def skips_none_first(parameters, set_to_none=True):
+    for parameter in parameters:
+        if parameter.grad is None:
+            continue
+        if set_to_none:
+            del parameter.grad
+        else:
+            parameter.grad.data.fill_(0)
+
+
+@answers.right("clear_gradients")
+def assigns_to_a_slice(parameters, set_to_none=True):
+    for parameter in [p for p in parameters if p.grad is not None]:
+        parameter.grad[...] = 0
+        if set_to_none:
+            parameter.grad = None
+
+
+def _clearing(fill):
+    def clear(parameters, set_to_none=True):
+        for parameter in parameters:
+            if set_to_none:
+                parameter.grad = None
+            else:
+                fill(parameter)
+
+    clear.__name__ = fill.__name__
+    return clear
+
+
+@answers.wrong("clear_gradients", "gradient-is-none")
+@_clearing
+def assumes_a_gradient(parameter):
+    parameter.grad.zero_()
+
+
+@answers.wrong("clear_gradients", "tensor-as-condition")
+@_clearing
+def tests_the_tensor(parameter):
+    if parameter.grad:
+        parameter.grad.zero_()
+
+
+@answers.wrong("clear_gradients", "nan-survives")
+@_clearing
+def multiplies_by_zero(parameter):
+    if parameter.grad is not None:
+        parameter.grad *= 0
+
+
+@answers.wrong("clear_gradients", "gradient-replaced")
+@_clearing
+def makes_new_zeros(parameter):
+    if parameter.grad is not None:
+        parameter.grad = torch.zeros_like(parameter)
+
+
+@answers.wrong("clear_gradients", "weights-changed")
+@_clearing
+def zeroes_the_weights(parameter):
+    parameter.data.zero_()
+
+
+@answers.wrong("clear_gradients", "none-not-zeros")
+@_clearing
+def ignores_the_flag(parameter):
+    parameter.grad = None
+
+
+@answers.wrong("clear_gradients", "zeros-not-none")
+def always_writes_zeros(parameters, set_to_none=True):
+    skips_none_first(parameters, set_to_none=False)
+
+
+@answers.wrong("clear_gradients", None)
+def borrows_an_optimizer(parameters, set_to_none=True):
+    torch.optim.SGD(parameters).zero_grad(set_to_none)
+
+
+# freeze_mid_run
+
+
+@answers.right("freeze_mid_run")
+def uses_the_module_methods(layer):
+    layer.requires_grad_(False)
+    layer.zero_grad()
+
+
+@answers.right("freeze_mid_run")
+def clears_first_and_switches_mode(layer):
+    layer.eval()
+    for _, parameter in layer.named_parameters():
+        parameter.grad = None
+        parameter.requires_grad_(False)
+
+
+@answers.wrong("freeze_mid_run", "old-gradient-kept")
+def only_sets_the_flag(layer):
+    layer.requires_grad_(False)
+
+
+@answers.wrong("freeze_mid_run", "zeros-not-none")
+def leaves_zeros(layer):
+    layer.requires_grad_(False)
+    layer.zero_grad(set_to_none=False)
+
+
+@answers.wrong("freeze_mid_run", "still-requires-grad")
+def sets_the_flag_on_the_module(layer):
+    layer.requires_grad = False
+    layer.zero_grad()
+
+
+@answers.wrong("freeze_mid_run", "still-requires-grad")
+def misses_nested_modules(layer):
+    layer.zero_grad()
+    for parameter in layer.parameters(recurse=False):
+        parameter.requires_grad = False
+
+
+# step_two_models
+
+
+def _autoencoder_step(clear, encoder, decoder, scale, optimizer, x):
+    for name in clear:
+        if name == "scale":
+            scale.grad = None
+        else:
+            {"encoder": encoder, "decoder": decoder}[name].zero_grad()
+    loss = (scale * decoder(encoder(x)) - x).square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+answers.right("step_two_models")(partial(_autoencoder_step, ["encoder", "decoder", "scale"]))
+answers.wrong("step_two_models", "loose-parameter-stale")(partial(_autoencoder_step, ["encoder", "decoder"]))
+answers.wrong("step_two_models", "model-stale")(partial(_autoencoder_step, ["encoder"]))
+answers.wrong("step_two_models", "model-stale")(partial(_autoencoder_step, ["decoder", "scale"]))
+answers.wrong("step_two_models", "stale-gradients")(partial(_autoencoder_step, []))
+
+
+@answers.right("step_two_models")
+def clears_the_optimizer_last(encoder, decoder, scale, optimizer, x):
+    loss = _autoencoder_step([], encoder, decoder, scale, optimizer, x)
+    optimizer.zero_grad()
+    return loss
+
+
+@answers.wrong("step_two_models", None)
+def leaves_out_the_scale(encoder, decoder, scale, optimizer, x):
+    return clears_after_the_step(nn.Sequential(encoder, decoder), optimizer, F.mse_loss, x, x)
+
+
+# step_two_optimizers
+
+
+@answers.right("step_two_optimizers")
+def clears_at_the_start_of_each_group(model, fast, slow, loss_fn, batches, every):
+    for i, (x, y) in enumerate(batches):
+        fast.zero_grad()
+        if i % every == 0:
+            slow.zero_grad()
+        loss_fn(model(x), y).backward()
+        if i % every == every - 1:
+            slow.step()
+        fast.step()
+
+
+@answers.right("step_two_optimizers")
+def loops_over_groups(model, fast, slow, loss_fn, batches, every):
+    for start in range(0, len(batches), every):
+        model.zero_grad()
+        for x, y in batches[start : start + every]:
+            loss = loss_fn(model(x), y)
+            fast.zero_grad(set_to_none=False)
+            loss.backward()
+            fast.step()
+        if start + every <= len(batches):
+            slow.step()
+
+
+def _two_rates(model, fast, slow, loss_fn, batches, every, each="fast", group="slow", start=1, flush=False):
+    owners = {"model": model, "fast": fast, "slow": slow}
+    for count, (x, y) in enumerate(batches, start):
+        if each:
+            owners[each].zero_grad()
+        loss_fn(model(x), y).backward()
+        fast.step()
+        if count % every == 0 or (flush and count == len(batches)):
+            slow.step()
+            if group:
+                owners[group].zero_grad()
+
+
+answers.wrong("step_two_optimizers", "slow-gradients-lost")(partial(_two_rates, each="model"))
+answers.wrong("step_two_optimizers", "slow-never-cleared")(partial(_two_rates, group=None))
+answers.wrong("step_two_optimizers", "fast-not-cleared")(partial(_two_rates, each=None))
+answers.wrong("step_two_optimizers", "fast-not-cleared")(partial(_two_rates, each=None, group="model"))
+answers.wrong("step_two_optimizers", "stale-gradients")(partial(_two_rates, each=None, group=None))
+answers.wrong("step_two_optimizers", "steps-too-early")(partial(_two_rates, start=0))
+answers.wrong("step_two_optimizers", None)(partial(_two_rates, flush=True))
+
+
+# accumulate
+
+
+@answers.right("accumulate")
+def divides_the_gradients_at_the_end(model, loss_fn, micro_batches):
+    model.zero_grad(set_to_none=False)
+    total = samples = 0
+    for x, y in micro_batches:
+        loss = loss_fn(model(x), y) * x.shape[0]
+        loss.backward()
+        total, samples = total + loss.item(), samples + x.shape[0]
+    for parameter in model.parameters():
+        parameter.grad /= samples
+    return total / samples
+
+
+@answers.right("accumulate")
+def passes_the_weight_to_backward(model, loss_fn, micro_batches):
+    model.zero_grad()
+    sizes = torch.tensor([len(y) for _, y in micro_batches])
+    total = 0.0
+    for share, (x, y) in zip(sizes / sizes.sum(), micro_batches, strict=True):
+        loss = loss_fn(model(x), y)
+        loss.backward(share.to(loss))
+        total += share.item() * loss.item()
+    return total
+
+
+def _accumulating(model, loss_fn, micro_batches, weight="share", clear="once"):
+    if clear == "once":
+        model.zero_grad()
+    samples, total = sum(len(x) for x, _ in micro_batches), 0.0
+    for x, y in micro_batches:
+        if clear == "each":
+            model.zero_grad()
+        loss = loss_fn(model(x), y) * {"share": len(x) / samples, "equal": 1 / len(micro_batches), "one": 1}[weight]
+        loss.backward()
+        total += loss.item()
+    return total
+
+
+answers.wrong("accumulate", "only-last-counts")(partial(_accumulating, clear="each"))
+answers.wrong("accumulate", "not-cleared-first")(partial(_accumulating, clear="never"))
+answers.wrong("accumulate", "not-averaged")(partial(_accumulating, weight="one"))
+answers.wrong("accumulate", "mean-of-means")(partial(_accumulating, weight="equal"))
+
+
+@answers.wrong("accumulate", "all-at-once")
+def one_backward_for_all(model, loss_fn, micro_batches):
+    model.zero_grad()
+    loss = sum(loss_fn(model(x), y) * len(x) for x, y in micro_batches) / sum(len(x) for x, _ in micro_batches)
+    loss.backward()
+    return loss.item()
+
+
+@answers.wrong("accumulate", "all-at-once")
+def joins_the_micro_batches(model, loss_fn, micro_batches):
+    x, y = (torch.cat(column) for column in zip(*micro_batches, strict=True))
+    return _accumulating(model, loss_fn, [(x, y)])
+
+
+# train_epoch
+
+
+def _epoch(model, optimizer, loss_fn, batches, window, max_norm, slip=""):
+    if slip == "clears per epoch":
+        optimizer.zero_grad()
+    for i, (x, y) in enumerate(batches):
+        if slip == "clears each batch":
+            optimizer.zero_grad()
+        size = min(window, len(batches) - i // window * window)
+        (loss_fn(model(x), y) / {"sums": 1, "full size": window}.get(slip, size)).backward()
+        if slip == "clips each batch":
+            nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+        last = i + 1 == len(batches) and slip != "drops the rest"
+        if (i if slip == "counts from 0" else i + 1) % window and not last:
+            continue
+        if slip == "clips values":
+            nn.utils.clip_grad_value_(model.parameters(), max_norm)
+        elif slip != "never clips" and not (slip == "last not clipped" and size < window):
+            nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+        optimizer.step()
+        if slip not in ("never clears", "clears per epoch"):
+            optimizer.zero_grad()
+
+
+answers.right("train_epoch")(_epoch)
+for _slip, _mistake in {
+    "never clears": "stale-gradients",
+    "clears per epoch": "cleared-per-epoch",
+    "clears each batch": "only-last-counts",
+    "sums": "not-averaged",
+    "counts from 0": "steps-too-early",
+    "drops the rest": "last-window-lost",
+    "full size": "last-window-too-small",
+    "never clips": "not-clipped",
+    "clips each batch": "clipped-each-batch",
+    "clips values": "clipped-in-pieces",
+    "last not clipped": None,
+}.items():
+    answers.wrong("train_epoch", _mistake)(partial(_epoch, slip=_slip))
+
+
+@answers.right("train_epoch")
+def accumulates_and_clips_by_hand(model, optimizer, loss_fn, batches, window, max_norm):
+    while batches:
+        _accumulating(model, loss_fn, batches[:window])
+        norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm()
+        for parameter in model.parameters():
+            parameter.grad *= (max_norm / norm).clamp(max=1)
+        optimizer.step()
+        batches = batches[window:]
+
+
+# gan_step
+
+
+def _d_loss(discriminator, real, fake):
+    return F.softplus(-discriminator(real)).mean() + F.softplus(discriminator(fake)).mean()
+
+
+def _update(optimizer, loss, clear="before", **options):
+    if clear == "before":
+        optimizer.zero_grad()
+    loss.backward(**options)
+    optimizer.step()
+    if clear == "after":
+        optimizer.zero_grad()
+
+
+@answers.right("gan_step")
+def does_not_detach_and_generates_again(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    _update(d_optimizer, _d_loss(discriminator, real, generator(noise)))
+    _update(g_optimizer, F.softplus(-discriminator(generator(noise))).mean())
+
+
+@answers.right("gan_step")
+def freezes_the_discriminator(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    with torch.no_grad():
+        fake = generator(noise)
+    _update(d_optimizer, _d_loss(discriminator, real, fake), "after")
+    discriminator.requires_grad_(False)
+    _update(g_optimizer, F.softplus(-discriminator(generator(noise))).mean(), "after")
+    discriminator.requires_grad_(True)
+
+
+@answers.wrong("gan_step", "generator-loss-leaks")
+def clears_each_after_its_step(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    fake = generator(noise)
+    _update(d_optimizer, _d_loss(discriminator, real, fake.detach()), "after")
+    _update(g_optimizer, F.softplus(-discriminator(fake)).mean(), "after")
+
+
+@answers.wrong("gan_step", "discriminator-loss-leaks")
+def clears_both_first_and_does_not_detach(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    g_optimizer.zero_grad()
+    _update(d_optimizer, _d_loss(discriminator, real, generator(noise)))
+    _update(g_optimizer, F.softplus(-discriminator(generator(noise))).mean(), None)
+
+
+@answers.wrong("gan_step", "generator-cut-off")
+def detaches_for_both(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    fake = generator(noise).detach()
+    _update(d_optimizer, _d_loss(discriminator, real, fake))
+    _update(g_optimizer, F.softplus(-discriminator(fake)).mean())
+
+
+@answers.wrong("gan_step", "old-scores")
+def scores_once(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    score = discriminator(generator(noise))
+    _update(d_optimizer, F.softplus(-discriminator(real)).mean() + F.softplus(score).mean(), retain_graph=True)
+    _update(g_optimizer, F.softplus(-score).mean())
+
+
+@answers.wrong("gan_step", "old-scores")
+def updates_the_generator_first(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    fake = generator(noise)
+    _update(g_optimizer, F.softplus(-discriminator(fake)).mean())
+    _update(d_optimizer, _d_loss(discriminator, real, fake.detach()))
+
+
+@answers.wrong("gan_step", "graph-used-twice")
+def shares_the_fakes(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    fake = generator(noise)
+    _update(d_optimizer, _d_loss(discriminator, real, fake))
+    _update(g_optimizer, F.softplus(-discriminator(fake)).mean())
+
+
+@answers.wrong("gan_step", "stale-gradients")
+def clears_neither(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    fake = generator(noise)
+    _update(d_optimizer, _d_loss(discriminator, real, fake.detach()), None)
+    _update(g_optimizer, F.softplus(-discriminator(fake)).mean(), None)
