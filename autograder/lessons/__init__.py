@@ -10,7 +10,7 @@ import runpy
 from pathlib import Path
 
 from autograder.checking import Exercise
-from autograder.errors import UserError
+from autograder.errors import TensorFlowMissing, UserError
 from autograder.paths import lesson_names
 
 OWN_CHECKS = "checks.py"
@@ -20,7 +20,12 @@ OWN_CHECKS = "checks.py"
 def _built_in(lesson: str) -> dict[str, Exercise]:
     if lesson not in lesson_names():
         return {}
-    module = importlib.import_module(f"{__name__}.{lesson.partition('_')[2]}")
+    try:
+        module = importlib.import_module(f"{__name__}.{lesson.partition('_')[2]}")
+    except ModuleNotFoundError as error:
+        if error.name in ("tensorflow", "keras"):
+            raise TensorFlowMissing from None
+        raise
     return {exercise.id: exercise for exercise in module.EXERCISES}
 
 
