@@ -1,0 +1,76 @@
+"""The mistakes that several exercises of this lesson can meet."""
+
+from autograder.checking import Mistake
+
+ATTRIBUTE_ASSUMED = Mistake(
+    "attribute-assumed",
+    "Your code asked a module for an attribute that it does not have.",
+    "A model holds modules of many types, and `apply` visits all of them, containers too. Test the type with "
+    "`isinstance` first. The name of a class says nothing about its attributes.",
+)
+NONE_USED = Mistake(
+    "none-used-as-tensor",
+    "Your code used `None` as if it were a tensor.",
+    "A layer made with `bias=False` still has the attribute `bias`, and its value is `None`. So `hasattr` is not "
+    "enough: test with `is not None`.",
+)
+WRITE_TRACKED = Mistake(
+    "write-tracked",
+    "You wrote into a parameter while autograd was recording.",
+    "Autograd refuses an in-place change to a leaf tensor that requires a gradient. Write inside `torch.no_grad()`.",
+)
+NOT_A_FUNCTION = Mistake(
+    "not-a-function",
+    "You gave `apply` something that it cannot call.",
+    "Pass the function itself, as in `model.apply(visit)`. With `model.apply(visit(model))` you call it yourself, "
+    "and `apply` gets its result.",
+)
+APPLY_NOT_USED = Mistake(
+    "apply-not-used",
+    "Your code never called `Module.apply`.",
+    "A loop can do this job too, but this exercise practises `apply`. Write a function for one module, and pass it.",
+)
+MODEL_NOT_RETURNED = Mistake(
+    "model-not-returned",
+    "You did not return the module that you were given.",
+    "Like `apply`, your function works in place and returns the same object, so that calls can be chained.",
+)
+PARAMETER_REPLACED = Mistake(
+    "parameter-replaced",
+    "A `Parameter` object was replaced.",
+    "An optimizer that was made earlier still holds the old object, so the new one would never train. Write into "
+    "the existing parameter.",
+)
+REQUIRES_GRAD_CHANGED = Mistake(
+    "requires-grad-changed",
+    "A parameter's `requires_grad` changed.",
+    "That freezes a parameter that should train, or trains one that was frozen. `torch.no_grad()` lets you write "
+    "without touching the flag.",
+)
+CLASS_CHANGED = Mistake(
+    "class-changed",
+    "You changed the class `Function` itself.",
+    "Every `Function` in every model shares the class, so they would all change. Change only the objects in this "
+    "model.",
+)
+OTHER_MODULE_CHANGED = Mistake(
+    "other-module-changed",
+    "You changed a module that you should leave alone.",
+    "`apply` visits every module. Choose yours with `isinstance`: another module can have a similar class name, or "
+    "attributes of the same names.",
+)
+FOLLOWS_ORIGINAL = Mistake(
+    "copy-follows-original",
+    "A deep copy still reads from the original model.",
+    "`copy.deepcopy` does not copy a function. If a function takes its module from an outer variable, it keeps the "
+    "original module. Let the function get the module as an argument.",
+)
+
+MISSING_ATTRIBUTE = {
+    ATTRIBUTE_ASSUMED: r"^AttributeError: '(?!NoneType|Parameter'|Tensor')[A-Z]\w*' object has no attribute "
+    r"'(weight|bias|W|b|name)'"
+}
+WRITING_ERRORS = MISSING_ATTRIBUTE | {
+    NONE_USED: r"^AttributeError: 'NoneType' object has no attribute '(data|detach|fill_|zero_|copy_)'",
+    WRITE_TRACKED: r"leaf Variable that requires grad is being used in an in-place operation",
+}

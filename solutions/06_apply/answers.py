@@ -1,0 +1,509 @@
+"""Answers to 06_apply whose verdict is known. They were written to test the checks."""
+
+import copy
+import math
+from functools import partial
+from types import MethodType
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from autograder.lessons.apply.model import Function
+from autograder.proving import Answers
+
+answers = Answers()
+
+
+def variant(function, **options):
+    """`function` with some options fixed, under a name that shows them in a report."""
+    answer = partial(function, **options)
+    answer.__name__ = f"{function.__name__}({', '.join(options)})"
+    return answer
+
+
+# my_apply
+
+
+@answers.right("my_apply")
+def with_a_stack(module, fn):
+    stack, order = [module], []
+    while stack:
+        order.append(stack.pop())
+        stack.extend(order[-1].children())
+    for each in reversed(order):
+        fn(each)
+    return module
+
+
+@answers.right("my_apply")
+def with_a_generator(module, fn):
+    def walk(parent):
+        for _, child in parent.named_children():
+            yield from walk(child)
+        yield parent
+
+    list(map(fn, walk(module)))
+    return module
+
+
+def visits(module, fn, order):
+    for each in order(module):
+        fn(each)
+    return module
+
+
+def walk(module):
+    return [each for child in module.children() for each in walk(child)] + [module]
+
+
+def walk_over_modules(module):
+    return [each for child in list(module.modules())[1:] for each in walk_over_modules(child)] + [module]
+
+
+def walk_if_true(module):
+    return [each for child in module.children() if child for each in walk_if_true(child)] + [module]
+
+
+def walk_every_name(module):
+    return [each for child in module._modules.values() for each in walk_every_name(child)] + [module]
+
+
+for slug, order in [
+    ("parents-first", lambda module: module.modules()),
+    ("siblings-reversed", lambda module: reversed(list(module.modules()))),
+    ("one-level", lambda module: [*module.children(), module]),
+    ("root-missed", lambda module: walk(module)[:-1]),
+    ("leaves-only", lambda module: [each for each in walk(module) if not list(each.children())]),
+    ("visits-repeat", walk_over_modules),
+    ("visits-repeat", walk_every_name),
+    ("shared-visited-once", lambda module: dict.fromkeys(walk(module))),
+    (None, walk_if_true),
+    (None, lambda module: module.named_modules()),
+]:
+    answers.wrong("my_apply", slug)(variant(visits, order=order))
+
+
+@answers.wrong("my_apply", "model-not-returned")
+def returns_what_fn_returns(module, fn):
+    for child in module.children():
+        returns_what_fn_returns(child, fn)
+    return fn(module)
+
+
+@answers.wrong("my_apply", "used-apply")
+def lets_the_children_apply(module, fn):
+    for child in module.children():
+        child.apply(fn)
+    fn(module)
+    return module
+
+
+# fill_parameters
+
+
+@answers.right("fill_parameters")
+def with_init(model, value):
+    model.apply(lambda module: [nn.init.constant_(parameter, value) for parameter in module.parameters()])
+    return model
+
+
+@answers.right("fill_parameters")
+def assigns_data(model, value):
+    def fill(module):
+        for parameter in module._parameters.values():
+            if parameter is not None:
+                parameter.data = torch.full_like(parameter, value)
+
+    return nn.Module.apply(model, fn=fill)
+
+
+@answers.right("fill_parameters")
+def copies_from_the_cpu(model, value):
+    with torch.no_grad():
+        return model.apply(lambda module: [p.copy_(torch.full(p.shape, value)) for p in module.parameters(False)])
+
+
+def fills(model, value, choose=lambda module: module.parameters(recurse=False), write=nn.init.constant_):
+    return model.apply(lambda module: [write(tensor, value) for tensor in choose(module)])
+
+
+def weight_and_bias(module):
+    return [tensor for name in ("weight", "bias") if (tensor := getattr(module, name, None)) is not None]
+
+
+for slug, choose in [
+    ("attribute-assumed", lambda module: [module.W]),
+    ("attribute-assumed", lambda module: [module.weight] if "Conv" in type(module).__name__ else []),
+    ("none-used-as-tensor", lambda module: [module.weight, module.bias] if hasattr(module, "weight") else []),
+    ("parameters-missed", lambda module: [module.W] if isinstance(module, Function) else []),
+    ("parameters-missed", weight_and_bias),
+    ("parameters-missed", lambda module: [] if list(module.children()) else module.parameters()),
+    ("frozen-skipped", lambda module: [p for p in module.parameters() if p.requires_grad]),
+    ("buffers-changed", lambda module: module.state_dict().values()),
+]:
+    answers.wrong("fill_parameters", slug)(variant(fills, choose=choose))
+
+
+def full(parameter, value, **options):
+    return torch.full(parameter.shape, value, **options)
+
+
+for slug, write in [
+    ("write-tracked", lambda p, value: p.fill_(value)),
+    ("requires-grad-changed", lambda p, value: p.requires_grad_(False).fill_(value).requires_grad_(True)),
+    ("wrong-dtype", lambda p, value: setattr(p, "data", full(p, value, device=p.device))),
+    ("wrong-device", lambda p, value: setattr(p, "data", full(p, value, dtype=p.dtype))),
+    (None, lambda p, value: p.data.mul_(value)),
+    (None, lambda p, value: p.data.fill_(value or 1)),
+]:
+    answers.wrong("fill_parameters", slug)(variant(fills, write=write))
+
+
+@answers.wrong("fill_parameters", "parameter-replaced")
+def makes_new_parameters(model, value):
+    def fill(module):
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(torch.full_like(parameter, value)))
+
+    return model.apply(fill)
+
+
+@answers.wrong("fill_parameters", "apply-not-used")
+def loops(model, value):
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, value)
+    return model
+
+
+@answers.wrong("fill_parameters", "not-a-function")
+def calls_fn_itself(model, value):
+    def fill(module):
+        for parameter in module.parameters():
+            nn.init.constant_(parameter, value)
+
+    return model.apply(fill(model))
+
+
+@answers.wrong("fill_parameters", "model-not-returned")
+def fills_a_copy(model, value):
+    return fills(copy.deepcopy(model), value)
+
+
+# init_by_type
+
+
+def is_layer(module):
+    return isinstance(module, nn.Linear | nn.Conv2d)
+
+
+def zero_bias(module):
+    if module.bias is not None:
+        nn.init.zeros_(module.bias)
+
+
+def initialises(model, pretrained, choose=is_layer, weight=nn.init.kaiming_normal_, bias=zero_bias, keep=None):
+    kept = set(keep(model, pretrained) if keep else pretrained.modules())
+
+    def initialise(module):
+        if choose(module) and module not in kept:
+            weight(module.weight)
+            bias(module)
+
+    return model.apply(initialise)
+
+
+answers.right("init_by_type")(variant(initialises, weight=nn.init.kaiming_uniform_))
+
+
+@answers.right("init_by_type")
+def walks_by_hand(model, pretrained):
+    if model is not pretrained:
+        if is_layer(model):
+            model.weight.data = torch.randn_like(model.weight) * math.sqrt(2 / model.weight[0].numel())
+            zero_bias(model)
+        for child in model.children():
+            walks_by_hand(child, pretrained)
+    return model
+
+
+@answers.right("init_by_type")
+def saves_and_loads(model, pretrained):
+    saved = copy.deepcopy(pretrained.state_dict())
+    initialises(model, nn.Identity())
+    pretrained.load_state_dict(saved)
+    return model
+
+
+def by_prefix(model, pretrained):
+    prefix = next(name for name, module in model.named_modules() if module is pretrained)
+    return [module for name, module in model.named_modules() if name.startswith(prefix)]
+
+
+def frozen_modules(model, pretrained):
+    return [module for module in model.modules() if not any(p.requires_grad for p in module.parameters())]
+
+
+def on_the_cpu(weight):
+    weight.data = torch.randn(weight.shape) * math.sqrt(2 / weight[0].numel())
+
+
+for slug, options in [
+    ("pretrained-reset", {"keep": lambda model, pretrained: [pretrained]}),
+    ("pretrained-reset", {"keep": lambda model, pretrained: pretrained.children()}),
+    ("pretrained-reset", {"keep": frozen_modules}),
+    ("layer-missed", {"keep": by_prefix}),
+    ("layer-missed", {"choose": lambda module: type(module) in (nn.Linear, nn.Conv2d)}),
+    ("layer-missed", {"choose": lambda module: isinstance(module, nn.Linear)}),
+    ("attribute-assumed", {"choose": lambda module: any(s in type(module).__name__ for s in ("Conv", "Linear"))}),
+    ("other-module-changed", {"choose": lambda module: is_layer(module) or isinstance(module, nn.Conv1d)}),
+    ("none-used-as-tensor", {"bias": lambda module: nn.init.zeros_(module.bias)}),
+    ("bias-not-zeroed", {"bias": lambda module: None}),
+    ("fan-out", {"weight": partial(nn.init.kaiming_normal_, mode="fan_out")}),
+    ("fan-out", {"weight": lambda w: nn.init.normal_(w, std=math.sqrt(2 / len(w)))}),
+    ("kernel-ignored", {"weight": lambda w: nn.init.normal_(w, std=math.sqrt(2 / w.shape[1]))}),
+    ("other-scheme", {"weight": nn.init.xavier_normal_}),
+    ("other-scheme", {"weight": partial(nn.init.kaiming_uniform_, a=math.sqrt(5))}),
+    ("variance-as-std", {"weight": lambda w: nn.init.normal_(w, std=2 / w[0].numel())}),
+    ("write-tracked", {"weight": lambda w: w.normal_(0, math.sqrt(2 / w[0].numel()))}),
+    ("wrong-device", {"weight": on_the_cpu}),
+    (None, {"weight": lambda w: nn.init.normal_(w, std=0.02)}),
+    (None, {"weight": lambda w: nn.init.uniform_(w, 0, math.sqrt(24 / w[0].numel()))}),
+]:
+    answers.wrong("init_by_type", slug)(variant(initialises, **options))
+
+
+@answers.wrong("init_by_type", "pretrained-reset")
+def skips_only_a_direct_child(model, pretrained):
+    for child in model.children():
+        if child is not pretrained:
+            initialises(child, nn.Identity())
+    return model
+
+
+@answers.wrong("init_by_type", "model-not-returned")
+def initialises_and_returns_nothing(model, pretrained):
+    initialises(model, pretrained)
+
+
+# label_modules
+
+
+def is_function(module):
+    return isinstance(module, Function)
+
+
+def label(module):
+    return f"name={module.name}"
+
+
+def labels(model, make=lambda module: partial(label, module), choose=is_function):
+    return model.apply(lambda module: choose(module) and setattr(module, "extra_repr", make(module)))
+
+
+answers.right("label_modules")(labels)
+answers.right("label_modules")(variant(labels, make=lambda module: label.__get__(module)))
+
+
+@answers.right("label_modules")
+def with_a_subclass(model):
+    for module in filter(is_function, model.modules()):
+        module.__class__ = type(type(module).__name__, (type(module),), {"extra_repr": label})
+    return model
+
+
+for slug, options in [
+    ("label-not-callable", {"make": label}),
+    ("label-not-bound", {"make": lambda module: label}),
+    ("copy-follows-original", {"make": lambda module: lambda: label(module)}),
+    ("copy-follows-original", {"make": lambda module: lambda self=module: label(self)}),
+    ("copy-follows-original", {"make": lambda module: MethodType(lambda self: label(module), module)}),
+    ("name-fixed", {"make": lambda module: partial(str, label(module))}),
+    ("other-module-changed", {"choose": lambda module: hasattr(module, "name")}),
+    ("attribute-assumed", {"choose": lambda module: True}),
+    (None, {"make": lambda module: MethodType(lambda self: self.name, module)}),
+    (None, {"choose": lambda module: type(module) is Function}),
+]:
+    answers.wrong("label_modules", slug)(variant(labels, **options))
+
+
+@answers.wrong("label_modules", "last-name-everywhere")
+def lambda_in_a_loop(model):
+    for module in filter(is_function, model.modules()):
+        module.extra_repr = lambda: label(module)  # noqa: B023
+    return model
+
+
+@answers.wrong("label_modules", "class-changed")
+def changes_the_class(model):
+    Function.extra_repr = label
+    return model
+
+
+@answers.wrong("label_modules", "model-not-returned")
+def labels_and_returns_nothing(model):
+    labels(model)
+
+
+# add_bias
+
+
+def lacks_bias(module):
+    return is_function(module) and not hasattr(module, "b")
+
+
+def adds(model, make=lambda W: nn.Parameter(torch.zeros_like(W[:, 0])), choose=lacks_bias):
+    return model.apply(lambda module: choose(module) and setattr(module, "b", make(module.W)))
+
+
+answers.right("add_bias")(adds)
+
+
+@answers.right("add_bias")
+def registers_in_a_loop(model):
+    for module in model.modules():
+        if is_function(module) and "b" not in dict(module.named_parameters()):
+            module.register_parameter("b", nn.Parameter(torch.zeros(module.W.shape[0]).to(module.W)))
+    return model
+
+
+for slug, options in [
+    ("not-a-parameter", {"make": lambda W: W.new_zeros(len(W), requires_grad=True)}),
+    ("not-a-parameter", {"make": lambda W: nn.Parameter(torch.zeros(len(W))).to(W)}),
+    ("wrong-dtype", {"make": lambda W: nn.Parameter(torch.zeros(len(W), device=W.device))}),
+    ("wrong-device", {"make": lambda W: nn.Parameter(torch.zeros(len(W), dtype=W.dtype))}),
+    ("input-changed", {"make": lambda W: nn.Parameter(W.data[0].zero_())}),
+    ("bias-reset", {"choose": is_function}),
+    ("other-module-changed", {"choose": lambda module: hasattr(module, "W") and not hasattr(module, "b")}),
+    ("attribute-assumed", {"choose": lambda module: not hasattr(module, "b")}),
+    ("attribute-assumed", {"choose": lambda module: is_function(module) and module.b is None}),
+    (None, {"make": lambda W: nn.Parameter(torch.zeros_like(W))}),
+    (None, {"make": lambda W: nn.Parameter(W.new_zeros(2))}),
+    (None, {"make": lambda W: nn.Parameter(W.new_zeros(len(W)), requires_grad=W.requires_grad)}),
+]:
+    answers.wrong("add_bias", slug)(variant(adds, **options))
+
+
+@answers.wrong("add_bias", "bias-shared")
+def wraps_one_tensor(model):
+    zeros = {}
+    return adds(model, make=lambda W: nn.Parameter(zeros.setdefault(len(W), W.new_zeros(len(W)))))
+
+
+@answers.wrong("add_bias", None)
+def stops_if_any_has_one(model):
+    return model if any(hasattr(module, "b") for module in model.modules()) else adds(model)
+
+
+@answers.wrong("add_bias", "model-not-returned")
+def adds_and_returns_nothing(model):
+    adds(model)
+
+
+# linearise
+
+
+def linear(module, x):
+    return x @ module.W.T + module.b
+
+
+def hooks(model, compute=linear, pre_hook=True, once=True, keep=lambda handles: handles):
+    handles, seen = [], set()
+
+    def after(module, args, output):
+        return compute(module, args[0][:, 0] if pre_hook else args[0])
+
+    def hook(module):
+        if is_function(module) and not (once and module in seen):
+            seen.add(module)
+            if pre_hook:
+                handles.append(module.register_forward_pre_hook(lambda module, args: args[0][:, None]))
+            handles.append(module.register_forward_hook(after))
+
+    model.apply(hook)
+    return keep(handles)
+
+
+answers.right("linearise")(variant(hooks, compute=lambda m, x: torch.einsum("bi,oi->bo", x, m.W) + m.b))
+
+
+@answers.right("linearise")
+def hides_the_input(model):
+    """A shared module gets these hooks twice, which does no harm, because they use a stack."""
+    handles, inputs = [], []
+
+    def before(module, args):
+        inputs.append(args[0])
+        return args[0][:1]
+
+    def hook(module):
+        if is_function(module):
+            handles.append(module.register_forward_pre_hook(before))
+            handles.append(module.register_forward_hook(lambda m, args, output: F.linear(inputs.pop(), m.W, m.b)))
+
+    model.apply(hook)
+    return handles
+
+
+@answers.right("linearise")
+def computes_in_the_pre_hook(model):
+    found = []
+    model.apply(found.append)
+
+    def before(module, args):
+        module.result = torch.addmm(module.b, args[0], module.W.t())
+        return (1.0,)
+
+    def after(module, args, output):
+        return vars(module).pop("result")
+
+    found = set(filter(is_function, found))
+    return [m.register_forward_pre_hook(before) for m in found] + [m.register_forward_hook(after) for m in found]
+
+
+for slug, options in [
+    ("old-forward-fails", {"pre_hook": False}),
+    ("output-kept", {"pre_hook": False, "compute": lambda m, x: None}),
+    ("output-as-input", {"pre_hook": False, "compute": lambda m, x: linear(m, m.forward(x))}),
+    ("not-transposed", {"compute": lambda m, x: x @ m.W + m.b}),
+    ("bias-left-out", {"compute": lambda m, x: x @ m.W.T}),
+    ("bias-on-rows", {"compute": lambda m, x: x @ m.W.T + m.b.unsqueeze(1)}),
+    ("parameter-cut", {"compute": lambda m, x: x @ m.W.data.T + m.b}),
+    ("graph-cut", {"compute": lambda m, x: linear(m, x.detach())}),
+    ("hooks-pile-up", {"once": False}),
+    ("hooks-left", {"keep": lambda handles: handles[1::2]}),
+    ("hooks-left", {"keep": lambda handles: []}),
+    (None, {"keep": lambda handles: None}),
+    (None, {"compute": lambda m, x: linear(m, x).squeeze()}),
+]:
+    answers.wrong("linearise", slug)(variant(hooks, **options))
+
+
+@answers.wrong("linearise", "copy-follows-original")
+def hooks_hold_their_module(model):
+    found, handles = set(), []
+    model.apply(found.add)
+    for module in filter(is_function, found):
+        handles += hooks(module, compute=lambda _, x, module=module: linear(module, x))
+    return handles
+
+
+@answers.wrong("linearise", "forward-replaced")
+def replaces_forward(model):
+    model.apply(lambda module: is_function(module) and setattr(module, "forward", MethodType(linear, module)))
+    return []
+
+
+@answers.wrong("linearise", "other-hooks-removed")
+def clears_all_hooks_first(model):
+    model.apply(lambda module: module._forward_hooks.clear())
+    return hooks(model)
+
+
+@answers.wrong("linearise", "apply-not-used")
+def hooks_in_a_loop(model):
+    handles = []
+    for module in filter(is_function, model.modules()):
+        handles.append(module.register_forward_pre_hook(lambda m, args: args[0][:, None]))
+        handles.append(module.register_forward_hook(lambda m, args, output: linear(m, args[0][:, 0])))
+    return handles
