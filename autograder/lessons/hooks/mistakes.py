@@ -1,0 +1,52 @@
+"""The mistakes that several exercises of this lesson can meet."""
+
+from autograder.checking import Mistake
+
+OUTPUT_OVERWRITTEN = Mistake(
+    "output-overwritten",
+    "A later in-place operation changed the output that you kept.",
+    "`detach()` shares memory with the tensor, and so does `cpu()` on a CPU. Only a copy keeps the values. "
+    "Make it inside the hook, with `clone()`.",
+)
+NOT_DETACHED = Mistake(
+    "not-detached",
+    "A tensor that you returned still requires a gradient.",
+    "It keeps the graph of the forward pass alive. `clone()` copies the values but stays in the graph; "
+    "`detach()` leaves it.",
+)
+EDIT_LOST = Mistake(
+    "edit-lost",
+    "Your edit had no effect.",
+    "A hook must return the new value. If it returns `None`, PyTorch keeps the old one. Assigning to the hook's "
+    "argument changes only a local name.",
+)
+GRADIENT_EDITED_IN_PLACE = Mistake(
+    "gradient-edited-in-place",
+    "Your hook changed a gradient in place.",
+    "Autograd may hand the same tensor to several branches, so the edit reaches them all. Return a new tensor.",
+)
+GRAD_READ_TOO_EARLY = Mistake(
+    "grad-read-too-early",
+    "Your code used `.grad` while it was still `None`.",
+    "A hook from `register_hook` runs before the gradient is stored, and gets the gradient as its argument. "
+    "Only a post-accumulate hook finds it in `.grad`.",
+)
+GRADIENTS_LEFT = Mistake(
+    "gradients-left",
+    "Your code changed a parameter's `.grad`.",
+    "`backward()` adds to every `.grad`, and `zero_grad()` throws away what was there. Both spoil the caller's "
+    "next update. `torch.autograd.grad` returns gradients and stores none.",
+)
+LEGACY_HOOK = Mistake(
+    "legacy-hook",
+    "You used the old `register_backward_hook`.",
+    "It sees only the last operation inside the module. Use `register_full_backward_hook`.",
+)
+FULL_HOOK_BEFORE_IN_PLACE = Mistake(
+    "full-hook-before-in-place",
+    "A full backward hook met an in-place operation.",
+    "PyTorch forbids changing such a module's output in place. Take the output in a forward hook instead. Then "
+    "put a tensor hook on it, or pass a clone on to the rest of the model.",
+)
+
+LEGACY_ERROR = {LEGACY_HOOK: "Cannot use both regular backward hooks and full backward hooks"}

@@ -1,0 +1,175 @@
+"""What an answer leaves behind: hooks, modes, and a model that may no longer train."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_globals
+from torch.utils._pytree import tree_leaves
+
+from autograder.checking import (
+    Mistake,
+    expect,
+    expect_close,
+    expect_no_hooks_left,
+    expect_raises,
+    expect_same_modes,
+    expect_unchanged,
+)
+from autograder.checking.compare import describe, sentence
+from autograder.checking.mistakes import HOOKS_LEFT, INPUT_CHANGED
+from autograder.checking.verdict import CaseFailed
+from autograder.lessons.hooks.mistakes import GRADIENTS_LEFT, NOT_DETACHED
+from autograder.lessons.hooks.models import PlannedError, Tripwire, gradients, stored_gradients
+
+LEFT_AFTER_ERROR = Mistake(
+    "hooks-left-after-error",
+    "A hook is still registered after an error.",
+    "An error skips the lines that follow it. Remove hooks in a `finally` block, which always runs.",
+)
+ERROR_SWALLOWED = Mistake(
+    "error-swallowed",
+    "The error did not reach the caller.",
+    "Clean up, but let the error through: use `finally`, with no `except` and no `return` in it.",
+)
+GRADIENTS_OFF = Mistake(
+    "gradients-switched-off",
+    "The model cannot train after your code has run.",
+    "`requires_grad_(False)` and `torch.set_grad_enabled(False)` stay in effect after you return. "
+    "`with torch.no_grad():` ends with its block.",
+)
+CALLED_FORWARD = Mistake(
+    "called-forward",
+    "The model's layers ran, but the model's own hooks did not.",
+    "`model.forward(x)` skips the hooks of `model` itself, and so does calling its layers one by one. Call `model(x)`.",
+)
+RAN_AGAIN = Mistake(
+    "ran-again",
+    "The model ran more than once.",
+    "Each pass costs time, draws new Dropout masks and updates BatchNorm. Register all the hooks first, and then "
+    "run the model once.",
+)
+NO_HANDLE = Mistake(
+    "no-handle",
+    "The caller gets no handle to remove your hook with.",
+    "Each `register_...` method returns a handle. Return that, not the hook.",
+)
+
+NO_TRACE = "no hook of yours is left, other hooks stay, and gradients still flow"
+NO_TRACE_AFTER_ERROR = "an error reaches the caller, and leaves no trace either"
+_GLOBAL_HOOKS = ("forward_pre", "forward", "backward_pre", "backward")
+
+
+def _nothing(*_: object) -> None:
+    return None
+
+
+def _add_bystanders(model: nn.Module, backward: bool) -> None:
+    """Hooks that belong to somebody else."""
+    for module in model.modules():
+        module.register_forward_pre_hook(_nothing)
+        module.register_forward_hook(_nothing)
+        if backward:
+            module.register_full_backward_hook(_nothing)
+    for parameter in model.parameters():
+        parameter.register_hook(_nothing)
+        parameter.register_post_accumulate_grad_hook(_nothing)
+
+
+def _expect_training_works(model: nn.Module, twin: nn.Module, x: Tensor) -> None:
+    expect(torch.is_grad_enabled(), "Autograd is switched off.", GRADIENTS_OFF)
+    for name, parameter in model.named_parameters():
+        expect(parameter.requires_grad, f"`{name}` no longer requires a gradient.", GRADIENTS_OFF)
+    twin.load_state_dict(model.state_dict())
+    model.zero_grad()
+    loss = model(x).sum()
+    expect(loss.requires_grad, "In the next forward pass, the model's output has no gradient.")
+    loss.backward()
+    expect_close(stored_gradients(model), gradients(twin, twin(x).sum()), "the gradients of the next backward pass")
+
+
+@contextmanager
+def expect_no_trace(model: nn.Module, x: Tensor, *, backward: bool = False, trains: bool = False) -> Iterator[None]:
+    """After the block, `model` must have the same hooks, modes and weights, and give the usual gradients on `x`.
+
+    `backward` gives the model backward hooks to keep too. `trains` lets the weights change.
+    """
+    twin, needed_gradient = copy.deepcopy(model), x.requires_grad
+    _add_bystanders(model, backward)
+    weights = nullcontext() if trains else expect_unchanged(model=model, x=x)
+    with weights, expect_same_modes(model), expect_no_hooks_left(model):
+        yield
+    for kind in _GLOBAL_HOOKS:
+        expect(not getattr(module_globals, f"_global_{kind}_hooks"), "A hook for all modules is left.", HOOKS_LEFT)
+    expect(not x._backward_hooks, "`x` has a hook that it did not have before.", HOOKS_LEFT)
+    expect(x.requires_grad == needed_gradient, "`x.requires_grad` is not what it was.", INPUT_CHANGED)
+    _expect_training_works(model, twin, x)
+
+
+@contextmanager
+def _failing(model: nn.Module, stage: str) -> Iterator[None]:
+    tripwire = next(module for module in model.modules() if isinstance(module, Tripwire))
+    tripwire.fails_in = stage
+    yield
+    tripwire.fails_in = ""
+
+
+def expect_no_trace_after_error(model: nn.Module, x: Tensor, call: Callable[[], object], stage: str) -> None:
+    """`call` runs the answer on a model that raises an error in its "forward" or "backward" pass."""
+    try:
+        with expect_no_trace(model, x), _failing(model, stage):
+            expect_raises(PlannedError, call, f"the model fails in its {stage} pass, so the call", ERROR_SWALLOWED)
+    except CaseFailed as failure:
+        if failure.finding.mistake != HOOKS_LEFT:
+            raise
+        evidence = f"The model raised an error in its {stage} pass. {failure.finding.evidence}"
+        raise CaseFailed(replace(failure.finding, evidence=evidence, mistake=LEFT_AFTER_ERROR)) from None
+
+
+def run_failing_passes(model: nn.Module, x: Tensor) -> None:
+    """For answers that return a handle: their hooks live through errors, and must still be removable."""
+    for stage in ("forward", "backward"):
+        with _failing(model, stage), suppress(PlannedError):
+            model(x).sum().backward()
+
+
+def remove(handle: object, what: str = "the result") -> None:
+    # A list has a `remove` too.
+    method = None if isinstance(handle, list | set) else getattr(handle, "remove", None)
+    expect(callable(method), f"{sentence(what)} is {describe(handle)}; it should be a handle.", NO_HANDLE)
+    assert method is not None
+    method()
+
+
+@contextmanager
+def expect_one_call(model: nn.Module, inner: nn.Module) -> Iterator[None]:
+    """The block must call `model` once. `inner` is a layer that runs once in each pass."""
+    calls: list[str] = []
+    model.register_forward_pre_hook(lambda *_: calls.append("model"))
+    inner.register_forward_pre_hook(lambda *_: calls.append("inner"))
+    yield
+    count = calls.count("model")
+    expect(count or "inner" not in calls, "A hook on the model itself was never called.", CALLED_FORWARD)
+    expect(count == 1, f"The model ran {count} times; it should run once.", RAN_AGAIN if count else None)
+
+
+@contextmanager
+def expect_same_gradients(model: nn.Module) -> Iterator[None]:
+    """Gives every second parameter a gradient, so that both adding and clearing show."""
+    for parameter in list(model.parameters())[::2]:
+        parameter.grad = torch.ones_like(parameter)
+    before = copy.deepcopy(stored_gradients(model))
+    yield
+    try:
+        expect_close(stored_gradients(model), before, "the stored gradients")
+    except CaseFailed as failure:
+        raise CaseFailed(replace(failure.finding, mistake=GRADIENTS_LEFT)) from None
+
+
+def expect_detached(result: object) -> None:
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, Tensor):
+            expect(not leaf.requires_grad, f"{sentence(describe(leaf))} has `requires_grad=True`.", NOT_DETACHED)
