@@ -1,0 +1,1 @@
+"""Repairs a submission, runs it, scores it and records the result."""

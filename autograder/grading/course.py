@@ -1,0 +1,86 @@
+"""An nbgrader course on disk: its settings, its folders and its lock."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import filelock
+import msgspec
+from nbgrader.coursedir import CourseDirectory
+from traitlets import TraitError
+from traitlets.config import PyFileConfigLoader
+
+from autograder.checking.devices import DEVICE_VARIABLE
+from autograder.errors import UserError
+from autograder.grading.job import Limits, Settings
+from autograder.grading.master import Master, load_master
+
+CONFIG = "nbgrader_config.py"
+
+
+class Course:
+    def __init__(self, folder: Path) -> None:
+        self._config_file = folder / CONFIG
+        if not self._config_file.is_file():
+            raise UserError(
+                f"{folder} is not a course: it has no {CONFIG}. Go to your course, or make one with `gradschool init`."
+            )
+        try:
+            self.config = PyFileConfigLoader(CONFIG, path=str(folder.resolve())).load_config()
+            self.config.CourseDirectory.setdefault("root", str(folder.resolve()))
+            self.directory = CourseDirectory(config=self.config)
+        except (Exception, TraitError) as error:
+            raise UserError(f"{self._config_file} has an error: {type(error).__name__}: {error}. Correct it.") from None
+        self.root = Path(self.directory.root).resolve()
+
+    def _path(self, step: str, student: str, lesson: str) -> Path:
+        return Path(self.directory.format_path(step, student, lesson))
+
+    def submitted(self, student: str, lesson: str) -> Path:
+        return self._path(self.directory.submitted_directory, student, lesson)
+
+    def autograded(self, student: str, lesson: str) -> Path:
+        return self._path(self.directory.autograded_directory, student, lesson)
+
+    def feedback(self, student: str, lesson: str) -> Path:
+        return self._path(self.directory.feedback_directory, student, lesson)
+
+    def students_with_folders(self) -> set[str]:
+        folder = self.root / self.directory.submitted_directory
+        return {path.name for path in folder.glob("*") if path.is_dir() and not path.name.startswith((".", "__"))}
+
+    def lessons(self) -> list[str]:
+        notebooks = (self.root / self.directory.source_directory).glob("*/*.ipynb")
+        return sorted(path.stem for path in notebooks if path.stem == path.parent.name)
+
+    def master(self, lesson: str) -> Master:
+        if lesson not in self.lessons():
+            raise UserError(f"This course has no lesson {lesson!r}. Its lessons are: {', '.join(self.lessons())}.")
+        steps = (self.directory.source_directory, self.directory.release_directory)
+        source, release = (self._path(step, ".", lesson) for step in steps)
+        return load_master(source, release, lesson)
+
+    def settings(self, lesson: str, device: str | None = None) -> Settings:
+        """From the `c.Grading` lines of the course's configuration."""
+        given = dict(self.config.Grading)
+        known = [*asdict(Limits()), "fork", "isolate"]
+        if unknown := sorted(set(given) - set(known)):
+            raise UserError(f"{self._config_file}: there is no c.Grading.{unknown[0]}. There are: {', '.join(known)}.")
+        limits = {name: given.pop(name) for name in asdict(Limits()) if name in given}
+        folders = [self.root, self.root / self.directory.submitted_directory, self.config.Exchange.get("root")]
+        given |= {"lesson": lesson, "limits": limits, "hidden": [str(folder) for folder in folders if folder]}
+        try:
+            return msgspec.convert(given | {"device": device or os.environ.get(DEVICE_VARIABLE, "")}, Settings)
+        except msgspec.ValidationError as error:
+            raise UserError(f"{self._config_file}: a c.Grading setting is wrong. {error}") from None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One writer at a time. The system frees the lock when its process ends, however it ends."""
+        try:
+            with filelock.FileLock(self.root / ".gradschool.lock", blocking=False):
+                yield
+        except filelock.Timeout:
+            raise UserError("Another gradschool command is changing this course. Wait for it, and try again.") from None

@@ -1,0 +1,45 @@
+"""Digests that tell whether a stored result is still true."""
+
+import hashlib
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+from autograder import __version__
+from autograder.grading.finding import submitted_files
+from autograder.grading.job import Limits, encode
+from autograder.grading.master import Master
+from autograder.paths import PACKAGE
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+
+
+def installation(lesson: str) -> str:
+    """Names the code that decides a lesson's scores: ours, and the PyTorch release."""
+    folders = ["checking", "grading", f"lessons/{lesson.partition('_')[2]}"]
+    files = [path for folder in folders for path in sorted((PACKAGE / folder).rglob("*.py"))]
+    code = _digest(path.read_bytes().replace(b"\r\n", b"\n") for path in files)
+    return f"gradschool {__version__} (checks {code[:12]}) with torch {metadata.version('torch').partition('+')[0]}"
+
+
+def of_lesson(master: Master, limits: Limits) -> str:
+    return _digest([encode(master), encode(limits), installation(master.lesson).encode()])
+
+
+def of_submission(folder: Path, lesson: str) -> str:
+    """`lesson` is from `of_lesson`. The time of submission is left out: it changes no automatic score."""
+    files = [path for path in submitted_files(folder) if path.name != "timestamp.txt"]
+    return _digest([lesson.encode(), *(_file(path, folder) for path in files)])
+
+
+def _file(path: Path, folder: Path) -> bytes:
+    name = bytes(path.relative_to(folder))
+    if path.suffix != ".py" and ".ipynb" not in path.name.lower():
+        return name  # Grading never opens it.
+    try:
+        with path.open("rb") as file:
+            return name + hashlib.file_digest(file, "sha256").digest()
+    except OSError:
+        return name

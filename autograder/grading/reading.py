@@ -1,0 +1,118 @@
+"""Reads a notebook that a student saved. Only the text of its cells, and what identifies them, is kept."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from autograder.errors import UserError
+
+MAX_MEGABYTES = 64
+MAX_NESTING = 100
+MAX_CELLS = 2000
+MAX_SOURCE_MEGABYTES = 2
+
+
+class Unreadable(UserError):
+    """The file is not a notebook that can be graded."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`kind` is "code", "markdown" or "raw". `images` are a text cell's pasted pictures, as nbformat has them."""
+
+    kind: str
+    source: str
+    id: str = ""
+    grade_id: str = ""
+    images: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True)
+class Notebook:
+    """`lesson` is what the notebook's metadata says, or "" if it says nothing."""
+
+    name: str
+    cells: list[Cell]
+    lesson: str = ""
+
+
+def read_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        problem = "is not a file" if path.exists() else "does not exist"
+        raise Unreadable(f"{path} {problem}. Give the path of a notebook (.ipynb).")
+    if path.stat().st_size > MAX_MEGABYTES * 2**20:
+        raise Unreadable(f"{path.name} is over the size limit of {MAX_MEGABYTES} MB. Clear its outputs and save it.")
+    return path.read_bytes()
+
+
+def read_notebook(path: Path) -> Notebook:
+    name = valid_text(path.name)
+    content = _decode(read_bytes(path), name)
+    cells = content.get("cells") if isinstance(content, dict) else None
+    if not isinstance(cells, list) or not all(isinstance(cell, dict) for cell in cells):
+        raise Unreadable(f"{name} is not a Jupyter notebook of format 4: it has no list of cells. Save it in Jupyter.")
+    if len(cells) > MAX_CELLS:
+        raise Unreadable(f"{name} is over the limit of {MAX_CELLS} cells. Delete the cells that are not needed.")
+    notebook = Notebook(name, [_cell(cell, name) for cell in cells], _text(content, "metadata", "gradschool", "lesson"))
+    if sum(len(cell.source) for cell in notebook.cells if cell.kind == "code") > MAX_SOURCE_MEGABYTES * 2**20:
+        raise Unreadable(f"{name} is over the size limit of {MAX_SOURCE_MEGABYTES} MB of code. Delete pasted data.")
+    return notebook
+
+
+def valid_text(text: str) -> str:
+    """Replaces lone surrogates, which JSON and file names allow but no UTF-8 file can hold."""
+    return text.encode("utf-8", "replace").decode()
+
+
+def _decode(data: bytes, name: str) -> object:
+    too_deep = Unreadable(f"{name} is over the nesting limit of {MAX_NESTING} levels. Clear its outputs and save it.")
+    if not data.strip():
+        raise Unreadable(f"{name} is empty. Save the notebook in Jupyter again.")
+    try:
+        content = json.loads(data)  # Given bytes, it recognises UTF-8, UTF-16 and a byte order mark.
+    except RecursionError:
+        raise too_deep from None
+    except UnicodeDecodeError:
+        raise Unreadable(f"{name} is not UTF-8 text, so it is damaged or not a notebook. Save it in Jupyter.") from None
+    except ValueError as error:
+        raise Unreadable(
+            f"{name} is damaged, cut short or not a notebook: it is not valid JSON ({error}). Save it in Jupyter again."
+        ) from None
+    level = [content]
+    for _ in range(MAX_NESTING + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return content
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    raise too_deep
+
+
+def _text(value: Any, *keys: str) -> str:
+    """The text under `keys`, which nbformat may store as a list of lines. Anything else counts as no text."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    if isinstance(value, list) and all(isinstance(line, str) for line in value):
+        value = "".join(value)
+    return valid_text(value) if isinstance(value, str) else ""
+
+
+def _cell(cell: dict, name: str) -> Cell:
+    kind, source = _text(cell, "cell_type"), _text(cell, "source")
+    if not kind or (cell.get("source") and not source and cell["source"] != [""]):
+        raise Unreadable(f"{name} is damaged: a cell has no type, or its source is not text. Save it in Jupyter again.")
+    attachments = cell.get("attachments")
+    images = {
+        valid_text(title): {mime: data}
+        for title in (attachments if isinstance(attachments, dict) else ())
+        for mime in ("image/png", "image/jpeg")
+        if re.fullmatch(r"[\w+/=\s]+", data := _text(attachments, title, mime))
+    }
+    return Cell(
+        kind if kind in ("code", "markdown") else "raw",
+        source.replace("\r\n", "\n"),
+        _text(cell, "id") or _text(cell, "metadata", "id"),  # Colab keeps the id in the metadata.
+        _text(cell, "metadata", "nbgrader", "grade_id"),
+        images,
+    )

@@ -1,0 +1,150 @@
+"""Rebuilds a submission: the instructor's cells, with the student's answers and own cells among them."""
+
+from dataclasses import dataclass, field, replace
+
+from autograder.grading.code import analyse
+from autograder.grading.master import Master, MasterCell
+from autograder.grading.matching import defining, in_order, is_marked_as, match_cells, versions_of
+from autograder.grading.reading import Cell
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A cell of the rebuilt notebook. `master` is None for a student's own cell.
+
+    `replaced` marks a starter that must not run, because the student's answer is in another cell.
+    """
+
+    cell: Cell
+    master: MasterCell | None = None
+    replaced: bool = False
+
+    @property
+    def is_students_code(self) -> bool:
+        mine = self.master is None or self.master.role == "answer"
+        return mine and self.cell.kind == "code" and not self.replaced
+
+
+@dataclass
+class Rebuilt:
+    """`repairs` say what was put right. `doubts` say what the instructor has to decide."""
+
+    slots: list[Slot] = field(default_factory=list)
+    repairs: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+
+def rebuild(master: Master, cells: list[Cell]) -> Rebuilt:
+    """The student's code keeps its order. The lesson's other cells go back to where they belong."""
+    places = match_cells(master, cells)
+    ordered = in_order(places)
+    rebuilt = Rebuilt()
+    cells = _adopt_written_answers(master, cells, places, ordered, rebuilt)
+    _describe(master, cells, places, ordered, rebuilt)
+    index_at = {place: index for index, place in places.items()}
+    restored = 0
+
+    def restore_until(end: int) -> None:
+        nonlocal restored
+        for index in range(restored, end):
+            wanted = master.cells[index]
+            if wanted.role not in ("answer", "written"):
+                rebuilt.slots.append(Slot(replace(wanted.blank, source=wanted.source), wanted))
+            elif index not in places:
+                rebuilt.slots.append(_answer_slot(wanted, wanted.blank, cells))
+        restored = max(restored, end)
+
+    for place, cell in enumerate(cells):
+        index = index_at.get(place)
+        wanted = None if index is None else master.cells[index]
+        if index is not None and index in ordered:
+            restore_until(index + 1)
+        if wanted and wanted.role in ("answer", "written"):
+            rebuilt.slots.append(_answer_slot(wanted, cell, cells))
+        elif _is_own(cell, master):
+            rebuilt.slots.append(Slot(cell))
+    restore_until(len(master.cells))
+    return rebuilt
+
+
+def _is_own(cell: Cell, master: Master) -> bool:
+    """False for an empty cell, and for a copy of a lesson's cell that adds nothing to it."""
+    if cell.kind == "code":
+        shape = analyse(cell.source).shape
+        given = [text for wanted in master.cells for text in _given_code(wanted)]
+        return bool(cell.source.strip()) and all(shape != analyse(text).shape for text in given)
+    return bool(cell.source.strip()) and all(cell.source.strip() != w.blank.source.strip() for w in master.cells)
+
+
+def _given_code(wanted: MasterCell) -> list[str]:
+    if wanted.blank.kind != "code":
+        return []
+    return [wanted.blank.source, wanted.source] if wanted.role == "test" else [wanted.blank.source]
+
+
+def _answer_slot(wanted: MasterCell, cell: Cell, cells: list[Cell]) -> Slot:
+    elsewhere = bool(wanted.defines) and wanted.is_untouched(cell) and bool(defining(wanted, cells))
+    # An answer cell that was turned into text by a slip of the keyboard is code again.
+    return Slot(replace(cell, kind=wanted.blank.kind), wanted, replaced=elsewhere)
+
+
+def _adopt_written_answers(
+    master: Master, cells: list[Cell], places: dict[int, int], ordered: set[int], rebuilt: Rebuilt
+) -> list[Cell]:
+    """Takes the text beside an untouched or deleted written answer as that answer. Updates `places`."""
+    for index, wanted in enumerate(master.cells):
+        if wanted.role != "written" or (index in places and not wanted.is_untouched(cells[places[index]])):
+            continue
+        after = max((places[other] for other in ordered if other < index), default=-1)
+        before = min((places[other] for other in ordered if other > index), default=len(cells))
+        taken = set(places.values())
+        near = [p for p in range(after + 1, before) if p not in taken and _is_prose(cells[p], master)]
+        if near:
+            text = "\n\n".join(cells[place].source for place in near)
+            images = {title: image for place in near for title, image in cells[place].images.items()}
+            cells = [Cell("raw", "") if place in near else cell for place, cell in enumerate(cells)]
+            cells[near[0]] = Cell(wanted.blank.kind, text, wanted.blank.id, wanted.grade_id, images)
+            places[index] = near[0]
+            rebuilt.repairs.append(f"The text beside the question `{wanted.grade_id}` was taken as its answer.")
+    return cells
+
+
+def _is_prose(cell: Cell, master: Master) -> bool:
+    """Text, or a code cell that holds only comments or sentences."""
+    if cell.kind != "code":
+        return _is_own(cell, master)
+    code = analyse(cell.source)
+    return _is_own(cell, master) and not code.binds and not code.reads
+
+
+def _describe(master: Master, cells: list[Cell], places: dict[int, int], ordered: set[int], rebuilt: Rebuilt) -> None:
+    if not any(cell.grade_id for cell in cells):
+        rebuilt.repairs.append("The cells had lost their nbgrader metadata. They were recognised by their content.")
+    for index, wanted in enumerate(master.cells):
+        if not wanted.grade_id:
+            continue
+        name, cell = f"`{wanted.grade_id}`", cells[places[index]] if index in places else None
+        copies = [other for other in cells if is_marked_as(other, wanted)]
+        if cell is None:
+            rebuilt.repairs.append(f"The cell {name} was missing. It was restored.")
+        elif index not in ordered:
+            rebuilt.repairs.append(f"The cell {name} had been moved.")
+        if len(copies) > 1:
+            rebuilt.repairs.append(f"The cell {name} was there {len(copies)} times.")
+        if cell and cell.kind != wanted.blank.kind:
+            rebuilt.repairs.append(f"The cell {name} had become a {cell.kind} cell. It was changed back.")
+        if cell and wanted.role in ("setup", "test") and _is_own(cell, master):
+            rebuilt.repairs.append(f"The cell {name} had been edited. It was restored, and the edit kept below it.")
+        if wanted.defines and any(place != places.get(index) for place in defining(wanted, cells)):
+            rebuilt.repairs.append(f"{name} is defined outside its answer cell.")
+        if wanted.role in ("answer", "written") and _copies_disagree(wanted, cells):
+            rebuilt.doubts.append(f"Copies of the cell {name} hold different answers. Check which one should count.")
+    known = {wanted.grade_id for wanted in master.cells}
+    for grade_id in dict.fromkeys(cell.grade_id for cell in cells if cell.grade_id and cell.grade_id not in known):
+        rebuilt.repairs.append(f"The cell `{grade_id[:60]}` is from another lesson. It was kept as an ordinary cell.")
+
+
+def _copies_disagree(wanted: MasterCell, cells: list[Cell]) -> bool:
+    candidates = [cells[place] for place in versions_of(wanted, cells)] if wanted.defines else cells
+    worked = [cell.source for cell in candidates if is_marked_as(cell, wanted) and not wanted.is_untouched(cell)]
+    return len({analyse(source).shape if wanted.role == "answer" else source.strip() for source in worked}) > 1

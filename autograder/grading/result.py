@@ -1,0 +1,45 @@
+"""What grading found for one submission. It is stored as JSON, so fields may be added but never changed."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from autograder.checking.verdict import Verdict
+
+FORMAT = 1
+Status = Literal["graded", "needs_review", "unreadable", "missing"]
+
+
+@dataclass(frozen=True)
+class TestResult:
+    """One test cell. `exercise` is a name, or "name/part"."""
+
+    grade_id: str
+    exercise: str
+    score: float
+    max_score: float
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Result:
+    """`problems` explain any status but "graded". `unanswered` are the ids of the answers left as given.
+
+    `fingerprint` identifies the submission, the lesson and the checks that gave this result.
+    """
+
+    status: Status
+    tests: list[TestResult] = field(default_factory=list)
+    repairs: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    unanswered: list[str] = field(default_factory=list)
+    fingerprint: str = ""
+    format: int = FORMAT
+
+    @property
+    def score(self) -> float | None:
+        """The automatic points. None if there was nothing to grade, which is not the same as 0."""
+        return sum(test.score for test in self.tests) if self.status in ("graded", "needs_review") else None
+
+    @property
+    def max_score(self) -> float:
+        return sum(test.max_score for test in self.tests)

@@ -1,0 +1,1 @@
+"""Runs a submission's code in a process of its own, within limits, and cut off from the machine where possible."""

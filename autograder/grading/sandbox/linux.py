@@ -1,0 +1,27 @@
+"""Calls into the C library for what Python's `os` does not offer."""
+
+import ctypes
+import os
+import signal
+import struct
+
+_SET_PARENT_DEATH_SIGNAL, _SET_NO_NEW_PRIVILEGES = 1, 38
+
+
+def call(name: str, *arguments: object) -> int:
+    """Raises OSError on failure."""
+    wide = [ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments]
+    result = getattr(ctypes.CDLL(None, use_errno=True), name)(*wide)
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def die_with_parent() -> None:
+    call("prctl", _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
+
+
+def drop_privileges() -> None:
+    """For good, and also when the grader runs as root."""
+    call("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    call("capset", ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), bytes(24))

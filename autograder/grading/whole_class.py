@@ -1,0 +1,110 @@
+"""Grades one lesson for every student. Workers run the code; this process alone writes to the course."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from autograder.display import text
+from autograder.errors import UserError
+from autograder.grading import fingerprint
+from autograder.grading.autograded import notebook_bytes, write_atomically
+from autograder.grading.course import Course
+from autograder.grading.executor import Executor
+from autograder.grading.finding import Missing, find_notebook
+from autograder.grading.gradebook import LessonBook
+from autograder.grading.job import Limits, Outcome
+from autograder.grading.master import Master
+from autograder.grading.reading import Unreadable
+from autograder.grading.result import Result
+from autograder.grading.scoring import Scored, Submission, prepare, prepare_cells, score
+from autograder.grading.timestamps import TIMESTAMP, read_timestamp
+
+
+@dataclass
+class ClassRun:
+    """Call `survey`, and then `grade` for the students who are left `waiting`."""
+
+    course: Course
+    master: Master
+    book: LessonBook
+    results: dict[str, Result] = field(default_factory=dict)
+    waiting: dict[str, str] = field(default_factory=dict)  # The fingerprint of each student's submission.
+
+    def survey(self, limits: Limits, *, force: bool = False) -> None:
+        lesson, lesson_print = self.master.lesson, fingerprint.of_lesson(self.master, limits)
+        for student in sorted(self.book.students() | self.course.students_with_folders()):
+            mark = fingerprint.of_submission(self.course.submitted(student, lesson), lesson_print)
+            stored = None if force else self.book.current(student, mark)
+            notebook = self.course.autograded(student, lesson) / f"{lesson}.ipynb"
+            if stored and (stored.score is None or notebook.is_file()):
+                self.results[student] = stored
+                self.book.set_timestamp(student, self._timestamp(student)[0])
+            else:
+                self.waiting[student] = mark
+
+    def grade(self, executor: Executor, done: Callable[[], None], *, demonstrations: bool = False) -> None:
+        """Nothing is recorded until the instructor's own solution has got full marks in the same conditions."""
+        solution = prepare_cells(self.master, self.master.solved())
+        trial: Future[Outcome] | None = executor.submit(solution.job)
+        for student, scored in self._scored(executor, demonstrations):
+            if trial:
+                _insist_on_full_marks(solution, trial.result())
+                trial = None
+            self._record(student, scored)
+            done()
+
+    def _scored(self, executor: Executor, demonstrations: bool) -> Iterator[tuple[str, Scored]]:
+        running: dict[Future[Outcome], tuple[str, Submission]] = {}
+
+        def finish_some() -> Iterator[tuple[str, Scored]]:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                student, submission = running.pop(future)
+                yield student, score(submission, future.result())
+
+        for student in self.waiting:
+            try:
+                found = find_notebook(self.course.submitted(student, self.master.lesson), self.master)
+            except (Missing, Unreadable, OSError) as error:
+                status = "missing" if isinstance(error, Missing) else "unreadable"
+                yield student, Scored(Result(status, problems=[str(error)]))
+                continue
+            submission = prepare(self.master, found, demonstrations=demonstrations)
+            running[executor.submit(submission.job)] = student, submission
+            # Enough to keep every worker busy. More would only make memory grow with the class.
+            if len(running) > 2 * executor.slots:
+                yield from finish_some()
+        while running:
+            yield from finish_some()
+
+    def _timestamp(self, student: str) -> tuple[datetime | None, str]:
+        try:
+            return read_timestamp(self.course.submitted(student, self.master.lesson)), ""
+        except UserError as error:
+            return None, str(error)
+
+    def _record(self, student: str, scored: Scored) -> None:
+        lesson, result = self.master.lesson, replace(scored.result, fingerprint=self.waiting[student])
+        timestamp, problem = self._timestamp(student)
+        if problem and result.score is not None:
+            # No fingerprint: the next run looks at this submission again.
+            result = replace(result, status="needs_review", problems=[*result.problems, problem], fingerprint="")
+        if self.book.has_manual_marks(student):
+            result = replace(result, repairs=[*result.repairs, "Manual marks from before this grading were kept."])
+        # The gradebook comes last. If the grader is killed before that, the next run grades this student again.
+        if result.score is not None or self.book.has_entry(student):
+            folder = self.course.autograded(student, lesson)
+            write_atomically(folder / f"{lesson}.ipynb", notebook_bytes(self.master, replace(scored, result=result)))
+            if timestamp:
+                write_atomically(folder / TIMESTAMP, f"{timestamp} UTC".encode())
+        self.book.commit(student, result, timestamp)
+        self.results[student] = result
+
+
+def _insist_on_full_marks(solution: Submission, outcome: Outcome) -> None:
+    for test in score(solution, outcome).result.tests:
+        if test.verdict.status != "passed":
+            raise UserError(
+                f"Nothing was graded, because the lesson's own solution fails `{test.exercise}` here: "
+                f"{text.message(test.verdict)}\nRepair the installation or the lesson, or try `--device cpu`."
+            )
