@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autograder.checking.expect import fail
 from autograder.checking.mistakes import WRONG_DEVICE
@@ -21,28 +22,66 @@ from autograder.checking.verdict import NotChecked
 MISMATCH = re.compile(
     r"to be on the same device|not a lazy tensor|Expected tensor to have \S+ Device|but got \w+ is on"
     r"|can't convert \S+ device type tensor to numpy|should be the same.*(cuda|mps)|Placeholder storage"
+    r"|indices should be either on cpu"
+    # The answer names a device that this machine lacks. Where it exists, the answer mixes devices instead.
+    r"|not compiled with CUDA|no NVIDIA driver|not linked with support for mps"
 )
 # A GPU lets these take a CPU tensor too: copies, and indexing with a CPU index.
-_COPIES = {"copy_", "_to_copy", "to", "_has_compatible_shallow_copy_type", "is_same_size"}
-_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_COPIES = {"copy", "copy_", "_to_copy", "to", "_has_compatible_shallow_copy_type", "is_same_size"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl", "_index_put_impl_"}
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _mixes_devices(name: str, args: Any, kwargs: Any) -> bool:
+    if name in _COPIES:
+        return False
+    indexing = name in _INDEXING and args[0].device.type == "lazy"
+    operands = _tensors((args[0], args[2:]) if indexing else (args, kwargs))
+    # A CPU tensor with no dimensions counts as a plain number, except in `stack`.
+    return len({t.device.type for t in operands if t.dim() or t.device.type != "cpu" or name == "stack"}) > 1
+
+
+def _mismatch(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"Expected all tensors to be on the same device, but {name} got one on the CPU and one on the input's device."
+    )
 
 
 class _RefuseMixedDevices(TorchDispatchMode):
     """Applies a GPU's rule to every operation. By itself `lazy` lets some through, such as scatter_reduce."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operation imports the compiler, which takes two seconds.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
-        if name not in _COPIES:
-            indexing = name in _INDEXING and args[0].device.type == "lazy"
-            operands = tree_leaves((args[0], args[2:]) if indexing else (args, kwargs))
-            tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-            # A CPU tensor with no dimensions counts as a plain number.
-            if len({t.device.type for t in tensors if t.dim() or t.device.type != "cpu"}) > 1:
-                raise RuntimeError(
-                    f"Expected all tensors to be on the same device, but {name} got one on the CPU and one "
-                    "on the input's device."
-                )
-        return func(*args, **(kwargs or {}))
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if _mixes_devices(name, args, kwargs):
+            raise _mismatch(name)
+        if any(tensor.device.type == "lazy" for tensor in _tensors((args, kwargs))):
+            return func(*args, **kwargs)
+        # A dispatch mode turns functionalization off, and a lazy tensor made without it can have no views.
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+            return func(*args, **kwargs)
+
+
+class _WritesToCpuTensors(TorchFunctionMode):
+    """`lazy` refuses every write into a CPU tensor, before a dispatch mode sees it. A GPU allows the copies."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            into_cpu = args and isinstance(args[0], Tensor) and args[0].device.type == "cpu"
+            if not (into_cpu and "mutating a non-functional tensor" in str(error)):
+                raise
+        if func.__name__ not in ("copy_", "__setitem__"):
+            raise _mismatch(func.__name__)
+        args, kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 @functools.cache
@@ -65,10 +104,10 @@ def expect_follows_device(call: Callable[[torch.device], object]) -> None:
     if device is None:
         raise NotChecked("this build of PyTorch has no second device to try")
     try:
-        with _RefuseMixedDevices():
+        with _RefuseMixedDevices(), _WritesToCpuTensors():
             result = call(device)
     except Exception as error:
-        if MISMATCH.search(str(error)) or re.search("not compiled with CUDA|NVIDIA driver", str(error)):
+        if MISMATCH.search(str(error)):
             raise
         raise NotChecked("the stand-in for a GPU cannot run this code") from error
     for leaf in tree_leaves(result):
