@@ -1,0 +1,126 @@
+"""A snapshot that later training cannot touch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autograder.checking import (
+    Answer,
+    Draw,
+    Exercise,
+    Mistake,
+    expect,
+    expect_close,
+    expect_same_modes,
+    expect_type,
+    expect_unchanged,
+)
+from autograder.lessons.parameters.models import block, chain, expect_same_parameters, train_on, trained
+
+BUFFERS_MISSING = Mistake(
+    "buffers-missing",
+    "Your snapshot has the parameters but not the buffers.",
+    "BatchNorm's running statistics are buffers. Without them, the restored model gives other outputs in "
+    "evaluation mode. `state_dict()` has both.",
+)
+MODEL_ALIASED = Mistake(
+    "model-aliased",
+    "Later training changed the model's part of your snapshot.",
+    "The tensors in `state_dict()` share their memory with the model. `dict(...)`, `.copy()` and `.detach()` "
+    "copy no values, and neither does `.cpu()` for a tensor that is already on the CPU.",
+)
+OPTIMIZER_ALIASED = Mistake(
+    "optimizer-aliased",
+    "Later training changed the optimizer's part of your snapshot.",
+    "An optimizer's `state_dict()` has dicts inside dicts, and the inner ones are the optimizer's own. The copy "
+    "must go all the way down.",
+)
+
+snapshot = Exercise(
+    "snapshot",
+    hints=[
+        "Start from the two `state_dict()` results. They have the right contents, but not their own memory.",
+        "The optimizer's tensors are nested inside other dicts, so copying the outer dict is not enough.",
+        "The `copy` module has a function that copies every level, tensors included.",
+    ],
+)
+
+
+def _on_cpu(thing: Any) -> Any:
+    """A copy for comparing. A snapshot may keep its tensors on any device."""
+    if isinstance(thing, Tensor):
+        return thing.detach().to("cpu", copy=True)
+    if isinstance(thing, Mapping):
+        return {key: _on_cpu(value) for key, value in thing.items()}
+    return [_on_cpu(item) for item in thing] if isinstance(thing, list | tuple) else thing
+
+
+class _Run:
+    """A model and its optimizer, one step into training."""
+
+    def __init__(self, draw: Draw, device: torch.device, adam: bool = True) -> None:
+        self.model = trained(draw, chain(block=block(1, 2), flat=nn.Flatten(), head=nn.Linear(2, 3))).to(device)
+        self.batch = draw.normal(4, 1, 2, 2).to(device), draw.normal(4, 3).to(device)
+        parameters, rate = self.model.parameters(), draw.number(0.05, 0.2)
+        self.optimizer = torch.optim.Adam(parameters, rate) if adam else torch.optim.SGD(parameters, rate, 0.9)
+        self.train()
+
+    def train(self) -> None:
+        train_on(self.model, self.optimizer, self.batch)
+
+    def take(self, answer: Answer) -> dict:
+        """Calls the answer, and makes sure that the snapshot is right at this moment."""
+        model, optimizer = _on_cpu(self.model.state_dict()), _on_cpu(self.optimizer.state_dict())
+        parameters = _on_cpu(dict(self.model.named_parameters()))
+        result = expect_type(answer(self.model, self.optimizer), dict)
+        expect_close(sorted(result, key=str), ["model", "optimizer"], "the list of the result's keys")
+        expect_close(_on_cpu(result["model"]), model, '`result["model"]`', mistakes={BUFFERS_MISSING: parameters})
+        expect_close(_on_cpu(result["optimizer"]), optimizer, '`result["optimizer"]`')
+        return result
+
+
+def _runs(draw: Draw) -> Iterator[_Run]:
+    # `.cpu()` copies on a GPU and does not on the CPU. Trying both gives one verdict on every machine.
+    for device in dict.fromkeys([draw.device, torch.device("cpu")]):
+        yield _Run(draw, device)
+
+
+def _expect_untouched(answer: Answer, draw: Draw, part: str, mistake: Mistake) -> None:
+    for run in _runs(draw):
+        result = run.take(answer)
+        before = _on_cpu(result[part])
+        run.train()
+        after = _on_cpu(result[part])
+        given = "The snapshot was right when you took it. Then the check trained for one step."
+        expect_close(after, before, f'`result["{part}"]`', mistakes={mistake: after}, tolerance=0, given=given)
+
+
+@snapshot.case("it holds the whole state of the model and of the optimizer, each time that it is called")
+def holds_everything(answer: Answer, draw: Draw) -> None:
+    run = _Run(draw, draw.device, adam=False)
+    first = run.take(answer)
+    run.train()
+    expect(run.take(answer) is not first, "Two calls returned one dict, so the second overwrote the first.")
+
+
+@snapshot.case("later training does not change the model's part")
+def model_is_copied(answer: Answer, draw: Draw) -> None:
+    _expect_untouched(answer, draw, "model", MODEL_ALIASED)
+
+
+@snapshot.case("later training does not change the optimizer's part")
+def optimizer_is_copied(answer: Answer, draw: Draw) -> None:
+    _expect_untouched(answer, draw, "optimizer", OPTIMIZER_ALIASED)
+
+
+@snapshot.case("the model and the optimizer stay as they were")
+def leaves_them_alone(answer: Answer, draw: Draw) -> None:
+    run = _Run(draw, draw.device, adam=False)
+    with (
+        expect_unchanged(model=run.model, optimizer=run.optimizer),
+        expect_same_modes(run.model),
+        expect_same_parameters(run.model),
+    ):
+        run.take(answer)

@@ -1,0 +1,669 @@
+"""Answers to 02_parameters whose verdict is known. They were written to test the checks."""
+
+import copy
+import io
+from functools import partial, reduce
+from itertools import chain
+
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+from autograder.proving import Answers
+
+answers = Answers()
+
+
+def variants(exercise, function, *mistakes):
+    """Registers `function` once for each (slug, options) pair. The options put one fault into it."""
+    for slug, options in mistakes:
+        answers.wrong(exercise, slug)(partial(function, **options))
+
+
+# parameter_table
+
+
+def kind_of(tensor):
+    if not isinstance(tensor, nn.Parameter):
+        return "buffer"
+    return "trainable" if tensor.requires_grad else "frozen"
+
+
+def tensors_of(model):
+    return chain(model.named_buffers(), model.named_parameters())
+
+
+@answers.right("parameter_table")
+def table_in_two_passes(model, tensors=tensors_of, kind=kind_of, size=torch.numel, whole=1):
+    total = sum(size(tensor) for _, tensor in tensors(model))
+    return {name: (kind(t), size(t), whole * size(t) / total) for name, t in tensors(model)}
+
+
+@answers.right("parameter_table")
+def table_from_the_state_dict(model):
+    first = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first.setdefault(tensor, name)
+    total = sum(tensor.numel() for tensor in first)
+    return {name: [kind_of(tensor), tensor.numel(), tensor.numel() / total] for tensor, name in first.items()}
+
+
+@answers.wrong("parameter_table", "iterator-used-twice")
+def total_uses_the_iterator_up(model):
+    parameters, buffers = model.named_parameters(), model.named_buffers()
+    total = sum(t.numel() for _, t in parameters) + sum(t.numel() for _, t in buffers)
+    return {name: (kind_of(t), t.numel(), t.numel() / total) for name, t in chain(parameters, buffers)}
+
+
+@answers.wrong("parameter_table", "iterator-used-twice")
+def rows_use_the_iterator_up(model):
+    parameters = model.named_parameters()
+    rows = dict(parameters) | dict(model.named_buffers())
+    total = sum(t.numel() for _, t in parameters) + sum(t.numel() for t in model.buffers())
+    return {name: (kind_of(t), t.numel(), t.numel() / total) for name, t in rows.items()}
+
+
+variants(
+    "parameter_table",
+    table_in_two_passes,
+    ("size-is-length", {"size": len}),
+    ("nothing-trainable", {"tensors": lambda model: model.state_dict().items()}),
+    ("buffers-missing", {"tensors": lambda model: model.named_parameters()}),
+    ("frozen-mislabelled", {"kind": lambda tensor: "trainable" if tensor.requires_grad else "buffer"}),
+    ("tied-counted-twice", {"tensors": lambda model: model.state_dict(keep_vars=True).items()}),
+    (None, {"whole": 100}),
+)
+
+
+# find_layers
+
+
+@answers.right("find_layers")
+def walks_by_hand(model, kind, once=True, dotted=True):
+    found, seen = {}, set()
+
+    def visit(name, module):
+        if once and module in seen:
+            return
+        seen.add(module)
+        if isinstance(module, kind):
+            found[name] = module
+        for key, child in module.named_children():
+            visit(f"{name}.{key}" if name and dotted else key, child)
+
+    visit("", model)
+    return found
+
+
+@answers.right("find_layers")
+def looks_names_up(model, kind):
+    names = sorted(name for name, module in model.named_modules() if issubclass(type(module), kind))
+    return {name: model.get_submodule(name) for name in names}
+
+
+variants("find_layers", walks_by_hand, ("shared-listed-twice", {"once": False}), ("short-names", {"dotted": False}))
+
+
+@answers.wrong("find_layers", "children-only")
+def searches_the_children(model, kind):
+    return {name: module for name, module in model.named_children() if isinstance(module, kind)}
+
+
+@answers.wrong("find_layers", "subclass-missed")
+def compares_types(model, kind):
+    return {name: module for name, module in model.named_modules() if type(module) is kind}
+
+
+@answers.wrong("find_layers", "root-missed")
+def skips_the_empty_name(model, kind):
+    return {name: module for name, module in model.named_modules() if name and isinstance(module, kind)}
+
+
+@answers.wrong("find_layers", None)
+def returns_copies(model, kind):
+    return {name: copy.deepcopy(module) for name, module in model.named_modules() if isinstance(module, kind)}
+
+
+# set_weight
+
+
+@answers.right("set_weight")
+def loads_one_key(model, name, value):
+    model.load_state_dict({name: value}, strict=False)
+
+
+@answers.right("set_weight")
+def loads_the_dict_back(model, name, value):
+    state = model.state_dict()
+    state[name] = value
+    model.load_state_dict(state)
+
+
+@answers.right("set_weight")
+def writes_into_the_entry(model, name, value):
+    model.state_dict()[name][...] = value.detach()
+
+
+@answers.right("set_weight")
+def writes_through_data(model, name, value):
+    dict(model.named_parameters())[name].data.copy_(value)
+
+
+@answers.right("set_weight")
+def gives_data_a_clone(model, name, value):
+    reduce(getattr, name.split("."), model).data = value.clone()
+
+
+@answers.wrong("set_weight", "model-unchanged")
+def assigns_to_a_key(model, name, value):
+    model.state_dict()[name] = value
+
+
+@answers.wrong("set_weight", "parameter-replaced")
+def makes_a_new_parameter(model, name, value, wrap=nn.Parameter):
+    path, _, last = name.rpartition(".")
+    setattr(model.get_submodule(path), last, wrap(value.detach().clone()))
+
+
+variants("set_weight", makes_a_new_parameter, ("not-a-parameter", {"wrap": torch.clone}))
+
+
+@answers.wrong("set_weight", "memory-shared")
+def gives_data_the_value(model, name, value):
+    model.get_parameter(name).data = value
+
+
+@answers.wrong("set_weight", "write-was-recorded")
+def forgets_no_grad(model, name, value):
+    model.get_parameter(name).copy_(value)
+
+
+@answers.wrong("set_weight", "write-was-recorded")
+def toggles_the_flag(model, name, value):
+    model.get_parameter(name).requires_grad_(False).copy_(value).requires_grad_(True)
+
+
+@answers.wrong("set_weight", "flag-changed")
+def always_unfreezes(model, name, value):
+    model.get_parameter(name).requires_grad_(False).copy_(value.detach()).requires_grad_(True)
+
+
+@answers.wrong("set_weight", "dotted-attribute")
+def gets_a_dotted_attribute(model, name, value):
+    getattr(model, name).data.copy_(value)
+
+
+@answers.wrong("set_weight", "others-changed")
+def matches_a_part_of_the_name(model, name, value):
+    for key, parameter in model.named_parameters():
+        if name in key:
+            parameter.data.copy_(value)
+
+
+@answers.wrong("set_weight", None)
+def adds_the_value(model, name, value):
+    model.get_parameter(name).data.add_(value)
+
+
+# snapshot
+
+
+@answers.right("snapshot")
+def saves_to_memory(model, optimizer):
+    file = io.BytesIO()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+    file.seek(0)
+    return torch.load(file, map_location="cpu")
+
+
+def cloned(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+@answers.right("snapshot")
+def copies_each_part(model, optimizer, of_model=cloned, of_optimizer=copy.deepcopy):
+    return {"optimizer": of_optimizer(optimizer.state_dict()), "model": of_model(model)}
+
+
+variants(
+    "snapshot",
+    copies_each_part,
+    ("model-aliased", {"of_model": lambda model: model.state_dict().copy()}),
+    ("model-aliased", {"of_model": lambda model: {k: t.detach().cpu() for k, t in model.state_dict().items()}}),
+    ("buffers-missing", {"of_model": lambda model: {k: p.detach().clone() for k, p in model.named_parameters()}}),
+    ("optimizer-aliased", {"of_optimizer": dict}),
+    ("optimizer-aliased", {"of_optimizer": lambda s: s | {"state": {k: dict(v) for k, v in s["state"].items()}}}),
+    ("mode-changed", {"of_model": lambda model: cloned(model.eval())}),
+    (None, {"of_model": copy.deepcopy}),
+    (None, {"of_optimizer": lambda state: state | {"state": {}}}),
+)
+
+
+# load_checkpoint
+
+
+@answers.right("load_checkpoint")
+def copies_by_hand(model, checkpoint, prefix, targets=nn.Module.state_dict, write=torch.Tensor.copy_):
+    own = model.state_dict()
+    report = {"missing": list(own), "unexpected": [], "wrong_shape": []}
+    for key, tensor in checkpoint.items():
+        name = key[len(prefix) :] if key.startswith(prefix) else key
+        if name not in own:
+            report["unexpected"].append(name)
+            continue
+        report["missing"].remove(name)
+        if tensor.shape != own[name].shape:
+            report["wrong_shape"].append(name)
+        elif name in targets(model):
+            with torch.no_grad():
+                write(targets(model)[name], tensor)
+    return report
+
+
+@answers.right("load_checkpoint")
+def reads_the_result(model, checkpoint, prefix, rename=str.removeprefix, fault=None, **options):
+    own = model.state_dict()
+    state = {rename(key, prefix): tensor for key, tensor in checkpoint.items()}
+    bad = [name for name in state if name in own and own[name].shape != state[name].shape and fault != "shapes"]
+    state = {name: tensor for name, tensor in state.items() if name not in bad}
+    missing, unexpected = model.load_state_dict(state, **({"strict": False} | options))
+    if fault == "swaps":
+        missing, unexpected = unexpected, missing
+    elif fault == "hides":
+        missing, unexpected = [], []
+    elif fault == "empties":
+        checkpoint.clear()
+    missing = [name for name in missing if name not in bad or fault == "twice"]
+    return {"missing": missing, "unexpected": unexpected, "wrong_shape": bad}
+
+
+variants(
+    "load_checkpoint",
+    reads_the_result,
+    ("nothing-loaded", {"rename": lambda key, prefix: key}),
+    ("prefix-removed-inside", {"rename": lambda key, prefix: key.replace(prefix, "")}),
+    ("prefix-removed-inside", {"rename": lambda key, prefix: key.replace(prefix, "", 1)}),
+    ("letters-stripped", {"rename": str.lstrip}),
+    ("plain-keys-lost", {"rename": lambda key, prefix: key[len(prefix) :]}),
+    ("strict-load", {"strict": True}),
+    ("parameter-replaced", {"assign": True}),
+    ("shape-not-checked", {"fault": "shapes"}),
+    ("lists-swapped", {"fault": "swaps"}),
+    ("problems-hidden", {"fault": "hides"}),
+    ("reported-twice", {"fault": "twice"}),
+    ("input-changed", {"fault": "empties"}),
+)
+variants(
+    "load_checkpoint",
+    copies_by_hand,
+    ("buffers-missing", {"targets": lambda model: dict(model.named_parameters())}),
+    ("memory-shared", {"targets": lambda m: m.state_dict(keep_vars=True), "write": lambda a, b: setattr(a, "data", b)}),
+    (None, {"write": torch.Tensor.add_}),
+)
+
+
+# TiedStack
+
+
+@answers.right("TiedStack")
+class Stack(nn.Module):
+    """Ties in the other direction, and keeps its layers in a Sequential."""
+
+    def __init__(self, vocabulary, width, depth, fault=None):
+        super().__init__()
+        self.fault = fault
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.embed = nn.Embedding(vocabulary, width)
+        if fault == "copies":
+            self.embed.weight.data.copy_(self.head.weight)
+        elif fault == "rewraps":
+            self.embed.weight = nn.Parameter(self.head.weight)
+        elif fault != "does not tie":
+            self.embed.weight = self.head.weight
+
+        layers = [nn.Linear(width, width) for _ in range(depth)]
+        self.layers = layers if fault == "list" else nn.Sequential(*(layers[:1] * depth if fault == "*" else layers))
+
+        if fault == "tensor":
+            self.scale = torch.ones(width)
+        elif fault == "parameter":
+            self.scale = nn.Parameter(torch.ones(width), requires_grad=False)
+        else:
+            self.register_buffer("scale", torch.ones(width), persistent=fault != "not saved")
+
+    def forward(self, tokens):
+        h = self.embed(tokens) * (1 if self.fault == "no scale" else self.scale)
+        if self.fault == "cpu":
+            h = h + torch.zeros(h.shape)
+        for layer in self.layers:
+            h = layer(h).tanh()
+        return h @ (self.head.weight.data if self.fault == "cuts" else self.head.weight).T
+
+
+@answers.right("TiedStack")
+class StackWithADict(nn.Module):
+    def __init__(self, vocabulary, width, depth):
+        super().__init__()
+        self.scale = nn.Buffer(torch.ones(width))
+        self.layers = nn.ModuleDict({str(index): nn.Linear(width, width) for index in range(depth)})
+        self.embed, self.head = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary, bias=False)
+        self.head.register_parameter("weight", self.embed.weight)
+
+    def forward(self, tokens):
+        return self.head(reduce(lambda h, f: f(h).tanh(), self.layers.values(), self.scale * self.embed(tokens)))
+
+
+@answers.wrong("TiedStack", "no-super-init")
+class StackWithoutSuper(nn.Module):
+    def __init__(self, vocabulary, width, depth):
+        self.embed = nn.Embedding(vocabulary, width)
+
+
+variants(
+    "TiedStack",
+    Stack,
+    ("layers-not-registered", {"fault": "list"}),
+    ("one-layer-repeated", {"fault": "*"}),
+    ("plain-tensor", {"fault": "tensor"}),
+    ("buffer-is-parameter", {"fault": "parameter"}),
+    ("tied-by-copying", {"fault": "copies"}),
+    ("tied-by-memory", {"fault": "rewraps"}),
+    ("wrong-device", {"fault": "cpu"}),
+    (None, {"fault": "does not tie"}),
+    (None, {"fault": "not saved"}),
+    (None, {"fault": "no scale"}),
+    (None, {"fault": "cuts"}),
+)
+
+
+# freeze_backbone
+
+
+@answers.right("freeze_backbone")
+def sets_each_flag_by_name(model, names, end="."):
+    starts = tuple(name + end for name in names)
+    for name, module in model.named_modules():
+        module.training = not f"{name}.".startswith(starts)
+    for name, parameter in model.named_parameters():
+        if name.startswith(starts):
+            parameter.requires_grad = False
+
+
+@answers.right("freeze_backbone")
+def stops_only_batch_norm(model, names, norms=(nn.BatchNorm1d, nn.BatchNorm2d), flag="requires_grad"):
+    model.train()
+    for name in names:
+        for module in model.get_submodule(name).modules():
+            if isinstance(module, norms):
+                module.eval()
+            for parameter in module.parameters(recurse=False):
+                setattr(parameter, flag, False)
+
+
+variants("freeze_backbone", sets_each_flag_by_name, ("too-much-frozen", {"end": ""}))
+variants(
+    "freeze_backbone",
+    stops_only_batch_norm,
+    ("statistics-drift", {"norms": ()}),
+    ("statistics-drift", {"norms": nn.BatchNorm2d}),
+    ("flag-misspelt", {"flag": "require_grad"}),
+)
+
+
+@answers.wrong("freeze_backbone", "flag-on-module")
+def sets_the_flag_on_the_module(model, names):
+    model.train()
+    for name in names:
+        model.get_submodule(name).eval().requires_grad = False
+
+
+@answers.wrong("freeze_backbone", "still-requires-grad")
+def only_calls_eval(model, names):
+    model.train()
+    for name in names:
+        model.get_submodule(name).eval()
+
+
+@answers.wrong("freeze_backbone", "rest-not-training")
+def never_calls_train(model, names):
+    for name in names:
+        model.get_submodule(name).requires_grad_(False).eval()
+
+
+@answers.wrong("freeze_backbone", "eval-undone")
+def calls_train_last(model, names):
+    never_calls_train(model, names)
+    model.train()
+
+
+@answers.wrong("freeze_backbone", "dotted-attribute")
+def looks_for_a_direct_child(model, names):
+    model.train()
+    for name in names:
+        getattr(model, name).requires_grad_(False).eval()
+
+
+@answers.wrong("freeze_backbone", None)
+def unfreezes_the_rest(model, names):
+    never_calls_train(model.train().requires_grad_(True), names)
+
+
+# replace_layer
+
+
+def add_the_new_ones(optimizer, layer):
+    held = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+    optimizer.add_param_group({"params": [p for p in layer.parameters() if id(p) not in held]})
+
+
+@answers.right("replace_layer")
+def uses_set_submodule(model, name, layer, optimizer, place=nn.Module.set_submodule, tell=add_the_new_ones):
+    old = model.get_submodule(name)
+    place(model, name, layer)
+    tell(optimizer, layer)
+    return old
+
+
+@answers.right("replace_layer")
+def refills_the_group(model, name, layer, optimizer):
+    *path, last = name.split(".")
+    parent = reduce(getattr, path, model)
+    old = getattr(parent, last)
+    parent.add_module(last, layer)
+    optimizer.param_groups[0]["params"] = list(model.parameters())
+    for parameter in set(old.parameters()) - set(model.parameters()):
+        optimizer.state.pop(parameter, None)
+    return old
+
+
+def delete_and_set(model, name, layer):
+    path, _, last = name.rpartition(".")
+    delattr(model.get_submodule(path), last)
+    setattr(model.get_submodule(path), last, layer)
+
+
+def start_again(optimizer, layer):
+    add_the_new_ones(optimizer, layer)
+    optimizer.state.clear()
+
+
+def search_a_list(optimizer, layer):
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    optimizer.add_param_group({"params": [p for p in layer.parameters() if p not in held]})
+
+
+variants(
+    "replace_layer",
+    uses_set_submodule,
+    ("dotted-attribute", {"place": setattr}),
+    ("dotted-attribute", {"place": nn.Module.add_module}),
+    ("old-layer-stays", {"place": lambda model, name, layer: dict(model.named_modules()).update({name: layer})}),
+    ("order-changed", {"place": delete_and_set}),
+    ("new-layer-not-trained", {"tell": lambda optimizer, layer: None}),
+    ("held-twice", {"tell": lambda optimizer, layer: optimizer.add_param_group({"params": layer.parameters()})}),
+    ("held-twice", {"tell": lambda optimizer, layer: optimizer.param_groups[0]["params"].extend(layer.parameters())}),
+    ("momentum-lost", {"tell": start_again}),
+    ("compared-by-value", {"tell": search_a_list}),
+    (None, {"place": lambda model, name, layer: model.set_submodule(name, copy.deepcopy(layer))}),
+)
+
+
+@answers.wrong("replace_layer", None)
+def returns_the_new_layer(model, name, layer, optimizer):
+    uses_set_submodule(model, name, layer, optimizer)
+    return layer
+
+
+# magnitude_prune
+
+PRUNABLE = (nn.Conv2d, nn.Linear)
+
+
+def smallest(sizes, count, largest=False):
+    return torch.ones_like(sizes).scatter(0, sizes.topk(count, largest=largest).indices, 0.0)
+
+
+@answers.right("magnitude_prune")
+def prunes_with_topk(
+    model, count, optimizer, loss_fn, batches, kinds=PRUNABLE, size=torch.abs, choose=smallest, when="after step"
+):
+    weights = [module.weight for module in model.modules() if isinstance(module, kinds)]
+    sizes = [size(weight.detach()).flatten() for weight in weights]
+    if choose == "per layer":
+        masks = [smallest(part, round(count * len(part) / sum(map(len, sizes)))) for part in sizes]
+    else:
+        masks = choose(torch.cat(sizes), count).split([len(part) for part in sizes])
+
+    def mask(moment):
+        for weight, kept in zip(weights, masks, strict=True):
+            if moment == "start" or moment in when:
+                (weight.grad if moment == "gradient" else weight.data).mul_(kept.reshape(weight.shape))
+            if moment == "start" and "momentum" in when:
+                optimizer.state[weight]["momentum_buffer"].mul_(kept.reshape(weight.shape))
+
+    mask("start")
+    for x, y in batches:
+        mask("before forward")
+        loss_fn(model(x), y).backward()
+        mask("gradient")
+        optimizer.step()
+        optimizer.zero_grad()
+        mask("after step")
+    mask("end")
+
+
+answers.right("magnitude_prune")(partial(prunes_with_topk, when="before forward, end"))
+answers.right("magnitude_prune")(partial(prunes_with_topk, when="gradient, momentum"))
+
+
+@answers.right("magnitude_prune")
+def uses_the_built_in(model, count, optimizer, loss_fn, batches, finish=True):
+    targets = [(module, "weight") for module in model.modules() if isinstance(module, PRUNABLE)]
+    prune.global_unstructured(targets, prune.L1Unstructured, amount=count)
+    for x, y in batches:
+        optimizer.zero_grad()
+        loss_fn(model(x), y).backward()
+        optimizer.step()
+    for target in targets if finish else []:
+        prune.remove(*target)
+
+
+def above_a_threshold(sizes, count):
+    return sizes > (sizes.sort().values[count - 1] if count else -1)
+
+
+def mask_on_the_cpu(sizes, count):
+    mask = torch.ones(len(sizes))
+    mask[sizes.argsort()[:count].tolist()] = 0
+    return mask
+
+
+variants("magnitude_prune", uses_the_built_in, ("pruning-not-finished", {"finish": False}))
+variants(
+    "magnitude_prune",
+    prunes_with_topk,
+    ("sign-counted", {"size": torch.clone}),
+    ("largest-pruned", {"choose": partial(smallest, largest=True)}),
+    ("pruned-per-layer", {"choose": "per layer"}),
+    ("others-pruned", {"kinds": (*PRUNABLE, nn.BatchNorm2d)}),
+    ("model-unchanged", {"choose": lambda sizes, count: torch.ones_like(sizes)}),
+    ("threshold-miscounts", {"choose": above_a_threshold}),
+    ("threshold-miscounts", {"choose": lambda sizes, count: sizes >= sizes.sort().values[count - 1]}),
+    ("wrong-device", {"choose": mask_on_the_cpu}),
+    ("pruned-weights-return", {"when": ""}),
+    ("pruned-weights-return", {"when": "before forward"}),
+    ("only-gradient-masked", {"when": "gradient"}),
+    ("pruned-only-at-the-end", {"when": "end"}),
+    (None, {"choose": lambda sizes, count: smallest(sizes, max(count, 1))}),
+)
+
+
+# prune_filters
+
+
+def sum_of_sizes(weight):
+    return weight.abs().flatten(1).sum(1)
+
+
+@answers.right("prune_filters")
+def builds_new_layers(conv, norm, next_conv, count, size=sum_of_sizes, fault=None):
+    """Keeps the filters in order of size, which gives the same output."""
+    left = conv.out_channels - count
+    keep = size(conv.weight).topk(left).indices
+    device = None if fault == "cpu" else conv.weight.device
+
+    def like(old, inputs, outputs):
+        settings = () if fault == "defaults" else (old.stride, old.padding, old.dilation)
+        return nn.Conv2d(inputs, outputs, old.kernel_size, *settings, bias=old.bias is not None, device=device)
+
+    new = [
+        like(conv, conv.in_channels, left),
+        nn.BatchNorm2d(left, norm.eps, norm.momentum, device=device),
+        like(next_conv, left, next_conv.out_channels),
+    ]
+    for old, layer in zip((conv, norm), new, strict=False):
+        state = dict(old.named_parameters()) if fault == "no buffers" else old.state_dict()
+        layer.load_state_dict({key: t[keep] if t.dim() else t for key, t in state.items()}, strict=False)
+    new[2].load_state_dict(next_conv.state_dict() | {"weight": next_conv.weight[:, keep]})
+    if fault == "same bias":
+        new[2].bias = next_conv.bias
+    return new if fault == "training" else [layer.train(conv.training) for layer in new]
+
+
+@answers.right("prune_filters")
+def shrinks_copies(conv, norm, next_conv, count, fault=None):
+    if fault != "in place":
+        conv, norm, next_conv = map(copy.deepcopy, (conv, norm, next_conv))
+    sizes = torch.linalg.vector_norm(conv.weight, 1, dim=(1, 2, 3)).tolist()
+    keep = [index for index, size in enumerate(sizes) if size >= sorted(sizes)[count]]
+    statistics = [] if fault == "long buffers" else [norm.running_mean, norm.running_var]
+    for tensor in [*conv.parameters(), *norm.parameters(), *statistics]:
+        tensor.data = tensor.data[keep]
+    columns = list(range(len(keep))) if fault == "first columns" else keep
+    next_conv.weight.data = next_conv.weight.data[:, columns] * (2 if fault == "rescales" else 1)
+    if fault != "old counts":
+        conv.out_channels = norm.num_features = next_conv.in_channels = len(keep)
+    return conv, norm, next_conv
+
+
+variants(
+    "prune_filters",
+    builds_new_layers,
+    ("wrong-filters", {"size": lambda weight: weight.flatten(1).sum(1)}),
+    ("wrong-filters", {"size": lambda weight: weight.flatten(1).norm(dim=1)}),
+    ("wrong-filters", {"size": lambda weight: -sum_of_sizes(weight)}),
+    ("statistics-lost", {"fault": "no buffers"}),
+    ("setting-wrong", {"fault": "defaults"}),
+    ("mode-lost", {"fault": "training"}),
+    ("memory-shared", {"fault": "same bias"}),
+    ("wrong-device", {"fault": "cpu"}),
+)
+variants(
+    "prune_filters",
+    shrinks_copies,
+    ("not-smaller", {"fault": "long buffers"}),
+    ("channels-misaligned", {"fault": "first columns"}),
+    ("setting-wrong", {"fault": "old counts"}),
+    ("input-changed", {"fault": "in place"}),
+    (None, {"fault": "rescales"}),
+)
