@@ -37,8 +37,8 @@ from autograder.notebook import solved
 # first weights.
 #
 # Below, we train a small network to read 8×8 images of handwritten digits. We keep all but its last layer as a
-# pretrained *body*, freeze that, and put a new *head* on top. Then we initialise, and train the head. The two runs differ
-# only in the module that we call `apply` on. Neither gives an error.
+# pretrained *body*, freeze that, and put a new *head* on top. Then we initialise, and train the head. The two runs
+# differ only in the module that we call `apply` on. Neither gives an error.
 
 
 # %%
@@ -229,7 +229,7 @@ for label, model in [
 # %%
 for module in [nn.Linear(2, 2), nn.BatchNorm1d(2), nn.GRUCell(2, 2), nn.MultiheadAttention(2, 1), Function("f", "+")]:
     own = [name for name, _ in module.named_parameters(recurse=False)]
-    print(f"{type(module).__name__:19} owns {own}, and has {len(list(module.children()))} children")
+    print(f"{type(module).__name__:19} children: {len(list(module.children()))}, owns: {own}")
 
 # %% [markdown]
 # A module may give its parameters any names, and a module with children may own parameters too.
@@ -263,25 +263,26 @@ def fill_parameters(model, value) -> nn.Module:
 # Equal weights are good for a test, because you can work out the result by hand. For training, weights must be random,
 # and their size matters.
 #
-# One output of a layer is a sum of `fan_in` inputs, each times a weight. If the weights are independent and have mean 0,
-# the layer multiplies the mean square of the signal by `fan_in` × the variance of the weights. A ReLU then drops the
-# negative half. So a variance of 2 / `fan_in` keeps the signal at the same size. This is **He initialisation**, which
-# PyTorch names after Kaiming He's first name.
+# One output of a layer is a sum of `fan_in` inputs, each times a weight. If the weights are independent and have
+# mean 0, the layer multiplies the mean square of the signal by `fan_in` × the variance of the weights. A ReLU then
+# drops the negative half. So a variance of 2 / `fan_in` keeps the signal at the same size. This is **He
+# initialisation**, after Kaiming He. PyTorch uses his first name.
 #
 # **Predict:** is that what a new `nn.Linear` gets?
 
 # %%
 torch.manual_seed(0)
-layer = nn.Linear(400, 400)
-print(f"a new layer:     variance = {layer.weight.var().item() * 400:.2f} / fan_in")
+layer = nn.Linear(400, 2000)
+print(f"He's standard deviation: {math.sqrt(2 / 400):.3f}")
+print(f"a new layer has:         {layer.weight.std().item():.3f}")
 nn.init.kaiming_normal_(layer.weight)
-print(f"kaiming_normal_: variance = {layer.weight.var().item() * 400:.1f} / fan_in")
+print(f"after kaiming_normal_:   {layer.weight.std().item():.3f}")
 print("the layer is still trainable:", layer.weight.requires_grad)
 
 # %% [markdown]
-# The default variance is six times smaller. In a shallow network that hardly matters, but the factor applies again at
-# every layer. You will see the result at the end of this lesson. The functions in `nn.init` write in place, and they
-# switch autograd off by themselves.
+# The default standard deviation is about 2.4 times smaller, so its variance is 6 times smaller. In a shallow network
+# that hardly matters, but the factor applies again at every layer. You will see the result at the end of this lesson.
+# The functions in `nn.init` write in place, and they switch autograd off by themselves.
 #
 # Now back to the opening failure. **Predict:** the weight of the pretrained layer below is 7. Does freezing protect it?
 # Does it help if `fn` returns early for the pretrained part?
@@ -305,14 +306,14 @@ for label in ["frozen", "fn returns early", "apply on the head only"]:
 
 # %% [markdown]
 # Freezing only stops gradients. And `fn` cannot keep `apply` out of a module: when that module's turn comes, its
-# children have already had theirs. The simple cure is to call `apply` on the new part only. In the next exercise the new
-# layers can be anywhere, so you need another one.
+# children have already had theirs. The simple cure is to call `apply` on the new part only. In the next exercise the
+# new layers can be anywhere, so you need another cure.
 
 # %% [markdown] exercise="init_by_type" points=3 minutes=15 difficulty="medium" core=true
 # `pretrained` is a module somewhere inside `model`. It shares no layer or parameter with the rest. Initialise every
 # `nn.Linear` and `nn.Conv2d` outside it. Subclasses count, and so do frozen layers.
 #
-# - The weight gets random values, normal or uniform, with mean 0 and standard deviation $\sqrt{2 / \text{fan\_in}}$.
+# - The weight gets random values, normal or uniform, with mean 0 and standard deviation `math.sqrt(2 / fan_in)`.
 #   `fan_in` is the number of weights for one output: `weight[0].numel()`.
 # - The bias, if there is one, becomes zeros.
 # - Nothing in `pretrained` changes, frozen or not. Modules of other types do not change.
@@ -350,12 +351,12 @@ print(repr(layer.extra_repr()))
 print(repr(Function("f", "+").extra_repr()))
 
 # %% [markdown]
-# In a class of your own, just define `extra_repr`. If the class comes from a library, a change to it would affect every
-# model in the program. You can store a function on one object instead, and it hides the method of the class. But Python
-# passes `self` only to functions that it finds on the class, so you must attach the object yourself.
+# In a class of your own, just define `extra_repr`. If the class comes from a library, a change to it would affect
+# every model in the program. You can store a function on one object instead, and it hides the method of the class.
+# But Python passes `self` only to functions that it finds on the class, so you must attach the object yourself.
 #
-# **Predict:** here are four tries at giving one dropout layer a method `rate()`. After each, we make a deep copy and set
-# the copy's `p` to 0.9. Which copies report 0.9?
+# **Predict:** here are four tries at giving one dropout layer a method `rate()`. After each, we make a deep copy and
+# set the copy's `p` to 0.9. Which copies report 0.9?
 
 
 # %%
@@ -383,11 +384,18 @@ for label, attach in [
 # hold the layer as data, and `deepcopy` puts the new layer in its place.
 #
 # A stored function can also stop you from saving the whole module, because `pickle` cannot save a lambda or a function
-# that was defined inside another. A `state_dict` does not include such attributes:
+# that was defined inside another. Save the `state_dict`, which does not include such attributes:
+
 
 # %%
-layer = nn.Linear(1, 1)
-layer.note = lambda: "a note"
+def add_note(module):
+    def note():
+        return "a note"
+
+    module.note = note
+
+
+layer = nn.Linear(1, 1).apply(add_note)
 for label, thing in [("the module", layer), ("its state_dict", layer.state_dict())]:
     try:
         torch.save(thing, io.BytesIO())
@@ -474,8 +482,8 @@ for label in ["applied once", "applied again"]:
 # - A `Function` that already has `b` keeps it: the same object, with the same values. The others get one, on any call.
 # - Nothing else changes. Return the model.
 #
-# Example: `make_model()` has 4 parameters. After one call of `add_bias`, or after several, it has 8, and `first[0].b` is
-# `[0., 0.]`.
+# Example: `make_model()` has 4 parameters. After one call of `add_bias`, or after several, it has 8, and `first[0].b`
+# is `[0., 0.]`.
 
 
 # %% answer="add_bias"
@@ -546,8 +554,8 @@ print("the result is", module(torch.tensor(1)))
 # - Each call uses the values that `W` and `b` have at that time. A deep copy of the new model uses its own.
 # - A `Function` may have two parents.
 # - Do not replace a module, a parameter or a `forward`, and leave the weights and other people's hooks as they are.
-# - Return a list of hook handles. Removing them all takes away every hook that you added. `linearise` is called again
-#   on the same model only after that.
+# - Return a list of hook handles. Removing them all takes away every hook that you added. After that, and only
+#   then, `linearise` may be called on the same model again.
 #
 # Example: with `W = [[1., 2.], [3., 4.]]` and `b = [10., 20.]`, the input `[[1., 0.], [0., 1.], [1., 1.]]` gives
 # `[[11., 23.], [12., 24.], [13., 27.]]`, whatever the module's operation is.
@@ -587,7 +595,8 @@ def linearise(model) -> list:
 #
 # - with PyTorch's default weights;
 # - with your `init_by_type`, on the whole model;
-# - with your `fill_parameters`, on the head. The value 1/32 makes each layer of 32 inputs take their mean.
+# - with your `fill_parameters`, on the head. With the value 1/32, a unit takes the mean of its 32 inputs, and adds a
+#   small bias.
 #
 # **Predict:** which of the three learn?
 

@@ -18,7 +18,9 @@ answers = Answers()
 def variant(function, **options):
     """`function` with some options fixed, under a name that shows them in a report."""
     answer = partial(function, **options)
-    answer.__name__ = f"{function.__name__}({', '.join(options)})"
+    # Most options are lambdas, and only their line tells them apart.
+    lines = {name: option.__code__.co_firstlineno for name, option in options.items() if hasattr(option, "__code__")}
+    answer.__name__ = f"{function.__name__} with {options | {name: f'line {line}' for name, line in lines.items()}}"
     return answer
 
 

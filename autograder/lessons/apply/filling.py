@@ -5,7 +5,7 @@ from torch import nn
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, fail, matches
 from autograder.lessons.apply.mistakes import WRITING_ERRORS
-from autograder.lessons.apply.parts import Block, ConvBlock, function_model
+from autograder.lessons.apply.parts import Block, ConvBlock, function_model, small_linear
 from autograder.lessons.apply.watching import (
     classes_as_written,
     expect_model_follows_device,
@@ -79,16 +79,16 @@ def fills_functions(answer: Answer, draw: Draw) -> None:
 @fill_parameters.case("it fills layers of any type, with or without a bias")
 def fills_any_layer(answer: Answer, draw: Draw) -> None:
     block = ConvBlock(conv=nn.Conv2d(1, 2, 2, bias=False), relu=nn.ReLU())
-    model = Block(head=nn.Linear(*draw.sizes(2)), block=block, cell=nn.GRUCell(1, 1), rest=function_model(draw))
+    model = Block(head=small_linear(draw), block=block, cell=nn.GRUCell(1, 1), rest=function_model(draw))
     _expect_filled(answer, draw.module(model), _value(draw))
 
 
 @fill_parameters.case("it fills parameters that a container or the model itself owns")
 def fills_any_owner(answer: Answer, draw: Draw) -> None:
-    inner = Block(gain=nn.Parameter(torch.rand(3)), layer=nn.Linear(*draw.sizes(2)))
+    inner = Block(gain=nn.Parameter(torch.rand(3)), layer=small_linear(draw))
     model = Block(scale=nn.Parameter(torch.rand(())), inner=inner, extras=nn.ParameterList([torch.rand(2)]))
     _expect_filled(answer, draw.module(model), _value(draw))
-    _expect_filled(answer, draw.module(nn.Linear(*draw.sizes(2))), _value(draw))
+    _expect_filled(answer, draw.module(small_linear(draw)), _value(draw))
 
 
 @fill_parameters.case("frozen and tied parameters are filled, and stay frozen and tied")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, fail, matches
 from autograder.lessons.apply.mistakes import OTHER_MODULE_CHANGED, WRITING_ERRORS
-from autograder.lessons.apply.parts import Block, ConvBlock, Head
+from autograder.lessons.apply.parts import Block, ConvBlock, Head, small_linear
 from autograder.lessons.apply.watching import (
     classes_as_written,
     expect_model_follows_device,
@@ -205,6 +205,6 @@ def others_stay(answer: Answer, draw: Draw) -> None:
 @init_by_type.case("it returns the model, with its parameters on their device")
 def returns_the_model(answer: Answer, draw: Draw) -> None:
     body = nn.Linear(2, 2)
-    model = draw.module(Block(body=body, conv=nn.Conv2d(1, 2, 2), head=nn.Linear(*draw.sizes(2))))
+    model = draw.module(Block(body=body, conv=nn.Conv2d(1, 2, 2), head=small_linear(draw)))
     expect_returns_model(answer, model, body)
     expect_model_follows_device(answer, model, body)

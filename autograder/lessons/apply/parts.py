@@ -42,6 +42,11 @@ class Head(nn.Linear):
     """A linear layer with another class name."""
 
 
+def small_linear(draw: Draw) -> nn.Linear:
+    inputs, outputs = draw.sizes(2)
+    return nn.Linear(inputs, outputs)
+
+
 def functions(model: nn.Module) -> dict[str, Function]:
     return {path: module for path, module in model.named_modules() if isinstance(module, Function)}
 

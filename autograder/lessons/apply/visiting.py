@@ -5,7 +5,7 @@ from collections import Counter
 from torch import nn
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, fail
-from autograder.lessons.apply.parts import Block
+from autograder.lessons.apply.parts import Block, small_linear
 from autograder.lessons.apply.watching import calls_to_apply, expect_returns_model
 
 PARENTS_FIRST = Mistake(
@@ -111,7 +111,7 @@ def children_first(answer: Answer, draw: Draw) -> None:
 
 @my_apply.case("a module with no children is visited once")
 def single_module(answer: Answer, draw: Draw) -> None:
-    _expect_visits(answer, draw.module(nn.Linear(*draw.sizes(2))), "The model is one linear layer.")
+    _expect_visits(answer, draw.module(small_linear(draw)), "The model is one linear layer.")
 
 
 @my_apply.case("a shared module is visited once for each parent")

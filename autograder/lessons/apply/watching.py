@@ -1,5 +1,6 @@
 """Calls an answer on a model, and watches what it does to the model, to `apply` and to classes."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from autograder.checking import Answer, Draw, expect, expect_follows_device, fail
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import WRONG_DEVICE
+from autograder.checking.verdict import NotChecked
 from autograder.lessons.apply.mistakes import (
     APPLY_NOT_USED,
     CLASS_CHANGED,
@@ -115,16 +117,24 @@ def expect_same_parameters(model: nn.Module) -> Iterator[None]:
 
 def expect_model_follows_device(answer: Answer, model: nn.Module, *arguments: object) -> None:
     def call(device: torch.device) -> None:
-        model.cpu().to(device)
+        moved, rest = copy.deepcopy((model, arguments))
+        moved.cpu().to(device)
         try:
-            answer(model, *arguments)
+            answer(moved, *rest)
         except RuntimeError as error:
             # A GPU accepts `parameter.data = cpu_tensor`, and so moves the parameter. The stand-in refuses it.
             if "incompatible tensor type" not in str(error):
                 raise
             fail("The model was on another device, and you set a parameter's `.data` to a CPU tensor.", WRONG_DEVICE)
-        for name, parameter in parameters(model).items():
+        for name, parameter in parameters(moved).items():
             text = f"The model was on another device, but `{name}` is on {parameter.device}."
             expect(parameter.device == device, text, WRONG_DEVICE)
 
-    expect_follows_device(call)
+    try:
+        expect_follows_device(call)
+    except NotChecked as reason:
+        # The stand-in cannot index, as in `weight[0].numel()`. `meta` can, and here no values are needed.
+        try:
+            call(torch.device("meta"))
+        except Exception:
+            raise reason from None
