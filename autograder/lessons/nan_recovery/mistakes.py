@@ -1,0 +1,40 @@
+"""The mistakes that several exercises of this lesson can meet."""
+
+from autograder.checking import Mistake
+
+GRADIENT_IS_NONE = Mistake(
+    "gradient-is-none",
+    "Your code used `None` as if it were a tensor.",
+    "A parameter that is frozen, or that the loss does not depend on, has `.grad` equal to `None`. Leave those out.",
+)
+NONE_GRADIENT_ERROR = {
+    GRADIENT_IS_NONE: r"must be Tensor, not NoneType|'NoneType' object has no attribute '(is(finite|nan|inf)|data)'"
+}
+STALE_GRADIENTS = Mistake(
+    "stale-gradients",
+    "Old gradients leaked into a later update.",
+    "`backward()` adds to `.grad`. Clear it for every batch, whether or not the batch before it made an update.",
+)
+BAD_GRADIENT_KEPT = Mistake(
+    "bad-gradient-kept",
+    "The gradient of a bad batch is still in `.grad`.",
+    "The next `backward()` adds to it, and NaN plus anything is NaN. So every later batch looks bad too. Clear the "
+    "gradients after a bad batch as well as after a good one.",
+)
+BUFFERS_NOT_RESTORED = Mistake(
+    "buffers-not-restored",
+    "BatchNorm's buffers are not back at their earlier values.",
+    "The forward pass changes all three of them in place, before there is a loss to test. They need a real copy "
+    "from before that pass. The tensors in `buffers()` and `state_dict()` are the live ones, not copies.",
+)
+PARAMETERS_REPLACED = Mistake(
+    "parameters-replaced",
+    "The model now has other `Parameter` objects than the optimizer.",
+    "The optimizer goes on updating the old objects, so the model stops learning. Write the values into the "
+    "parameters that are there, as `load_state_dict` does by default.",
+)
+RESULT_IS_TENSOR = Mistake(
+    "result-is-tensor",
+    "You returned a tensor, not a Python bool.",
+    "`isfinite()`, `all()` and `any()` on a tensor give a tensor. `bool(...)` turns it into `True` or `False`.",
+)
