@@ -1,6 +1,5 @@
 """Calls an answer on a model, and watches what it does to the model, to `apply` and to classes."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +10,6 @@ from torch import nn
 from autograder.checking import Answer, Draw, expect, expect_follows_device, fail
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import WRONG_DEVICE
-from autograder.checking.verdict import NotChecked
 from autograder.lessons.apply.mistakes import (
     APPLY_NOT_USED,
     CLASS_CHANGED,
@@ -117,24 +115,16 @@ def expect_same_parameters(model: nn.Module) -> Iterator[None]:
 
 def expect_model_follows_device(answer: Answer, model: nn.Module, *arguments: object) -> None:
     def call(device: torch.device) -> None:
-        moved, rest = copy.deepcopy((model, arguments))
-        moved.cpu().to(device)
+        model.cpu().to(device)
         try:
-            answer(moved, *rest)
+            answer(model, *arguments)
         except RuntimeError as error:
             # A GPU accepts `parameter.data = cpu_tensor`, and so moves the parameter. The stand-in refuses it.
             if "incompatible tensor type" not in str(error):
                 raise
             fail("The model was on another device, and you set a parameter's `.data` to a CPU tensor.", WRONG_DEVICE)
-        for name, parameter in parameters(moved).items():
+        for name, parameter in parameters(model).items():
             text = f"The model was on another device, but `{name}` is on {parameter.device}."
             expect(parameter.device == device, text, WRONG_DEVICE)
 
-    try:
-        expect_follows_device(call)
-    except NotChecked as reason:
-        # The stand-in cannot index, as in `weight[0].numel()`. `meta` can, and here no values are needed.
-        try:
-            call(torch.device("meta"))
-        except Exception:
-            raise reason from None
+    expect_follows_device(call)
