@@ -165,7 +165,7 @@ print(recorded)
 # %% [markdown]
 # ## How the clinic works
 #
-# Each exercise has a description, a program, some test cells and a **symptom cell**, in that order.
+# Each exercise has a report of a symptom, a description, a program, some test cells and a **symptom cell**.
 #
 # 1. Run the program's cell as it is. Skip the test cells for now, and run the symptom cell.
 # 2. Find a fault, and edit the program. Each repair takes only a few lines. Add cells for your own experiments.
@@ -252,7 +252,7 @@ def show_keep_best():
     labels[::4] = torch.randint(10, (50,))
     batches = batches_of(digits.train_x[:200], labels, 25)
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, 10))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
     lengths = watch_gradients(optimizer)
 
     @torch.no_grad()
@@ -335,7 +335,7 @@ def fine_tune(model, init, batches, lr) -> list[float]:
 # %% [markdown]
 # **Symptom cell.** It trains on the old task, saves the old head, and then calls `fine_tune`.
 #
-# **Predict:** the backbone has linear layers and BatchNorm. Which of its tensors can change with no optimizer?
+# **Predict:** the backbone has a linear layer and BatchNorm. If the program is right, which of its tensors may change?
 
 
 # %%
@@ -373,7 +373,7 @@ show_fine_tune()
 
 # %% [markdown]
 # With a right program, the first two bars are equal, and every change is exactly 0. Trust the changes more than the
-# accuracy: a backbone can drift a long way before the accuracy shows it.
+# accuracy. A small drift hardly shows in the accuracy, and a faulty program can even do better on the new task.
 #
 # ## Messy data
 #
@@ -482,8 +482,8 @@ show_messy_data()
 # layer is wider than the student's, so a small *adapter* maps the student's features to the same width.
 
 # %% [markdown] exercise="distil" points=[3,2,3] minutes=25 difficulty="hard" core=true
-# **The symptom:** "The loss falls, but then it swings up and down. The teacher reads the digits well and the student
-# does not. And the adapter's output does not look like that of the teacher's layer." There are **three** faults.
+# **The symptom:** "The loss falls, but the gradient grows and shrinks in big waves. The teacher reads the digits
+# well and the student does not. And the adapter copies only part of the teacher's layer." There are **three** faults.
 #
 # What the program should do:
 #
@@ -574,20 +574,22 @@ def show_distil():
     student = nn.Sequential(OrderedDict(body=body, head=nn.Linear(24, 10)))
     adapter = nn.Linear(24, 64)
     optimizer = torch.optim.SGD([*student.parameters(), *adapter.parameters()], lr=0.1)
+    lengths = watch_gradients(optimizer)
 
     losses = distil(student, adapter, teacher, teacher[1], optimizer, [x for x, _ in digit_batches] * 25, 5)
+    print("the loss fell by more than half:", losses[-1] < losses[0] / 2)
     models = {"teacher": teacher, "student": student}
     accuracies = {name: accuracy(model, digits.test_x, digits.test_y) for name, model in models.items()}
     with torch.no_grad():
         x = digits.test_x[:60]
-        figures.plot_distillation(losses, accuracies, teacher[1](x.flatten(1)), adapter(body(x)))
+        figures.plot_distillation(lengths, accuracies, teacher[1](x.flatten(1)), adapter(body(x)))
 
 
 show_distil()
 
 # %% [markdown]
-# With a right program, the loss falls and stays low, the student is almost as good as its teacher, and the points lie
-# along the dashed line from end to end.
+# With a right program, the gradient shrinks with no big waves, and the student is almost as good as its teacher. The
+# points lie along the dashed line from end to end.
 #
 # ## All digits look alike
 #
@@ -605,8 +607,8 @@ show_distil()
 #   the same image twice, with target 0. `model` has no buffers, and it works the same in both modes.
 # - During a batch, and only then, the output of `layer`, a submodule of `model`, is multiplied by that batch's `keep`.
 #   The model ends with the hooks that it began with.
-# - The distance of pair `i` is the Euclidean distance between `model(a)[i]` and `model(b)[i]`. An error of up to 0.001
-#   is allowed. The loss is the mean of `(distance[i] - target[i]) ** 2` over the N pairs.
+# - The distance of pair `i` is the Euclidean distance between `model(a)[i]` and `model(b)[i]`. Where it is 0, you may
+#   use a tiny number, up to 0.001. The loss is the mean of `(distance[i] - target[i]) ** 2` over the N pairs.
 # - A batch with a NaN pixel is *damaged*. Skip it: it has no effect on the model or on the optimizer's state.
 # - Every other batch gives one update with `optimizer`, from that batch alone.
 # - Return the list of the positions of the skipped batches, counted from 0.
@@ -660,7 +662,7 @@ def learn_distances(model, layer, optimizer, batches) -> list[int]:
 # %% [markdown]
 # **Symptom cell.** It draws random pairs, about half of them of the same digit, and damages three batches.
 #
-# **Predict:** one fault makes the symptom of another much worse. Which two plots will change together?
+# **Predict:** there are 250 batches. If the program is right, how many batches does it skip?
 
 
 # %%

@@ -250,6 +250,7 @@ def drops_the_images_with_no_label(model, optimizer, batches, max_norm):
 def distil_with(student, adapter, teacher, layer, optimizer, batches, k, pick="teacher", clear="all", **more):
     teacher.train(more.get("teacher_trains", False))
     student.train(more.get("student_trains", True))
+    adapter.train(more.get("adapter_trains", True))
     if more.get("no_inplace_flags"):
         for module in teacher.modules():
             module.inplace = False
@@ -292,6 +293,7 @@ add_broken(
     {"leaves_hook": True},
     {"teacher_trains": True},
     {"student_trains": False},
+    {"adapter_trains": False},
 )
 answers.wrong("distil/1", None)(partial(distil_with, pick="student"))
 answers.wrong("distil/3", "activation-overwritten")(partial(distil_with, copier=torch.detach, no_inplace_flags=True))

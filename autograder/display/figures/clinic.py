@@ -65,10 +65,10 @@ def plot_messy_run(lengths: Sequence[float], max_norm: float, scores: Tensor, la
     plt.show()
 
 
-def plot_distillation(losses: Sequence[float], accuracies: Mapping[str, float], target: Tensor, guess: Tensor) -> None:
+def plot_distillation(lengths: Sequence[float], accuracies: Mapping[str, float], target: Tensor, guess: Tensor) -> None:
     left, middle, right = _panels(3, 2, 3)
-    left.plot(losses)
-    left.set(xlabel="step", ylabel="training loss (log scale)", yscale="log")
+    left.plot(lengths)
+    left.set(xlabel="step", ylabel="length of the gradient", ylim=(0, None))
     _share_bars(middle, accuracies, "test digits right (%)")
     right.plot(target.flatten().tolist(), guess.flatten().tolist(), ".", markersize=2, alpha=0.3)
     right.axline((0, 0), slope=1, color="C1", linestyle="--", label="equal")

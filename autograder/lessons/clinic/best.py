@@ -66,7 +66,8 @@ class _Problem:
         lowest = draw.number(1.1, 2)
         self.losses = [round(lowest + rank / 4, 2) for rank in ranks]
         self.modes: list[bool] = []
-        self.given = f"The batches in an epoch: {len(sizes)}. The validation losses: {self.losses}."
+        count = "one batch" if len(sizes) == 1 else f"{len(sizes)} batches"
+        self.given = f"Each epoch had {count}, and the validation losses were {self.losses}."
 
     def run(self, answer: Answer) -> tuple[nn.Module, object]:
         model = copy.deepcopy(self.model)

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
+from torch.utils._python_dispatch import _disable_current_modes
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close
+from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close, expect_follows_device
 from autograder.checking.exercise import CaseFunction
 from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.checking.verdict import CaseFailed
@@ -43,6 +44,19 @@ def still_works(parts: Sequence[Exercise], title: str) -> Callable[[CaseFunction
         return function
 
     return add
+
+
+def expect_training_follows_device(call: Callable[[torch.device], object]) -> None:
+    """Training needs `view`, which the second device cannot run under the checker's dispatch mode.
+
+    Without that mode the device still refuses to compute with a CPU tensor.
+    """
+
+    def unwatched(device: torch.device) -> object:
+        with _disable_current_modes():
+            return call(device)
+
+    expect_follows_device(unwatched)
 
 
 def images(draw: Draw, count: int) -> Tensor:

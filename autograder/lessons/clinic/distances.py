@@ -18,7 +18,6 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
-    expect_follows_device,
     expect_no_hooks_left,
     matches,
 )
@@ -30,6 +29,7 @@ from autograder.lessons.clinic.common import (
     copies,
     damaged,
     expect_state,
+    expect_training_follows_device,
     gradients,
     images,
     sgd,
@@ -46,7 +46,7 @@ ONE_TARGET = Mistake(
 GOOD_BATCH_SKIPPED = Mistake(
     "good-batch-skipped",
     "A batch was skipped although it was not damaged.",
-    "All its pixels were finite, and so was its loss. A skip is silent, so it can hide a fault in the program.",
+    "A skip is silent, so it can hide a fault in the program.",
 )
 SKIP_HAS_EFFECT = Mistake(
     "hook-outlives-skip",
@@ -171,7 +171,7 @@ def follows_device(answer: Answer, draw: Draw) -> None:
         problem.batches = [_Pairs(*(tensor.to(device) for tensor in batch)) for batch in problem.batches]
         return problem.run(answer, problem.model.to(device))
 
-    expect_follows_device(call)
+    expect_training_follows_device(call)
 
 
 @own_targets.case("batches in which the targets differ")

@@ -57,7 +57,7 @@ adapter_updates = Exercise(
     "distil",
     part=2,
     hints=[
-        "Does the fault show with one batch? Does it show if the adapter is `nn.Identity()`?",
+        "Measure the gradients of the student and of the adapter apart. Which one makes the big waves?",
         "Just before `backward()`, list the parameters of the optimizer whose `.grad` is not `None`.",
         "Lesson 1: a module clears its own parameters. This optimizer holds those of two modules.",
     ],
@@ -104,8 +104,9 @@ class _Problem:
         body = nn.Sequential(nn.Flatten(), nn.Linear(PIXELS, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh())
         head = _head(draw, order if agree else [(rank + 1) % CLASSES for rank in order])
         student = nn.Sequential(OrderedDict(body=body, head=head))
-        bridge = nn.Linear(WIDTH, WIDTH) if adapter else nn.Identity()
-        self.learners = draw.module(nn.ModuleDict({"student": student, "adapter": bridge})).eval()
+        bridge = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)) if adapter else nn.Identity()
+        # The adapter comes first, so that a message shows its weights if they are wrong.
+        self.learners = draw.module(nn.ModuleDict({"adapter": bridge, "student": student})).eval()
         self.batches = [images(draw, size) for size in draw.sizes(batches, low=7, high=12)]
         self.rate = draw.number(0.03, 0.05)
         self.k = draw.integer(2, 4)
@@ -164,7 +165,7 @@ def disagrees(answer: Answer, draw: Draw) -> None:
     problem.expect_training(answer, f"There was one batch, and `k` was {problem.k}.", mistakes)
 
 
-@adapter_updates.case("several batches, with a linear layer as the adapter")
+@adapter_updates.case("several batches, with an adapter that has parameters")
 def several_batches(answer: Answer, draw: Draw) -> None:
     problem = _Problem(draw, 3)
     mistakes: dict[Mistake, object] = {ADAPTER_OVERSHOOTS: partial(problem.signature, stale=True)}

@@ -11,21 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from autograder.checking import (
-    Answer,
-    Draw,
-    Exercise,
-    Mistake,
-    expect_close,
-    expect_follows_device,
-    expect_unchanged,
-)
+from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close, expect_unchanged
 from autograder.lessons.clinic.common import (
     State,
     classifier,
     copies,
     damaged,
     expect_state,
+    expect_training_follows_device,
     gradients,
     labelled,
     sgd,
@@ -164,7 +157,7 @@ def follows_device(answer: Answer, draw: Draw) -> None:
         model = problem.model.to(device)
         return answer(model, sgd(0.1, model), [(x.to(device), y.to(device)) for x, y in problem.batches], 1.0)
 
-    expect_follows_device(call)
+    expect_training_follows_device(call)
 
 
 @damage.case("damaged batches, with a model that has BatchNorm")
