@@ -1,0 +1,284 @@
+"""The traced training step and validation step. Every new batch size costs a trace, so there are few."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, fail, matches
+from autograder.checking.compare import describe
+from autograder.lessons.gradient_tape import networks as nets
+from autograder.lessons.gradient_tape.exercise import TapeExercise
+from autograder.lessons.gradient_tape.mistakes import ARGUMENTS_SWAPPED, NO_UPDATE, NOT_TRACED
+from autograder.lessons.gradient_tape.networks import Weights, normal, to_tf, to_torch, weights_of
+from autograder.tensorflow_setup import keras, tf
+
+PENALTIES_LEFT_OUT = Mistake(
+    "penalties-left-out",
+    "The layers' penalties are missing from the loss.",
+    "A regularizer does nothing by itself. It only puts a number in the list `model.losses`, which you must add.",
+)
+PENALTIES_OFF_THE_TAPE = Mistake(
+    "penalties-off-the-tape",
+    "The penalties add nothing to the gradients.",
+    "Your update is that of `loss_fn` alone. Read `model.losses` inside the tape, and differentiate the total.",
+)
+PENALTIES_TOO_EARLY = Mistake(
+    "penalties-too-early",
+    "You read `model.losses` before you called the model.",
+    "A penalty on a layer's output exists only after the call, so it is missing from your total.",
+)
+EMPTY_ADD_N = Mistake(
+    "empty-add-n",
+    "`tf.add_n` got an empty list.",
+    "A model with no penalties has an empty `model.losses`. Python's `sum` gives 0 for that.",
+)
+METRIC_NOT_UPDATED = Mistake(
+    "metric-not-updated",
+    "A metric has not seen the batch.",
+    "A metric counts only what you pass to its `update_state`.",
+)
+METRIC_NOT_WEIGHTED = Mistake(
+    "metric-not-weighted",
+    "The metric counts each batch once, whatever its size.",
+    "Then the samples of a short batch count for more than the others. Pass the batch size as `sample_weight`. "
+    "`tf.shape(x)[0]` always gives it; `x.shape[0]` can be None in a trace.",
+)
+METRIC_RESET_IN_STEP = Mistake(
+    "metric-reset-in-step",
+    "The metric holds only the last batch.",
+    "A step must add to the metric. Resetting it is the job of the loop around the step.",
+)
+METRIC_WITHOUT_PENALTIES = Mistake(
+    "metric-without-penalties",
+    "The metric got the loss without the penalties.",
+    "Keras reports the total that it minimises. Give the metric the same total that you return.",
+)
+WRONG_MODEL = Mistake(
+    "wrong-model-trains",
+    "The step trains the model of another call of `make_train_step`.",
+    "Each step must keep the model that it was made for. An inner function does that by itself; a global does not.",
+)
+_ERRORS = {EMPTY_ADD_N: "`?inputs`? must be an iterable of at least one"}
+
+make_train_step = TapeExercise(
+    "make_train_step",
+    errors=_ERRORS,
+    hints=[
+        "Define `step(x, y)` inside `make_train_step`, put `@tf.function` on it, and return it without calling it.",
+        "Inside the tape: call the model in training mode, compute the loss, then add the sum of `model.losses`.",
+        "After the tape: get the gradients for `model.trainable_variables`, apply them, and update the metric with "
+        "`sample_weight` set to the batch size.",
+    ],
+)
+make_val_step = TapeExercise(
+    "make_val_step",
+    errors=_ERRORS,
+    hints=[
+        "Start from the shape of your training step. No weight changes here, so you need no tape and no optimizer.",
+        "Call the model once, in inference mode, and keep its output. Both metrics need it.",
+        "The loss metric takes one number and a `sample_weight`. The accuracy metric takes the labels and the output.",
+    ],
+)
+
+_L2, _ACTIVITY, _MOMENTUM = 0.1, 0.2, 0.75
+# What a metric already holds when the step first runs. With it, one batch shows how the step weights its loss.
+_EARLIER_LOSS, _EARLIER_SAMPLES = 30.0, 3
+
+
+class _OutputPenalty(keras.layers.Layer):
+    """Keras versions differ in how they scale an `activity_regularizer`, so this layer adds its own loss."""
+
+    def compute_output_shape(self, input_shape: tuple) -> tuple:
+        return input_shape
+
+    def call(self, x: Any) -> Any:
+        self.add_loss(_ACTIVITY * tf.reduce_mean(tf.square(x)))
+        return x
+
+
+class _Penalised:
+    """Batch normalisation, then a Dense layer with a penalty on its kernel and another on its output."""
+
+    def __init__(self, draw: Draw) -> None:
+        self.features, self.outputs = draw.sizes(2, low=3, high=5)
+        self.weights = nets.draw_norm(draw, "norm", self.features)
+        self.weights |= nets.draw_dense(draw, "dense", self.features, self.outputs)
+        self.calls: list[nets.Call] = []
+        layers = [
+            nets.norm_layer(self.weights, "norm", momentum=_MOMENTUM),
+            nets.dense_layer(self.weights, "dense", kernel_regularizer=keras.regularizers.L2(_L2)),
+            _OutputPenalty(),
+        ]
+        self.model = nets.sequential(self.features, layers, self.calls)
+
+    def output(self, weights: Weights, x: Tensor, training: bool) -> Tensor:
+        return nets.dense(weights, "dense", nets.norm(weights, "norm", x, training))
+
+    def penalties(self, weights: Weights, output: Tensor, slip: Mistake | None) -> Tensor | float:
+        if slip is PENALTIES_LEFT_OUT:
+            return 0.0
+        on_kernel = _L2 * weights["dense/kernel"].square().sum()
+        total = on_kernel if slip is PENALTIES_TOO_EARLY else on_kernel + _ACTIVITY * output.square().mean()
+        return total.detach() if slip is PENALTIES_OFF_THE_TAPE else total
+
+
+@tf.autograph.experimental.do_not_convert
+def _lopsided(y_true: Any, y_pred: Any) -> Any:
+    """A squared error that is not symmetric, so that swapped arguments show. It is also quick to trace."""
+    return tf.reduce_mean(tf.square(y_true - 0.5 * y_pred))
+
+
+def _lopsided_oracle(y: Tensor, output: Tensor, slip: Mistake | None = None) -> Tensor:
+    y, output = (output, y) if slip is ARGUMENTS_SWAPPED else (y, output)
+    return (y - 0.5 * output).square().mean()
+
+
+def _expect_step(step: object) -> Callable[..., Any]:
+    if not callable(step):
+        advice = " Is a `return` missing?" if step is None else ""
+        fail(f"The result is {describe(step)}; it should be the function `step`.{advice}")
+    expect(isinstance(step, tf.types.experimental.PolymorphicFunction), "The step is a plain function.", NOT_TRACED)
+    return step
+
+
+def _used_mean() -> Any:
+    metric = keras.metrics.Mean()
+    metric.update_state(_EARLIER_LOSS, sample_weight=_EARLIER_SAMPLES)
+    return metric
+
+
+def _mean(losses: Sequence[Tensor], sizes: Sequence[int]) -> float:
+    total = sum(float(loss) * size for loss, size in zip(losses, sizes, strict=True))
+    return (_EARLIER_LOSS * _EARLIER_SAMPLES + total) / (_EARLIER_SAMPLES + sum(sizes))
+
+
+def _expect_loss_metric(metric: Any, losses: list[Tensor], sizes: list[int], others: dict | None = None) -> None:
+    expect_close(
+        float(metric.result()),
+        _mean(losses, sizes),
+        "the result of `loss_metric`",
+        mistakes={
+            METRIC_NOT_UPDATED: _EARLIER_LOSS,
+            # With a relaxed shape, `x.shape[0]` is None only from the second batch size on.
+            METRIC_NOT_WEIGHTED: OneOf(_mean(losses, [1] * len(sizes)), _mean(losses, [*sizes[:-1], 1])),
+            METRIC_RESET_IN_STEP: float(losses[-1]),
+            **(others or {}),
+        },
+        given=f"The metric began with {_EARLIER_SAMPLES} samples of loss {_EARLIER_LOSS:g}. The batch sizes: {sizes}.",
+    )
+
+
+@make_train_step.case("a step trains in training mode, on the loss plus the penalties, and records that total")
+def one_whole_step(answer: Answer, draw: Draw) -> None:
+    net, rate, metric, rows = _Penalised(draw), draw.number(0.3, 0.6), _used_mean(), draw.integer(6, 9)
+    x, y = normal(draw, rows, net.features), 3 + normal(draw, rows, net.outputs)
+    optimizer = keras.optimizers.SGD(rate)
+    optimizer.build(net.model.trainable_variables)  # This saves a second trace.
+    result = _expect_step(answer(net.model, optimizer, _lopsided, metric))(to_tf(x), to_tf(y))
+    nets.expect_mode(net.calls, training=True)
+
+    def total(slip: Mistake | None, weights: Weights = net.weights) -> Tensor:
+        output = net.output(weights, x, training=True)
+        return _lopsided_oracle(y, output, slip) + net.penalties(weights, output, slip)
+
+    def trained(slip: Mistake | None) -> Weights:
+        batch = {"norm/moving_mean": x.mean(0), "norm/moving_variance": x.var(0, correction=0)}
+        moving = {name: torch.lerp(value, net.weights[name], _MOMENTUM) for name, value in batch.items()}
+        return nets.sgd(net.weights, partial(total, slip), rate) | moving
+
+    loss, after = to_torch(result, "the result of `step`"), weights_of(net.model)
+    # If the update used the right total, then only the returned value can be wrong.
+    slips = [] if matches(after, trained(None)) else [ARGUMENTS_SWAPPED, PENALTIES_LEFT_OUT, PENALTIES_TOO_EARLY]
+    expect_close(loss, total(None), "the result of `step`", mistakes={slip: partial(total, slip) for slip in slips})
+    expect(not matches(after["dense/kernel"], net.weights["dense/kernel"], 0), "The kernel is as it was.", NO_UPDATE)
+    expect_close(
+        after,
+        trained(None),
+        "the model after one step",
+        mistakes={PENALTIES_OFF_THE_TAPE: partial(trained, PENALTIES_OFF_THE_TAPE)},
+    )
+    bare = {METRIC_WITHOUT_PENALTIES: lambda: _mean([total(PENALTIES_LEFT_OUT)], [rows])}
+    _expect_loss_metric(metric, [total(None)], [rows], bare)
+
+
+def _plain_model(weights: Weights) -> Any:
+    return keras.Sequential([keras.Input(weights["dense/kernel"].shape[:1]), nets.dense_layer(weights, "dense")])
+
+
+@make_train_step.case("each step keeps its own model, and works with no penalties and with any batch size")
+def several_steps(answer: Answer, draw: Draw) -> None:
+    weights, rate, (large, small) = {"dense/kernel": normal(draw, 2, 1)}, draw.number(0.2, 0.4), (7, 2)
+    model, metric, losses = _plain_model(weights), _used_mean(), []
+    step = _expect_step(answer(model, keras.optimizers.SGD(rate, momentum=0.5), _lopsided, metric))
+    # Never called, so never traced. It must not take the place of the first.
+    other = _plain_model(weights)
+    answer(other, keras.optimizers.SGD(1.0), _lopsided, keras.metrics.Mean())
+
+    kernel, velocity, sizes = weights["dense/kernel"], torch.zeros(2, 1), [large, large, small]
+    for rows in sizes:
+        x, y = normal(draw, rows, 2), 3 + normal(draw, rows, 1)
+        step(to_tf(x), to_tf(y))
+        losses.append(_lopsided_oracle(y, x @ kernel))
+        velocity = 0.5 * velocity + x.T @ (0.5 * x @ kernel - y) / rows
+        kernel = kernel - rate * velocity
+    given = "The check made two steps for two models, and called the first step three times."
+    expect(matches(weights_of(other), weights, 0), f"{given} The second model has moved.", WRONG_MODEL)
+    expect_close(weights_of(model), {"dense/kernel": kernel}, "the first model", given=given)
+    _expect_loss_metric(metric, losses, sizes)
+
+
+@make_val_step.case("a step runs in inference mode, changes no weight, and records the loss plus the penalties")
+def validates(answer: Answer, draw: Draw) -> None:
+    net, metric, rows = _Penalised(draw), _used_mean(), draw.integer(6, 9)
+    x, y = normal(draw, rows, net.features), 3 + normal(draw, rows, net.outputs)
+    _expect_step(answer(net.model, _lopsided, metric, keras.metrics.MeanAbsoluteError()))(to_tf(x), to_tf(y))
+    nets.expect_mode(net.calls, training=False)
+    expect_close(weights_of(net.model), net.weights, "the model after the step", tolerance=0)
+
+    def total(slip: Mistake | None) -> Tensor:
+        output = net.output(net.weights, x, training=False)
+        return _lopsided_oracle(y, output, slip) + net.penalties(net.weights, output, slip)
+
+    slips = (ARGUMENTS_SWAPPED, PENALTIES_LEFT_OUT, PENALTIES_TOO_EARLY)
+    _expect_loss_metric(metric, [total(None)], [rows], {s: lambda s=s: _mean([total(s)], [rows]) for s in slips})
+
+
+ACCURACY_WEIGHTED_TWICE = Mistake(
+    "accuracy-weighted-twice",
+    "The accuracy is weighted by the batch size twice.",
+    "An accuracy metric gets one label for each sample, so it counts the samples itself. It needs no `sample_weight`.",
+)
+
+
+@make_val_step.case("both metrics are means over all the samples, whatever the batch sizes")
+def means_over_samples(answer: Answer, draw: Draw) -> None:
+    weights = {"dense/kernel": normal(draw, 2, 3) / 4 + torch.tensor([[1.0, 0.0, -1.0], [0.0, 1.0, -1.0]])}
+    metric, accuracy = _used_mean(), keras.metrics.SparseCategoricalAccuracy()
+    loss_fn = tf.autograph.experimental.do_not_convert(_cross_entropy)
+    step = _expect_step(answer(_plain_model(weights), loss_fn, metric, accuracy))
+    sizes, hits, losses = [draw.integer(7, 9), 2], [draw.integer(4, 6), 0], []
+    for rows, right in zip(sizes, hits, strict=True):
+        x = normal(draw, rows, 2)
+        while (x @ weights["dense/kernel"]).sort().values.diff().min() < 1e-3:
+            x = normal(draw, rows, 2)
+        logits = x @ weights["dense/kernel"]
+        y = torch.cat([logits.argmax(1)[:right], logits.argmin(1)[right:]])
+        step(to_tf(x), to_tf(y))
+        losses.append(cross_entropy(logits, y))
+    _expect_loss_metric(metric, losses, sizes)
+    expect(float(accuracy.count) > 0, "`accuracy_metric` has counted no samples.", METRIC_NOT_UPDATED)
+    expect_close(
+        float(accuracy.result()),
+        hits[0] / sum(sizes),
+        "the result of `accuracy_metric`",
+        mistakes={ACCURACY_WEIGHTED_TWICE: hits[0] * sizes[0] / sum(size**2 for size in sizes)},
+        given=f"The model is right on {hits[0]} of {sizes[0]} samples, and then on 0 of 2.",
+    )
+
+
+def _cross_entropy(y_true: Any, y_pred: Any) -> Any:
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y_true, y_pred))

@@ -1,0 +1,136 @@
+"""One trace that serves every batch size and every noise level."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, matches
+from autograder.checking.compare import describe
+from autograder.lessons.gradient_tape.exercise import TapeExercise
+from autograder.lessons.gradient_tape.mistakes import NOT_TRACED
+from autograder.lessons.gradient_tape.networks import (
+    Call,
+    dense_layer,
+    expect_mode,
+    normal,
+    sequential,
+    to_tf,
+    to_torch,
+)
+
+RETRACES_ALWAYS = Mistake(
+    "retraces-always",
+    "The same call is traced again.",
+    "Each `tf.function` keeps its own graphs. Make it once, not inside the function that you return.",
+)
+RETRACES_ON_NUMBERS = Mistake(
+    "retraces-on-numbers",
+    "Each new noise level causes a new trace.",
+    "A Python number becomes a constant of the graph, so another number needs another graph. An `input_signature` "
+    "with a scalar `tf.TensorSpec` turns it into a tensor.",
+)
+RETRACES_ON_SHAPES = Mistake(
+    "retraces-on-shapes",
+    "A new batch size causes a new trace.",
+    "A graph is made for one shape, unless an `input_signature` has `None` for the size that varies.",
+)
+NOISE_FROZEN = Mistake(
+    "noise-frozen",
+    "Every call adds the same noise.",
+    "NumPy runs only during the trace, so its numbers become a constant. `keras.random` with an integer seed "
+    "repeats too. `tf.random.normal` draws again in each call.",
+)
+LEVEL_FROZEN = Mistake(
+    "level-frozen",
+    "The noise level of the first call is used in later calls too.",
+    "A Python value that the function reads from outside is fixed when it is traced. Pass it as an argument.",
+)
+NOISE_SHARED = Mistake(
+    "noise-shared",
+    "All the samples of a batch get the same noise.",
+    "A smaller tensor of noise is broadcast over the batch. Draw it with the shape `tf.shape(x)`.",
+)
+STATIC_SHAPE = Mistake(
+    "static-shape",
+    "You used a size that is not known while tracing.",
+    "With `None` in the signature, `x.shape[0]` is None. `tf.shape(x)` is a tensor that holds the real sizes when "
+    "the graph runs.",
+)
+
+trace_once = TapeExercise(
+    "trace_once",
+    errors={STATIC_SHAPE: r"partially known TensorShape|Failed to convert elements of [(\[]None"},
+    hints=[
+        "Two things change between calls: the shape of `x`, and the value of a Python number. An `input_signature` "
+        "deals with both.",
+        "Give one `tf.TensorSpec` for each argument. `None` stands for any size, and a scalar has the shape `[]`.",
+        "The noise must come from a TensorFlow operation, and its shape from `tf.shape`.",
+    ],
+)
+
+
+class _Noisy:
+    """The model multiplies each feature by a number and adds 1, so the noise can be read off its output."""
+
+    def __init__(self, answer: Answer, draw: Draw) -> None:
+        self.draw, self.features = draw, draw.integer(3, 6)
+        self.scales = draw.uniform(self.features, low=2, high=3).cpu()
+        self.calls: list[Call] = []
+        weights = {"dense/kernel": self.scales.diag(), "dense/bias": torch.ones(self.features)}
+        predict = answer(sequential(self.features, [dense_layer(weights, "dense")], self.calls), self.features)
+        if not callable(predict):
+            fail(f"The result is {describe(predict)}; it should be the function `predict`.")
+        self.predict: Callable[..., Any] = predict
+
+    def run(self, rows: int, level: float) -> tuple[Tensor, Tensor]:
+        """The output, and what it would be with no noise."""
+        x = normal(self.draw, rows, self.features)
+        output, clean = to_torch(self.predict(to_tf(x), level), "the result of `predict`"), x * self.scales + 1
+        if output.shape != clean.shape:
+            expect_close(output, clean, "the result of `predict`")
+        return output, clean
+
+    def noise(self, rows: int, level: float) -> Tensor:
+        output, clean = self.run(rows, level)
+        return (output - clean) / self.scales
+
+
+@trace_once.case("the model runs in a graph, and only the first call traces it")
+def one_trace(answer: Answer, draw: Draw) -> None:
+    noisy, (rows, other_rows) = _Noisy(answer, draw), draw.sizes(2)
+    expect_close(*noisy.run(rows, 0.0), "the result of `predict` with a level of 0")
+    expect_mode(noisy.calls, training=False)
+    expect(not any(call.eager for call in noisy.calls), "The model ran eagerly.", NOT_TRACED)
+    traces, level = len(noisy.calls), draw.number(0.5, 1.5)
+    for size, new_level, change, mistake in [
+        (rows, 0.0, "the same batch size and level", RETRACES_ALWAYS),
+        (rows, level, f"the same batch size and the level {level}", RETRACES_ON_NUMBERS),
+        (other_rows, level, f"a batch of {other_rows}", RETRACES_ON_SHAPES),
+        (1, level, "a batch of 1", RETRACES_ON_SHAPES),
+    ]:
+        noisy.run(size, new_level)
+        evidence = f"The first call had a batch of {rows} and the level 0. A call with {change} traced the model again."
+        expect(len(noisy.calls) == traces, evidence, mistake)
+
+
+@trace_once.case("every call adds new standard normal noise, scaled by that call's level")
+def fresh_noise(answer: Answer, draw: Draw) -> None:
+    # With 3,000 values or more, each limit below is over seven standard errors away from a right answer.
+    noisy, rows, low, high = _Noisy(answer, draw), 1000, draw.number(0.4, 0.6), draw.number(4, 5)
+    first, second, third = noisy.noise(rows, low), noisy.noise(rows, low), noisy.noise(rows, high)
+    expect(first.abs().max() > 1e-3, f"With the level {low}, the result has no noise in it.")
+    expect(not matches(first, second, 1e-3), "Two calls in a row got equal noise.", NOISE_FROZEN)
+    expect(first.std(0).max() > 1e-3, "Every row of the batch got equal noise.", NOISE_SHARED)
+    expect(first.std(1).max() > 1e-3, "All the features of a sample got equal noise; each should get its own.")
+    for noise, level in [(first, low), (third, high)]:
+        mean, spread = float(noise.mean()), float(noise.std())
+        expect(
+            abs(mean) < 0.15 * level and abs(spread / level - 1) < 0.1,
+            f"With the level {level}, the noise on the model's input has mean {mean:.2f} and standard deviation "
+            f"{spread:.2f}. They should be about 0 and {level}.",
+            LEVEL_FROZEN if level == high and abs(spread / low - 1) < 0.1 else None,
+        )
+    # A uniform distribution with the same spread ends at 1.73.
+    expect(first.abs().max() > 2 * low, "No value of the noise is two standard deviations out, so it is not normal.")
