@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 
 from autograder import __version__
+from autograder.display.terminal import printable
 from autograder.errors import UserError
 from autograder.paths import lesson_folders
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+Lesson = Annotated[str, typer.Argument(help="A lesson, such as 01_zero_grad.")]
 AnyLesson = Annotated[str | None, typer.Argument(help="One lesson, such as 01_zero_grad. Default: all.")]
 
 
@@ -22,8 +24,11 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        print(f"gradschool: {error}", file=sys.stderr)
+        print(printable(f"gradschool: {error}"), file=sys.stderr)
         raise typer.Exit(2) from None
+    except KeyboardInterrupt:
+        print("gradschool: stopped. What was finished is saved; run the command again to go on.", file=sys.stderr)
+        raise typer.Exit(130) from None
     except OSError as error:
         print(f"gradschool: {error}. Check the path and its permissions.", file=sys.stderr)
         raise typer.Exit(2) from None
@@ -42,6 +47,75 @@ def _main(
     ] = False,
 ) -> None:
     """A Jupyter course on the mechanics of training neural networks."""
+
+
+@app.command(rich_help_panel="For students")
+@_plain_errors()
+def start(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where your work is kept.")] = Path("gradschool-work"),
+    no_launch: Annotated[bool, typer.Option("--no-launch", help="Only copy the lessons.")] = False,
+    with_solutions: Annotated[bool, typer.Option("--with-solutions", help="Copy the solved notebooks too.")] = False,
+) -> None:
+    """Copy the lessons that DIR lacks, and open them in JupyterLab. Your work is never overwritten."""
+    from autograder.classroom.workspace import copy_lessons, open_lab
+
+    new = copy_lessons(folder, with_solutions=with_solutions)
+    print(f"Your notebooks are in {folder.resolve()}. New files: {len(new)}.", flush=True)
+    if not no_launch:
+        raise typer.Exit(open_lab(folder))
+
+
+@app.command(rich_help_panel="For students")
+@_plain_errors()
+def check(
+    notebook: Annotated[Path, typer.Argument(help="A lesson's notebook.", readable=False)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Score a notebook as a grader would. Exit 0 at full marks, 1 below, 2 if it cannot be scored."""
+    from autograder.classroom import self_check
+
+    raise typer.Exit(0 if self_check.check(notebook, as_json=as_json) else 1)
+
+
+@app.command(rich_help_panel="For instructors")
+@_plain_errors()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")]) -> None:
+    """Make an nbgrader course that holds every lesson."""
+    from autograder.classroom.new_course import make_course
+
+    lessons = make_course(folder)
+    print(f"Made a course of {len(lessons)} lessons in {folder}. Run the other commands in that folder.")
+    print("Hand out notebooks/<lesson>/, and keep solutions/ to yourself.")
+
+
+@app.command(rich_help_panel="For instructors")
+@_plain_errors()
+def grade(
+    lesson: Lesson,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Submissions at a time. Default: one for each core.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Also grade what has not changed.")] = False,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or mps. Default: a GPU if there is one.")] = None,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+) -> None:
+    """Grade submitted/<student>/LESSON/ into autograded/ and the gradebook. Manual marks are kept."""
+    from autograder.classroom.grade import grade
+
+    grade(Path.cwd(), lesson, jobs=jobs, force=force, device=device, scheduler=scheduler)
+
+
+@app.command(rich_help_panel="For instructors")
+@_plain_errors()
+def export(
+    to: Annotated[Path | None, typer.Option(metavar="FILE", help="Write to this file, not to the screen.")] = None,
+) -> None:
+    """Export the marks of every graded lesson as CSV."""
+    from autograder.classroom.export import export
+
+    table = export(Path.cwd())
+    if to:
+        to.write_text(table, encoding="utf-8", errors="replace", newline="")
+    else:
+        print(table, end="")
 
 
 @app.command(rich_help_panel="For authors")

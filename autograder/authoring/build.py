@@ -31,7 +31,8 @@ def _insist(folder: Path, problems: Iterable[str]) -> None:
 
 def _execute(notebook: NotebookNode, folder: Path) -> None:
     metadata = nbformat.from_dict(dict(notebook.metadata))
-    client = NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True)
+    options = {"timeout": 600, "record_timing": False, "coalesce_streams": True}
+    client = NotebookClient(notebook, extra_arguments=["--log-level=ERROR"], **options)
     try:
         client.execute(cwd=str(folder))
     except CellExecutionError as error:

@@ -33,7 +33,8 @@ and read the scoreboard at the end."""
 
 def _entry(lesson: NotebookNode) -> str:
     about = lesson.metadata.gradschool
-    title, summary, *_ = [*lesson.cells[0].source.split("\n\n"), ""]
+    title, _, rest = lesson.cells[0].source.partition("\n\n")
+    summary = rest.partition("\n\n")[0]
     core = [exercise for exercise in about.exercises if exercise["core"]]
     return (
         f"**[{title.lstrip('# ')}]({about.lesson}/{about.lesson}.ipynb)** · {len(about.exercises)} exercises, "

@@ -48,7 +48,7 @@ def read_lesson(source: Path) -> NotebookNode:
     written = jupytext.reads(source.read_text(encoding="utf-8"), fmt="py:percent").cells
     starters = {cell.metadata.starter: cell.source for cell in written if "starter" in cell.metadata}
     exercises: dict[str, NotebookNode] = {}
-    cells = []
+    cells: list[NotebookNode] = []
     for cell in written:
         marker, cell.metadata = cell.metadata, from_dict({})
         _check_marker(marker, exercises, source)

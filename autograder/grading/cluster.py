@@ -69,7 +69,9 @@ class ClusterExecutor:
         # As tasks: `run` would block each worker's event loop while the lesson's libraries load.
         options = {"pure": False, "allow_other_workers": True}
         workers = self._client.nthreads()
-        return self._client.gather([self._client.submit(_probe, *self._arguments, workers=[w], **options) for w in workers])
+        return self._client.gather(
+            [self._client.submit(_probe, *self._arguments, workers=[w], **options) for w in workers]
+        )
 
     def submit(self, job: Job) -> Future[Outcome]:
         return self._futures.submit(_run, *self._arguments, job)

@@ -68,7 +68,9 @@ class LessonBook:
         except api.MissingEntry:
             raise stale from None
         graded = [*notebook.grade_cells, *notebook.task_cells]
-        if {c.name: c.max_score for c in graded} != {c.grade_id: c.points for c in master.cells if c.points is not None}:
+        if {c.name: c.max_score for c in graded} != {
+            c.grade_id: c.points for c in master.cells if c.points is not None
+        }:
             raise stale
         self._assignment_id, self._notebook_id = notebook.assignment_id, notebook.id
         self._graded = {cell.id: cell.name for cell in graded}

@@ -68,7 +68,9 @@ class Master:
 def load_master(source: Path, release: Path, lesson: str) -> Master:
     """`source` and `release` are the lesson's folders, such as solutions/<lesson> and notebooks/<lesson>."""
     name = f"{lesson}.ipynb"
-    stale = UserError(f"{release / name} is missing or does not match {source / name}. Run `gradschool build {lesson}`.")
+    stale = UserError(
+        f"{release / name} is missing or does not match {source / name}. Run `gradschool build {lesson}`."
+    )
     if not (release / name).is_file():
         raise stale
     written, released = read_notebook(source / name).cells, read_notebook(release / name).cells

@@ -43,3 +43,10 @@ class Result:
     @property
     def max_score(self) -> float:
         return sum(test.max_score for test in self.tests)
+
+    def by_exercise(self) -> dict[str, list[TestResult]]:
+        """An exercise with several parts has several tests."""
+        groups: dict[str, list[TestResult]] = {}
+        for test in self.tests:
+            groups.setdefault(test.exercise.partition("/")[0], []).append(test)
+        return groups

@@ -16,7 +16,7 @@ from autograder.grading.gradebook import LessonBook
 from autograder.grading.job import Limits, Outcome
 from autograder.grading.master import Master
 from autograder.grading.reading import Unreadable
-from autograder.grading.result import Result
+from autograder.grading.result import Result, Status
 from autograder.grading.scoring import Scored, Submission, prepare, prepare_cells, score
 from autograder.grading.timestamps import TIMESTAMP, read_timestamp
 
@@ -66,7 +66,7 @@ class ClassRun:
             try:
                 found = find_notebook(self.course.submitted(student, self.master.lesson), self.master)
             except (Missing, Unreadable, OSError) as error:
-                status = "missing" if isinstance(error, Missing) else "unreadable"
+                status: Status = "missing" if isinstance(error, Missing) else "unreadable"
                 yield student, Scored(Result(status, problems=[str(error)]))
                 continue
             submission = prepare(self.master, found, demonstrations=demonstrations)

@@ -50,10 +50,10 @@ def isolate(scratch: Path, hidden: Iterable[str]) -> None:
         landlock.version()
     except OSError as error:
         raise OSError(f"this kernel or container does not offer Landlock: {error.strerror}") from None
-    python = [sys.prefix, sys.base_prefix, PACKAGE, *site.getsitepackages(), site.getusersitepackages()]
+    python = [sys.prefix, sys.base_prefix, str(PACKAGE), *site.getsitepackages(), site.getusersitepackages()]
     python += [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     roots = [Path(path).resolve() for path in [*_SYSTEM, *python, *(f"/etc/{name}" for name in _SYSTEM_SETTINGS)]]
-    secrets = [Path(path).resolve() for path in (*hidden, scratch.parent)]
+    secrets = [Path(path).resolve() for path in (*hidden, str(scratch.parent))]
     linux.drop_privileges()
     landlock.restrict(
         readable=[part for root in roots for part in _without(root, secrets)],

@@ -57,7 +57,7 @@ class Launcher:
     def _python(self, module: str, *arguments: object, **streams: Any) -> subprocess.Popen[bytes]:
         # Its own session: Ctrl-C reaches only the grader, which then ends the workers in good order.
         command = [sys.executable, "-P", "-m", f"{__package__}.{module}", *map(str, arguments)]
-        options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | streams
+        options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | streams
         return subprocess.Popen(command, env=clean_environment(), cwd=self.folder, start_new_session=True, **options)
 
 
@@ -82,7 +82,8 @@ class WarmLauncher(Launcher):
         return Worker(pid, requests, replies, lambda: self._ask(b"%d" % pid, []))
 
     def close(self) -> None:
-        self._control.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):  # It may be closed twice.
+            self._control.shutdown(socket.SHUT_RDWR)
         self._parent.wait()
         self._control.close()
         super().close()

@@ -9,7 +9,8 @@ import struct
 from autograder.grading.sandbox.linux import call
 
 # Each table gives a call's number on x86-64 and on 64-bit Arm. None: that machine has no such call.
-_REFUSED = {
+Table = dict[str, tuple[int, int | None]]
+_REFUSED: Table = {
     # The network, local sockets included.
     "socket": (41, 198),
     "io_uring_setup": (425, 425),
@@ -24,7 +25,7 @@ _REFUSED = {
     "truncate": (76, 45),
 }
 # These change a file's permissions, owner, times or attributes. They report success, so that copying works.
-_IGNORED = {
+_IGNORED: Table = {
     "chmod": (90, None),
     "fchmod": (91, 52),
     "fchmodat": (268, 53),
@@ -47,7 +48,7 @@ _IGNORED = {
     "removexattrat": (466, 466),
 }
 # The first argument of these is a process. It must be this one.
-_OWN_PROCESS_ONLY = {"kill": (62, 129), "tgkill": (234, 131), "prlimit64": (302, 261)}
+_OWN_PROCESS_ONLY: Table = {"kill": (62, 129), "tgkill": (234, 131), "prlimit64": (302, 261)}
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
@@ -75,8 +76,8 @@ def _program(column: int, architecture: int) -> list[Instruction]:
         (_RETURN, 0, 0, _REFUSE),
         (_RETURN, 0, 0, _ALLOW),
     ]
-    rules = [(_REFUSED, [(_RETURN, 0, 0, _REFUSE)]), (_IGNORED, [(_RETURN, 0, 0, _ERRNO)])]
-    for table, action in [*rules, (_OWN_PROCESS_ONLY, own_process)]:
+    refuse, ignore = [(_RETURN, 0, 0, _REFUSE)], [(_RETURN, 0, 0, _ERRNO)]
+    for table, action in ((_REFUSED, refuse), (_IGNORED, ignore), (_OWN_PROCESS_ONLY, own_process)):
         for numbers in table.values():
             if (number := numbers[column]) is not None:
                 program += [(_IF_EQUAL, 0, len(action), number), *action]

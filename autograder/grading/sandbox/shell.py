@@ -59,7 +59,6 @@ class Shell(InteractiveShell):
         """`passed` says that the last line was reached, whatever settings earlier cells have changed."""
         output = sys.stdout = sys.stderr = _Output(output_limit)
         self.ast_node_interactivity = "last_expr"
-        self.user_ns.pop("_", None)
         result = self.run_cell(source, store_history=False)
         error = result.error_before_exec or result.error_in_exec
         if error is not None:
@@ -72,9 +71,10 @@ class Shell(InteractiveShell):
 
 def make_shell(folder: str) -> Shell:
     """`folder` takes IPython's own files, so that the instructor's profile is neither read nor written."""
-    config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"cache_size": 0}})
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.InteractiveShell.cache_size = 0
+    config.DisplayFormatter.active_types = ["text/plain"]
     shell = Shell.instance(config=config, ipython_dir=folder)
-    # The displayhook still gives a cell's result, but it spends no time on drawing it.
-    shell.display_formatter.active_types = ["text/plain"]
     shell.displayhook.write_output_prompt = lambda: None
     return shell

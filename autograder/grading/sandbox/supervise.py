@@ -146,7 +146,7 @@ class Supervisor:
 def _remaining(steps: list[Step], results: dict[int, StepResult], stops: dict[int, int]) -> dict[int, Step]:
     """What a new worker must run: the tests that have no result, and all code but what had to be stopped."""
     stopped_cells = {steps[index].slot: count for index, count in stops.items() if count}
-    todo = {}
+    todo: dict[int, Step] = {}
     for index, step in enumerate(steps):
         count = stopped_cells.get(step.slot, 0)
         if step.kind != "code":

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.DEFAULT_GOAL := help
+.PHONY: help lab setup test test-full lint notebooks bench
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-10s %s\n", $$1, $$2 }'
+
+lab: $(VENV)/.course ## Open the course in JupyterLab; your work is kept in gradschool-work/
+	"$(BIN)/gradschool" start
+
+setup: $(VENV)/.tools ## Only install, into .venv
+
+test: lint ## Lint, types, unit tests, drift, nbval, the proof of the checks, and stock nbgrader
+	"$(BIN)/gradschool" build --check
+	"$(BIN)/gradschool" prove
+	"$(BIN)/pytest" -q -n 2 --dist loadscope --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg solutions
+	"$(BIN)/pytest" -q -n 2 --dist loadfile
+
+test-full: test ## Also what is too slow for CI: 50 seeds, stock nbgrader on every lesson, install routes
+	"$(BIN)/gradschool" prove --seeds 50
+	"$(BIN)/pytest" -q -n 2 -m slow
+
+lint: setup
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+notebooks: setup ## Make the notebooks again from their sources
+	"$(BIN)/gradschool" build
+
+bench: setup ## Measure the checks, the lessons and the grader
+	"$(BIN)/python" -m benchmarks.lessons
+	"$(BIN)/python" -m benchmarks.grading
+
+SUITABLE = $(shell $(PYTHON) -c 'import sys; print((3, 11) <= sys.version_info[:2] <= (3, 13))' 2>/dev/null)
+UNSUITABLE = gradschool needs Python 3.11, 3.12 or 3.13, and "$(PYTHON)" is none of them. Try: make $(MAKECMDGOALS) PYTHON=python3.12
+
+$(VENV)/.course: pyproject.toml constraints.txt
+	$(if $(wildcard $(VENV)/bin/pip)$(filter True,$(SUITABLE)),,$(error $(UNSUITABLE)))
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install -c constraints.txt -e ".[tensorflow]"
+	touch "$@"
+
+$(VENV)/.tools: $(VENV)/.course
+	"$(BIN)/python" -m pip install -c constraints.txt -e ".[tensorflow,cluster,dev]"
+	touch "$@"

@@ -1,0 +1,25 @@
+# In a checkout:  conda env create -f environment.yml && conda activate gradschool && gradschool start
+name: gradschool
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch>=2.10
+  - tensorflow>=2.19
+  - keras>=3.8
+  - jupyterlab>=4.2,<5
+  - nbgrader>=0.9.5,<0.10
+  - distributed
+  - filelock
+  - jupytext
+  - matplotlib-base
+  - msgspec
+  - nbval
+  - psutil
+  - rich
+  - scikit-learn
+  - typer
+  - pip
+  - pip:
+      - -e .

@@ -1,0 +1,65 @@
+import shutil
+from contextlib import closing
+
+import pytest
+
+from autograder.classroom.new_course import make_course
+from autograder.grading.executor import LocalExecutor
+from autograder.grading.finding import Found
+from autograder.grading.job import Limits, Settings
+from autograder.grading.one_notebook import built_in_master
+from autograder.grading.reading import read_notebook
+from autograder.grading.sandbox.launch import make_launcher
+from autograder.grading.scoring import prepare, score
+from tests.notebooks import LESSON, save
+
+
+@pytest.fixture(scope="session")
+def new_course(tmp_path_factory):
+    """Only to be copied."""
+    folder = tmp_path_factory.mktemp("made") / "ml101"
+    make_course(folder)
+    return folder
+
+
+@pytest.fixture
+def course(new_course, tmp_path):
+    return shutil.copytree(new_course, tmp_path / "ml101")
+
+
+class _Shared:
+    """A launcher that outlives the executors which use it."""
+
+    def __init__(self, launcher):
+        self.folder, self.start = launcher.folder, launcher.start
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(scope="session")
+def warm():
+    """One warm parent for all tests of the first lesson, so that torch is imported once."""
+    with closing(make_launcher(LESSON)) as launcher:
+        yield _Shared(launcher)
+
+
+@pytest.fixture
+def quick(warm, monkeypatch):
+    """Lets the commands that a test calls in this process use that parent."""
+    for module in ("autograder.grading.executor", "autograder.classroom.grade"):
+        monkeypatch.setattr(f"{module}.make_launcher", lambda lesson, fork=True: warm)
+
+
+@pytest.fixture(scope="session")
+def scored(warm, tmp_path_factory):
+    """Scores a notebook of the first lesson."""
+    master = built_in_master(LESSON)
+
+    def run(notebook, demonstrations=False, hidden=(), **limits):
+        path = save(tmp_path_factory.mktemp("work") / f"{LESSON}.ipynb", notebook)
+        submission = prepare(master, Found(path, read_notebook(path)), demonstrations=demonstrations)
+        with closing(LocalExecutor(Settings(LESSON, Limits(**limits), hidden=hidden), 1, warm)) as executor:
+            return score(submission, executor.submit(submission.job).result())
+
+    return run
