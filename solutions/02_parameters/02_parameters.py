@@ -52,8 +52,9 @@ class ToyNet(nn.Module):
 
 
 # %% [markdown]
-# We train it, and whenever the accuracy is the best so far we keep `model.state_dict()`, a dict of the model's tensors.
-# From epoch 5 the labels are wrong, as if the data pipeline had broken. At the end we go back to the best model.
+# We train it and measure its accuracy on digits that it does not train on. Whenever that is the best so far, we keep
+# `model.state_dict()`, a dict of the model's tensors. From epoch 5 the labels are wrong, as if the data pipeline had
+# broken. At the end we go back to the best model.
 
 # %%
 digits = load_digits()
@@ -89,7 +90,7 @@ plt.figure(figsize=(7, 3))
 plt.plot(range(1, 7), history, "o-", label="during training")
 plt.axhline(accuracy_of(model), color="tab:red", linestyle="--", label='after loading the "best" model')
 plt.xlabel("epoch")
-plt.ylabel("test accuracy (%)")
+plt.ylabel("held-out accuracy (%)")
 plt.ylim(0, 105)
 plt.legend(loc="upper left", bbox_to_anchor=(1, 1))
 plt.show()
@@ -127,8 +128,8 @@ print("requires_grad of the parameter:          ", parameter.requires_grad)
 print("requires_grad of its entry in state_dict:", model.state_dict()[name].requires_grad)
 
 # %% [markdown]
-# `named_parameters()` and `named_buffers()` give `(name, tensor)` pairs. `state_dict()` has both kinds, all detached, so
-# it cannot tell you what trains.
+# `named_parameters()` and `named_buffers()` give `(name, tensor)` pairs. `state_dict()` has both kinds, all detached,
+# so it cannot tell you what trains.
 #
 # Two layers can also use one parameter. Their weights are then **tied**.
 #
@@ -198,7 +199,8 @@ print("modules: ", len(list(model.modules())), "starting with", [name for name, 
 # The tree says what a model *has*. Only `forward` says what it *does*. People often rebuild a model from its children,
 # for example to cut off the head.
 #
-# **Predict:** the model below doubles its input twice and then applies ReLU. What does the rebuilt one give for 1 and −1?
+# **Predict:** the model below doubles its input twice and then applies ReLU. What does the rebuilt one give for 1 and
+# −1?
 
 
 # %%
@@ -206,7 +208,7 @@ class DoubleTwice(nn.Module):
     def __init__(self):
         super().__init__()
         self.double_it = nn.Linear(1, 1, bias=False)
-        nn.init.constant_(self.double_it.weight, 2.0)
+        nn.init.constant_(self.double_it.weight, 2.0)  # fills the weight with 2
 
     def forward(self, x):
         return F.relu(self.double_it(self.double_it(x)))
@@ -221,7 +223,8 @@ print("from its children:", nn.Sequential(*DoubleTwice().children())(x).flatten(
 # *search*, and keep `forward` to compute.
 
 # %% [markdown] exercise="find_layers" points=2 minutes=6 difficulty="easy" core=true
-# Find every module of the class `kind` in `model`, at any depth. Return a dict from the dotted name to the module itself.
+# Find every module of the class `kind` in `model`, at any depth. Return a dict from the dotted name to the module
+# itself.
 #
 # - A subclass of `kind` counts too.
 # - Containers count, and so does the model itself. Its name is `""`.
@@ -284,14 +287,16 @@ for way in ["assign to a key", "write into an entry", "assign a new Parameter", 
 # - `state_dict()` makes a **new dict** each time, so assigning to a key changes only that dict.
 # - But the tensors in it **share memory** with the model, so writing into one changes the model.
 # - A new `Parameter` changes the model, but the optimizer still holds the old one. The layer stops training.
-# - Writing in place keeps the object. Indexing does that, and so do methods that end in `_`, such as `fill_` and `copy_`.
+# - Writing in place keeps the object. Indexing does that, and so do methods that end in `_`, such as `fill_` and
+#   `copy_`.
 #
 # ### `torch.no_grad()` or `.data`?
 #
 # Autograd refuses a plain in-place write to a parameter. `torch.no_grad()` allows it, and so does the older `.data`.
 # They differ if the write comes between the forward pass and `backward()`.
 #
-# **Predict:** the loss is `w * w` at `w = 3`, so its gradient is 6. We write 10 into `w` before `backward()`. What happens?
+# **Predict:** the loss is `w * w` at `w = 3`, so its gradient is 6. We write 10 into `w` before `backward()`. What
+# happens?
 
 # %%
 for way in ["plain", "no_grad", ".data"]:
@@ -321,8 +326,8 @@ for way in ["plain", "no_grad", ".data"]:
 # - It shares no memory with `value`.
 # - Nothing else changes.
 #
-# Example: after `set_weight(model, "head.bias", torch.zeros(10))`, `model.head.bias` is all zeros, and an optimizer that
-# was built before the call still trains it.
+# Example: after `set_weight(model, "head.bias", torch.zeros(10))`, `model.head.bias` is all zeros, and an optimizer
+# that was built before the call still trains it.
 
 
 # %% answer="set_weight"
@@ -358,7 +363,8 @@ for label, tensor in saved.items():
     print(f"{label:31} {tensor.item():.0f}")
 
 # %% [markdown]
-# `.cpu()` copies only if the tensor is on another device. So code that relies on it works on a GPU and fails on a laptop.
+# `.cpu()` copies only if the tensor is on another device. So code that relies on it works on a GPU and fails on a
+# laptop.
 #
 # An optimizer has a `state_dict()` too, with its settings and what it remembers, such as momentum. It has dicts inside
 # dicts, and the same trap:
@@ -371,7 +377,8 @@ optimizer.step()
 print("a step later:", state["state"])
 
 # %% [markdown]
-# A copy can also be incomplete. Below, a BatchNorm sees data with a mean of 10, and we copy its parameters to a new one.
+# A copy can also be incomplete. Below, a BatchNorm sees data with a mean of 10, and we copy its parameters to a new
+# one.
 #
 # **Predict:** in evaluation mode, do the two give the same output?
 
@@ -414,8 +421,9 @@ def snapshot(model, optimizer) -> dict:
 # %% [markdown]
 # ## Loading what does not quite fit
 #
-# A *checkpoint* is a saved `state_dict`. `load_state_dict` copies its values into the model's own tensors, by name. If a
-# model was saved from inside a wrapper, every key has the wrapper's prefix. Training on several GPUs often adds `module.`.
+# A *checkpoint* is a saved `state_dict`. `load_state_dict` copies its values into the model's own tensors, by name. If
+# a model was saved from inside a wrapper, every key has the wrapper's prefix. Training on several GPUs often adds
+# `module.`.
 #
 # **Predict:** the checkpoint below holds 7 and the layer holds 1. Loading fails, so we follow the usual advice and pass
 # `strict=False`. What is the weight then?
@@ -423,7 +431,10 @@ def snapshot(model, optimizer) -> dict:
 # %%
 layer = nn.Linear(1, 1, bias=False)
 nn.init.ones_(layer.weight)
-checkpoint = {"module.weight": torch.tensor([[7.0]])}
+wrapper = nn.Module()
+wrapper.module = nn.Linear(1, 1, bias=False)
+nn.init.constant_(wrapper.module.weight, 7.0)
+checkpoint = wrapper.state_dict()
 try:
     layer.load_state_dict(checkpoint)
 except RuntimeError as error:
@@ -439,8 +450,8 @@ except RuntimeError as error:
     print("strict=False with a wrong shape: RuntimeError:", str(error).splitlines()[1].strip().partition(":")[0])
 
 # %% [markdown]
-# `strict=False` repairs nothing. It skips the keys that do not match and tells you so only in its result, so always read
-# that. A wrong shape is an error in both modes.
+# `strict=False` repairs nothing. It skips the keys that do not match and tells you so only in its result, so always
+# read that. A wrong shape is an error in both modes.
 
 # %% [markdown] exercise="load_checkpoint" points=3 minutes=15 difficulty="medium" core=false
 # Load all that fits from `checkpoint`, a dict of tensors, and report the rest.
@@ -449,11 +460,12 @@ except RuntimeError as error:
 # - Load each parameter and buffer whose name and shape match. The others keep their values.
 # - The `Parameter` objects stay. `checkpoint` does not change, and the model shares no memory with it.
 # - Return a dict of three lists. The names in them have no prefix, and may come in any order:
-#   `"missing"` (only in the model), `"unexpected"` (only in the checkpoint) and `"wrong_shape"` (in both, with different
-#   shapes).
+#   `"missing"` (only in the model), `"unexpected"` (only in the checkpoint) and `"wrong_shape"` (in both, with
+#   different shapes).
 #
 # Example: for `nn.Linear(3, 2)`, the checkpoint `{"module.weight": torch.ones(2, 3), "module.gain": torch.ones(1)}` and
-# the prefix `"module."`, it loads the weight and returns `{"missing": ["bias"], "unexpected": ["gain"], "wrong_shape": []}`.
+# the prefix `"module."`, it loads the weight and returns
+# `{"missing": ["bias"], "unexpected": ["gain"], "wrong_shape": []}`.
 
 
 # %% answer="load_checkpoint"
@@ -479,7 +491,7 @@ def load_checkpoint(model, checkpoint, prefix) -> dict:
 # | You write | It becomes |
 # |---|---|
 # | `self.a = nn.Linear(...)` | a child |
-# | `self.a = nn.ModuleList([...])` | a child, with the items as its children |
+# | `self.a = nn.ModuleList([...])` | a child, with the items as its children (`nn.ModuleDict` too) |
 # | `self.a = nn.Parameter(tensor)` | a parameter |
 # | `self.register_buffer("a", tensor)` | a buffer |
 # | `self.a = tensor` or `self.a = [...]` | an ordinary attribute |
@@ -528,7 +540,7 @@ for way in ["one Parameter", "equal values", "shared memory", "loaded with assig
 
 # %% [markdown]
 # Only the first is a tie: one parameter that collects the gradient of both uses. Equal values are two parameters, which
-# part as soon as their gradients differ. Shared memory is two parameters too, so the same number is updated twice.
+# drift apart when their gradients differ. Shared memory is two parameters too, so the same number is updated twice.
 # `assign=True` makes a new `Parameter` for each key instead of copying values, and that undoes a tie.
 #
 # Language models often tie their first and last layers. The first is an `nn.Embedding(vocabulary, width)`: a table with
@@ -549,11 +561,11 @@ print("token 4 gives row 4:", torch.equal(table(torch.tensor(4)), table.weight[4
 # | `layers` | `depth` separate `nn.Linear(width, width)` layers, registered as `layers.0`, `layers.1` and so on |
 # | `head` | `nn.Linear(width, vocabulary, bias=False)`, whose weight is tied to `embed.weight` |
 #
-# `forward(tokens)` starts with `h = embed(tokens) * scale`. Then it computes `h = torch.tanh(layer(h))` for each layer in
-# order, and returns `head(h)`. The module must still work after `.to(device)`.
+# `forward(tokens)` starts with `h = embed(tokens) * scale`. Then it computes `h = torch.tanh(layer(h))` for each layer
+# in order, and returns `head(h)`. The module must still work after `.to(device)`.
 #
-# Example: `TiedStack(10, 4, 2)` has 5 parameters and 7 keys in its `state_dict()`. Tokens of shape `(3, 6)` give an output
-# of shape `(3, 6, 10)`.
+# Example: `TiedStack(10, 4, 2)` has 5 parameters and 7 keys in its `state_dict()`. Tokens of shape `(3, 6)` give an
+# output of shape `(3, 6, 10)`.
 
 
 # %% answer="TiedStack"
@@ -580,8 +592,8 @@ class TiedStack(nn.Module):
 # %% [markdown]
 # ## Freezing has two switches
 #
-# To *fine-tune* is to go on training a model that is already trained. Often the early layers, the *backbone*, should stay
-# as they are.
+# To *fine-tune* is to go on training a model that is already trained. Often the early layers, the *backbone*, should
+# stay as they are.
 #
 # **Predict:** none of these four lines gives an error. Which of them freeze the layer?
 
@@ -594,8 +606,8 @@ layers[3].requires_grad_(False)
 print("frozen:", [not layer.weight.requires_grad for layer in layers])
 
 # %% [markdown]
-# The first two only make a new attribute: a module has no such flag, and the second is misspelt. `eval()` has nothing to
-# do with gradients. The *method* `requires_grad_` sets the flag on every parameter inside the module.
+# The first two only make a new attribute: a module has no such flag, and the second is misspelt. `eval()` has nothing
+# to do with gradients. The *method* `requires_grad_` sets the flag on every parameter inside the module.
 #
 # That stops the weights. But BatchNorm's statistics are buffers, and no optimizer is needed to change them.
 #
@@ -616,8 +628,8 @@ for way in ["requires_grad_(False)", "no_grad()", "eval()", "eval(), then model.
     print(f"{way:27} running mean = {norm.running_mean.item():.0f}")
 
 # %% [markdown]
-# Of these, only evaluation mode stops the statistics. And `model.train()`, which most loops call in every epoch, reaches
-# every module and switches them on again.
+# Of these, only evaluation mode stops the statistics. And `model.train()`, which most loops call in every epoch,
+# reaches every module and switches them on again.
 
 # %% [markdown] exercise="freeze_backbone" points=3 minutes=10 difficulty="medium" core=true
 # A training loop calls this function at the start of each epoch, **in place of** `model.train()`. The model may be in
@@ -648,8 +660,8 @@ def freeze_backbone(model, names) -> None:
 #
 # A child is an attribute of its parent, so Python's `getattr`, `setattr` and `delattr` work on it. They take one name.
 #
-# **Predict:** we try to replace a layer that multiplies by 2 with one that multiplies by 7. What does `state_dict()` show?
-# What does the model compute?
+# **Predict:** we try to replace a layer that multiplies by 2 with one that multiplies by 7. What does `state_dict()`
+# show? What does the model compute?
 
 
 # %%
@@ -700,8 +712,8 @@ for label in ["as it was", "after add_param_group"]:
     print(f"{label:22} tensors in each group: {sizes!s:7} weight = {model[0].weight.item():.0f}")
 
 # %% [markdown]
-# A new group gets the settings that the optimizer was built with. Building a new optimizer also works, but it forgets the
-# momentum of all the other layers.
+# A new group gets the settings that the optimizer was built with. Building a new optimizer also works, but it forgets
+# the momentum of all the other layers.
 
 # %% [markdown] exercise="replace_layer" points=3 minutes=15 difficulty="hard" core=false
 # In the middle of training, put the module `layer` in the place of the one at the dotted `name`. Return the old module.
@@ -712,7 +724,7 @@ for label in ["as it was", "after add_param_group"]:
 # - Either layer may have no parameters. The new layer may contain the old one.
 #
 # Example: `replace_layer(model, "block1.2", nn.PReLU(), optimizer)` returns the old `ReLU`. The next step trains the
-# parameter of the `PReLU`.
+# `PReLU`, which is a ReLU with one parameter.
 
 
 # %% answer="replace_layer"
@@ -792,18 +804,21 @@ print("after prune.remove on the layer:", {name: p.tolist() for name, p in model
 # %% [markdown] exercise="magnitude_prune" points=4 minutes=25 difficulty="hard" core=false
 # Prune `model` in place, and then fine-tune it. Return nothing.
 #
-# - The candidates are the values in the `weight` of every `nn.Conv2d` and `nn.Linear`. Biases and BatchNorm are not pruned.
-# - Rank all the candidates **together**, and prune exactly the `count` smallest in absolute value. Among equal ones, choose
-#   any. `count` is between 0 and the number of candidates, both included.
-# - Then make one update for each `(x, y)` in the list `batches`, which may be empty. The loss is `loss_fn(model(x), y)`.
-#   The model starts with no gradients. `optimizer` may have momentum from earlier, and the weights that stay keep theirs.
+# - The candidates are the values in the `weight` of every `nn.Conv2d` and `nn.Linear`. Biases and BatchNorm are not
+#   pruned.
+# - Rank all the candidates **together**, and prune exactly the `count` smallest in absolute value. Among equal ones,
+#   choose any. `count` is between 0 and the number of candidates, both included.
+# - Then make one update for each `(x, y)` in the list `batches`, which may be empty. The loss is
+#   `loss_fn(model(x), y)`. The model starts with no gradients. `optimizer` may have momentum from earlier, and the
+#   weights that stay keep theirs.
 # - The pruned weights are zero in every forward pass, and at the end.
-# - The model may be on any device. It ends as an ordinary model, with the same keys and `Parameter` objects, and nothing
-#   extra attached.
+# - The model may be on any device. It ends as an ordinary model, with the same keys and `Parameter` objects, and
+#   nothing extra attached.
 #
 # Try it with your own masks. `torch.nn.utils.prune` is allowed too.
 #
-# Example: two layers with the weights `[1, -5]` and `[-2, 0.5]`, `count=3` and no batches end as `[0, -5]` and `[0, 0]`.
+# Example: two layers with the weights `[1, -5]` and `[-2, 0.5]`, `count=3` and no batches end as `[0, -5]` and
+# `[0, 0]`.
 
 
 # %% answer="magnitude_prune"
@@ -831,8 +846,8 @@ def magnitude_prune(model, count, optimizer, loss_fn, batches) -> None:
 # %% [markdown]
 # ### Making the model smaller
 #
-# Zeros take as much memory as other numbers. To shrink a model, remove whole **filters**. A convolution's weight has the
-# shape `(outputs, inputs, height, width)`. Filter `i` is `weight[i]`, and it makes output channel `i`.
+# Zeros take as much memory as other numbers. To shrink a model, remove whole **filters**. A convolution's weight has
+# the shape `(outputs, inputs, height, width)`. Filter `i` is `weight[i]`, and it makes output channel `i`.
 #
 # **Predict:** we set filter 0 of a convolution to zero. Is channel 0 zero at the end of the block? Which tensors of the
 # next block read that channel?
@@ -858,15 +873,15 @@ for name, tensor in model.state_dict().items():
 # Data flows through `conv`, `norm` (a `BatchNorm2d`), a ReLU and `next_conv`. Remove the `count` filters of `conv` that
 # have the smallest sum of absolute weights. At least one filter stays. Return a tuple of three new, smaller layers.
 #
-# - In evaluation mode, the new layers give the output of the old ones with the removed channels set to zero after the ReLU.
-#   The weights that stay keep their values.
+# - In evaluation mode, the new layers give the output of the old ones with the removed channels set to zero after the
+#   ReLU. The weights that stay keep their values.
 # - Each convolution may have a bias or not. Neither uses `groups`.
 # - `out_channels`, `num_features` and `in_channels` give the new sizes. The other settings stay: kernel size, stride,
 #   padding, dilation, `eps` and `momentum`. So do the mode and the device.
 # - The new parameters can train. The old layers do not change, and they share no memory with the new ones.
 #
-# Example: `prune_filters(model.block1[0], model.block1[1], model.block2[0], 4)` gives layers whose weights have the shapes
-# `(12, 1, 3, 3)`, `(12,)` and `(32, 12, 3, 3)`.
+# Example: `prune_filters(model.block1[0], model.block1[1], model.block2[0], 4)` gives layers whose weights have the
+# shapes `(12, 1, 3, 3)`, `(12,)` and `(32, 12, 3, 3)`.
 
 
 # %% answer="prune_filters"
@@ -890,8 +905,8 @@ def prune_filters(conv, norm, next_conv, count) -> tuple:
 # ## Your functions on real data
 #
 # We train a new `ToyNet` on the digits and ask which of its layers can spare weights. Your `find_layers` finds the
-# convolutions, your `set_weight` prunes one at a time, and your `snapshot` undoes the damage. The legend comes from your
-# `parameter_table`.
+# convolutions, your `set_weight` prunes one at a time, and your `snapshot` undoes the damage. The legend comes from
+# your `parameter_table`.
 #
 # **Predict:** which suffers first, the small first convolution or the large last one?
 
@@ -916,7 +931,7 @@ if solved("02_parameters", "parameter_table", "find_layers", "set_weight", "snap
         _, size, share = parameter_table(trained)[f"{name}.weight"]
         plt.plot(percents, accuracies, style, label=f"{name}: {size:,} weights, {share:.0%} of the model")
     plt.xlabel("sparsity of that one layer (%)")
-    plt.ylabel("test accuracy (%)")
+    plt.ylabel("held-out accuracy (%)")
     plt.ylim(0, 105)
     plt.legend(loc="lower left")
     plt.show()
@@ -954,7 +969,7 @@ if solved("02_parameters", "magnitude_prune"):
     for way, style in [("yours, fine-tuned", "s-"), ("yours", "o-"), ("torch.nn.utils.prune", "kx:")]:
         plt.plot(percents, [accuracy_of(pruned_copy(percent, way)) for percent in percents], style, label=way)
     plt.xlabel("sparsity of the whole model (%)")
-    plt.ylabel("test accuracy (%)")
+    plt.ylabel("held-out accuracy (%)")
     plt.ylim(0, 105)
     plt.legend(loc="lower left")
     plt.show()
@@ -962,7 +977,7 @@ if solved("02_parameters", "magnitude_prune"):
 
 # %% [markdown]
 # Without fine-tuning, your curve lies on PyTorch's. With it, most of the accuracy comes back even at 90% sparsity. The
-# maps show that model's zeros: the global ranking took most from the two large convolutions, and little from the first.
+# maps show the zeros at 90%: the global ranking took most from the two large convolutions, and little from the first.
 #
 # ### Written question
 #
@@ -973,8 +988,8 @@ if solved("02_parameters", "magnitude_prune"):
 
 # %% [markdown] question="frozen_but_changed"
 # BatchNorm's running mean and variance are buffers, which every forward pass in training mode updates, whatever
-# `requires_grad` says. They now describe the other images, so the old head gets features that are normalised differently.
-# To prevent it, put the blocks in evaluation mode, and do so again after every `model.train()`.
+# `requires_grad` says. They now describe the other images, so the old head gets features that are normalised
+# differently. To prevent it, put the blocks in evaluation mode, and do so again after every `model.train()`.
 
 # %% [markdown]
 # ## Your score

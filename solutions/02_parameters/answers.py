@@ -568,6 +568,46 @@ def uses_the_built_in(model, count, optimizer, loss_fn, batches, finish=True):
         prune.remove(*target)
 
 
+@answers.right("magnitude_prune")
+def sorts_in_python(model, count, optimizer, loss_fn, batches):
+    weights = [module.weight for module in model.modules() if isinstance(module, PRUNABLE)]
+    places = [(abs(value), w, i) for w in weights for i, value in enumerate(w.flatten().tolist())]
+    chosen = sorted(places, key=lambda place: place[0])[:count]
+    for batch in [None, *batches]:
+        if batch:
+            model.zero_grad()
+            loss_fn(model(batch[0]), batch[1]).backward()
+            optimizer.step()
+        for _, weight, index in chosen:
+            weight.data.view(-1)[index] = 0
+
+
+def by_indexing(sizes, count):
+    mask = torch.ones(len(sizes), dtype=torch.bool, device=sizes.device)
+    mask[sizes.argsort()[:count]] = False
+    return mask
+
+
+def by_threshold_then_ties(sizes, count):
+    threshold = sizes.kthvalue(max(count, 1)).values
+    below, tied = sizes < threshold, sizes == threshold
+    return ~(below | tied & (tied.cumsum(0) <= count - below.sum()))
+
+
+answers.right("magnitude_prune")(partial(prunes_with_topk, choose=by_indexing))
+answers.right("magnitude_prune")(partial(prunes_with_topk, choose=by_threshold_then_ties))
+
+
+@answers.wrong("magnitude_prune", None)
+def ranks_again_after_each_step(model, count, optimizer, loss_fn, batches):
+    prunes_with_topk(model, count, optimizer, loss_fn, [])
+    for x, y in batches:
+        optimizer.zero_grad()
+        loss_fn(model(x), y).backward()
+        optimizer.step()
+        prunes_with_topk(model, count, optimizer, loss_fn, [])
+
+
 def above_a_threshold(sizes, count):
     return sizes > (sizes.sort().values[count - 1] if count else -1)
 
@@ -643,6 +683,20 @@ def shrinks_copies(conv, norm, next_conv, count, fault=None):
     next_conv.weight.data = next_conv.weight.data[:, columns] * (2 if fault == "rescales" else 1)
     if fault != "old counts":
         conv.out_channels = norm.num_features = next_conv.in_channels = len(keep)
+    return conv, norm, next_conv
+
+
+@answers.right("prune_filters")
+def loops_over_the_filters(conv, norm, next_conv, count):
+    conv, norm, next_conv = copy.deepcopy([conv, norm, next_conv])
+    sizes = torch.stack([weight.abs().sum() for weight in conv.weight])
+    (keep,) = torch.where(sizes >= sizes.sort().values[count])
+    for layer, axis in [(conv, 0), (norm, 0), (next_conv, 1)]:
+        for name, tensor in layer.state_dict().items():
+            if tensor.dim() > axis:
+                smaller = tensor.index_select(axis, keep)
+                setattr(layer, name, smaller if name.startswith("running") else nn.Parameter(smaller))
+    conv.out_channels = norm.num_features = next_conv.in_channels = len(keep)
     return conv, norm, next_conv
 
 

@@ -12,12 +12,13 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
-    expect_follows_device,
     expect_same_modes,
     expect_type,
     expect_unchanged,
     shares_memory,
 )
+from autograder.checking.mistakes import WRONG_DEVICE
+from autograder.lessons.parameters.devices import expect_stays_on_device
 from autograder.lessons.parameters.mistakes import IN_PLACE_ON_LEAF, MEMORY_SHARED
 from autograder.lessons.parameters.models import trained
 
@@ -181,7 +182,10 @@ def are_independent(answer: Answer, draw: Draw) -> None:
 def follows_the_device(answer: Answer, draw: Draw) -> None:
     problem = _Problem(draw)
 
-    def call(device: torch.device) -> object:
-        return [layer.state_dict() for layer in answer(*problem.layers.to(device), problem.count)]
+    def call(device: torch.device) -> None:
+        for name, layer in zip(_NAMES, answer(*problem.layers.to(device), problem.count), strict=True):
+            for key, tensor in layer.state_dict().items():
+                evidence = f"The old layers were on another device, but the new `{name}.{key}` is on {tensor.device}."
+                expect(tensor.device == device, evidence, WRONG_DEVICE)
 
-    expect_follows_device(call)
+    expect_stays_on_device(call)

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import mse_loss, smooth_l1_loss
+from torch.nn.functional import smooth_l1_loss
 from torch.optim import SGD
 
 from autograder.checking import (
@@ -16,10 +16,10 @@ from autograder.checking import (
     OneOf,
     expect,
     expect_close,
-    expect_follows_device,
     expect_no_hooks_left,
     matches,
 )
+from autograder.lessons.parameters.devices import expect_stays_on_device
 from autograder.lessons.parameters.mistakes import IN_PLACE_ON_LEAF, MODEL_UNCHANGED
 from autograder.lessons.parameters.models import Batch, State, block, chain, expect_same_parameters, state_of, trained
 
@@ -97,7 +97,7 @@ def _flat(state: State) -> Tensor:
 def _zeroed(values: Tensor, scores: Tensor, count: int) -> Tensor:
     """`values`, with zeros at the `count` lowest scores."""
     lowest = sorted(range(len(scores)), key=scores.tolist().__getitem__)[:count]
-    return values * values.new_tensor([place not in lowest for place in range(len(values))])
+    return values.new_tensor([0 if place in lowest else value for place, value in enumerate(values.tolist())])
 
 
 class _Problem:
@@ -120,19 +120,21 @@ class _Problem:
         live["block.1.weight"][0], live["head.1.bias"][0] = 0.01, 0.005
         self.state = state_of(self.model)
         self.flat = _flat(self.state)
-        self.momentum = [draw.uniform(*p.shape, low=0.3, high=0.6) for p in self.model.parameters()]
+        self.momentum = {name: draw.uniform(*p.shape, low=0.3, high=0.6) for name, p in self.model.named_parameters()}
+        # One step makes the smallest weight large, so ranking again after each step cannot give the same result.
+        self.momentum |= _split(_flat(self.momentum) + 8 * (ranks == 0), self.state)
 
     def start(self, device: torch.device | None = None) -> tuple[nn.Module, SGD]:
         model = copy.deepcopy(self.model).to(device)
         optimizer = SGD(model.parameters(), lr=0.1, momentum=0.9)
-        for parameter, momentum in zip(model.parameters(), self.momentum, strict=True):
-            optimizer.state[parameter]["momentum_buffer"] = momentum.to(parameter.device, copy=True)
+        for name, parameter in model.named_parameters():
+            optimizer.state[parameter]["momentum_buffer"] = self.momentum[name].to(parameter.device, copy=True)
         return model, optimizer
 
     def run(self, answer: Answer, count: int, batches: list[Batch]) -> State:
         model, optimizer = self.start()
         with expect_no_hooks_left(model), expect_same_parameters(model):
-            answer(model, count, optimizer, smooth_l1_loss if batches else mse_loss, list(batches))
+            answer(model, count, optimizer, smooth_l1_loss, list(batches))
             for name in model.state_dict():
                 expect(not name.endswith("weight_orig"), f"The model now has `{name}`.", PRUNING_NOT_FINISHED)
         state = state_of(model)
@@ -155,11 +157,12 @@ class _Problem:
     def tuned(self, count: int, batches: list[Batch], *when: str) -> State:
         """Prunes and fine-tunes. `when` lists the moments at which the masks are applied again."""
         model, optimizer = self.start()
-        masks = {model.get_parameter(name): self.pruned(count)[name] != 0 for name in _SIZES}
+        pruned = self.pruned(count)
+        masks = {model.get_parameter(name): pruned[name] == 0 for name in _SIZES}
 
         def mask(moment: str) -> None:
-            for weight, kept in masks.items() if moment in ("start", *when) else ():
-                (weight.grad if moment == "gradient" else weight).detach().mul_(kept)  # type: ignore[union-attr]
+            for weight, gone in masks.items() if moment in ("start", *when) else ():
+                (weight.grad if moment == "gradient" else weight).detach().masked_fill_(gone, 0)  # type: ignore[union-attr]
 
         mask("start")
         for x, y in batches:
@@ -221,16 +224,20 @@ def stays_pruned(answer: Answer, draw: Draw) -> None:
     problem, count = _Problem(draw), draw.integer(7, 10)
     batches = [(draw.normal(6, 1, 2, 2), draw.normal(6, 2) + 1) for _ in range(3)]
     tuned = partial(problem.tuned, count, batches)
+    state, expected = problem.run(answer, count, batches), tuned("after step")
+    given = f"The check pruned {count} weights and fine-tuned on 3 batches, with momentum."
+    if returned := int(_flat(state)[_flat(expected) == 0].count_nonzero()):
+        given += f" Pruned weights that are not zero at the end: {returned}."
     expect_close(
-        problem.run(answer, count, batches),
-        tuned("after step"),
+        state,
+        expected,
         "the model",
         mistakes={
             PRUNED_WEIGHTS_RETURN: OneOf(tuned, partial(tuned, "before forward"), partial(tuned, "before step")),
             ONLY_GRADIENT_MASKED: partial(tuned, "gradient"),
             PRUNED_ONLY_AT_THE_END: partial(tuned, "end"),
         },
-        given=f"The check pruned {count} weights and fine-tuned on 3 batches, with momentum.",
+        given=given,
     )
 
 
@@ -240,7 +247,7 @@ def follows_the_device(answer: Answer, draw: Draw) -> None:
 
     def call(device: torch.device) -> object:
         model, optimizer = problem.start(device)
-        answer(model, _TOTAL // 2, optimizer, mse_loss, [])
+        answer(model, _TOTAL // 2, optimizer, smooth_l1_loss, [])
         return list(model.parameters())
 
-    expect_follows_device(call)
+    expect_stays_on_device(call)

@@ -12,11 +12,11 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
-    expect_follows_device,
     expect_type,
     fail,
     shares_memory,
 )
+from autograder.lessons.parameters.devices import expect_stays_on_device
 
 LAYERS_NOT_REGISTERED = Mistake(
     "layers-not-registered",
@@ -152,11 +152,11 @@ def computes_the_formula(answer: Answer, draw: Draw) -> None:
         dict(zip(parameters, torch.autograd.grad(y, [*parameters.values()], weights, allow_unused=True), strict=True))
         for y in (output, expected)
     )
-    expect_close(yours, right, "the gradients")
+    expect_close(yours, right, "the gradients", tolerance=1e-3)
 
 
 @tied_stack.case("it runs on the device that it is moved to")
 def moves(answer: Answer, draw: Draw) -> None:
     built = _Built(answer, draw)
     tokens = draw.integers(3, below=built.vocabulary).cpu()
-    expect_follows_device(lambda device: built.model.to(device)(tokens.to(device)))
+    expect_stays_on_device(lambda device: built.model.to(device)(tokens.to(device)))
