@@ -43,7 +43,8 @@ def expect_gradient(
             expect_close(output, reference(x.detach().cpu().double()))
         if not output.requires_grad:
             return None
-        return torch.autograd.grad(output, leaf, weights.to(output), allow_unused=True)[0]
+        (gradient,) = torch.autograd.grad(output, leaf, weights.to(output), allow_unused=True)
+        return None if gradient is None else gradient.to_dense()  # A sparse gradient is as good as a dense one.
 
     gradient = by_autograd(function)
     expect(gradient is not None, f"The result has no gradient with respect to {what}.", GRAPH_CUT)

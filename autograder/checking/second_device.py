@@ -61,8 +61,10 @@ class _RefuseMixedDevices(TorchDispatchMode):
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         if _mixes_devices(name, args, kwargs):
             raise _mismatch(name)
-        if any(tensor.device.type == "lazy" for tensor in _tensors((args, kwargs))):
-            return func(*args, **kwargs)
+        if lazy := [tensor.device for tensor in _tensors((args, kwargs)) if tensor.device.type == "lazy"]:
+            result = func(*args, **kwargs)
+            # `lazy` leaves a list of results on the CPU, such as the rows in `for row in tensor`.
+            return tree_map_only(Tensor, lambda t: t.to(lazy[0]), result) if isinstance(result, list) else result
         # A dispatch mode turns functionalization off, and a lazy tensor made without it can have no views.
         with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
             return func(*args, **kwargs)

@@ -1,0 +1,186 @@
+"""The diagonal of one matrix, and of each matrix in a stack."""
+
+import torch
+from torch import Tensor
+
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    calls_to,
+    expect,
+    expect_follows_device,
+    expect_gradient,
+    expect_type,
+)
+from autograder.lessons.gather.mistakes import INDEX_ERRORS, NOT_EXPANDED
+from autograder.lessons.gather.picking import IndexingExercise, Signatures, call, expect_picked
+
+ONE_LINE = Mistake(
+    "one-row-or-column",
+    "You read along the first row or the first column, not along the diagonal.",
+    "The index changes only the position along `dim`. To move along the other axis too, the index must be "
+    "long in that other axis: a column for the last `dim`, or a row for the one before it.",
+)
+NO_GATHER = Mistake(
+    "no-gather",
+    "Your result does not come from `gather`.",
+    "Other ways to read a diagonal are fine in your own code. This exercise is practice in building an index.",
+)
+
+diagonal_2d = IndexingExercise(
+    "diagonal_2d",
+    errors=INDEX_ERRORS,
+    hints=[
+        "Row `i` needs one value, from column `i`. How many rows have a cell on the diagonal?",
+        "To choose one column in each row, use `dim=1` and an index of shape (n, 1).",
+        "`torch.arange` makes the numbers; give it the device of `a`. Add an axis before the call and remove "
+        "that same axis after it.",
+    ],
+)
+diagonal_3d = IndexingExercise(
+    "diagonal_3d",
+    errors=INDEX_ERRORS,
+    hints=[
+        "Start from the shape of the index. With `dim=2` and n = min(H, W), it is (C, n, 1).",
+        "Every channel uses the same column of numbers, 0 to n - 1. `gather` will not repeat it for you.",
+        "Give the numbers the shape (1, n, 1), `expand` the first axis to C, and remove only the last axis "
+        "from the result.",
+    ],
+)
+
+
+def _diagonal(a: Tensor) -> Tensor:
+    return a.diagonal(dim1=-2, dim2=-1)
+
+
+def _signatures(a: Tensor) -> Signatures:
+    n = min(a.shape[-2:])
+    signatures = {ONE_LINE: lambda: [a[..., 0, :n], a[..., :n, 0]]}
+    return signatures | ({NOT_EXPANDED: lambda: [_diagonal(a[0])]} if a.dim() == 3 else {})
+
+
+def _expect_diagonal(answer: Answer, a: Tensor, given: str = "", diagnose: bool = True) -> None:
+    expect_picked(
+        call(answer, a=a),
+        _diagonal(a),
+        _signatures(a) if diagnose else None,
+        given=given or f"`a` has shape {tuple(a.shape)}.",
+        tolerance=0,  # The values are copied, not computed.
+    )
+
+
+def _passes_through_gather(result: Tensor) -> bool:
+    waiting, seen = [result.grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return any(node.name().startswith("GatherBackward") for node in seen)
+
+
+def _expect_gather(answer: Answer, a: Tensor) -> None:
+    with calls_to("gather", "take_along_dim") as calls:
+        result = answer(a.requires_grad_().clone())
+    result = expect_type(result, Tensor)
+    expect(calls, "Your code did not call `gather`.", NO_GATHER)
+    if result.requires_grad:  # Otherwise there is no graph to say where the values came from.
+        used = _passes_through_gather(result)
+        expect(used, "Your code called `gather`, but the values that it returns took another way.", NO_GATHER)
+
+
+@diagonal_2d.case("it reads the diagonal of a square matrix")
+def square(answer: Answer, draw: Draw) -> None:
+    size = draw.integer(3, 5)
+    _expect_diagonal(answer, draw.distinct(size, size))
+
+
+@diagonal_2d.case("the matrix may be wide or tall")
+def rectangles(answer: Answer, draw: Draw) -> None:
+    short, long = sorted(draw.sizes(2))
+    _expect_diagonal(answer, draw.distinct(short, long))
+    _expect_diagonal(answer, draw.distinct(long, short))
+
+
+@diagonal_2d.case("a single row or column gives shape (1,)")
+def single_line(answer: Answer, draw: Draw) -> None:
+    size = draw.integer(2, 5)
+    for shape in [(1, size), (size, 1), (1, 1)]:
+        _expect_diagonal(answer, draw.distinct(*shape), diagnose=False)
+
+
+@diagonal_2d.case("the values come from gather")
+def matrix_is_gathered(answer: Answer, draw: Draw) -> None:
+    _expect_gather(answer, draw.distinct(*draw.sizes(2)))
+
+
+@diagonal_2d.case("it works on the device of a")
+def matrix_on_any_device(answer: Answer, draw: Draw) -> None:
+    a = draw.distinct(*draw.sizes(2))
+    expect_follows_device(lambda device: answer(a.to(device)))
+
+
+@diagonal_3d.case("it reads the diagonal of every channel")
+def every_channel(answer: Answer, draw: Draw) -> None:
+    channels, size = draw.sizes(2, high=5)
+    _expect_diagonal(answer, draw.distinct(channels, size, size))
+
+
+@diagonal_3d.case("the channels may be wide or tall")
+def rectangular_channels(answer: Answer, draw: Draw) -> None:
+    small, middle, large = sorted(draw.sizes(3))
+    for shape in [(small, middle, large), (small, large, middle), (large, small, middle), (middle, large, small)]:
+        _expect_diagonal(answer, draw.distinct(*shape))
+
+
+@diagonal_3d.case("any size may be 1")
+def sizes_of_one(answer: Answer, draw: Draw) -> None:
+    c, h, w = draw.sizes(3)
+    for shape in [(1, h, w), (c, 1, w), (c, h, 1), (1, 1, 1)]:
+        _expect_diagonal(answer, draw.distinct(*shape), diagnose=False)
+
+
+@diagonal_3d.case("any dtype is kept, with its exact values")
+def any_dtype(answer: Answer, draw: Draw) -> None:
+    shape = draw.sizes(3, high=4)
+    whole = draw.distinct(*shape, dtype=torch.int64)
+    # Thirds and huge whole numbers do not survive a detour through another dtype.
+    thirds = draw.distinct(*shape, dtype=torch.float64) / 3
+    for a in [whole, whole + 2**60, whole.to(torch.uint8), whole % 2 == 0, whole.half(), thirds]:
+        _expect_diagonal(answer, a, f"`a` has dtype {a.dtype}.", diagnose=False)
+
+    a = torch.complex(thirds, -thirds).cpu()  # Not every device has complex numbers.
+    result = expect_type(answer(a.clone()), Tensor)
+    expect(result.dtype == a.dtype, f"`a` has dtype {a.dtype}, but the result has {result.dtype}.")
+    pairs = torch.view_as_real(result.resolve_conj()), torch.view_as_real(_diagonal(a))
+    expect_picked(*pairs, given="`a` is complex; the last axis here holds the two parts.", tolerance=0)
+
+
+@diagonal_3d.case("any memory layout works")
+def any_layout(answer: Answer, draw: Draw) -> None:
+    c, h, w = draw.sizes(3, high=5)
+    layouts = {
+        "transposed": draw.distinct(c, w, h).transpose(1, 2),
+        "permuted from (H, W, C)": draw.distinct(h, w, c).permute(2, 0, 1),
+        "a slice of a larger tensor": draw.distinct(c + 1, h + 1, 2 * w + 1)[1:, 1:, 1::2],
+        "expanded from one channel": draw.distinct(1, h, w).expand(c, h, w),
+    }
+    for layout, a in layouts.items():
+        _expect_diagonal(answer, a, f"`a` is {layout}.", diagnose=False)
+
+
+@diagonal_3d.case("the gradient flows back to the diagonal")
+def diagonal_gradient(answer: Answer, draw: Draw) -> None:
+    expect_gradient(answer, _diagonal, draw.normal(*draw.sizes(3, high=4)), "`a`")
+
+
+@diagonal_3d.case("the values come from gather")
+def stack_is_gathered(answer: Answer, draw: Draw) -> None:
+    _expect_gather(answer, draw.distinct(*draw.sizes(3)))
+
+
+@diagonal_3d.case("it works on the device of a")
+def stack_on_any_device(answer: Answer, draw: Draw) -> None:
+    a = draw.distinct(*draw.sizes(3))
+    expect_follows_device(lambda device: answer(a.to(device)))

@@ -1,0 +1,166 @@
+"""The loss of deep Q-learning."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    OneOf,
+    expect,
+    expect_close,
+    expect_follows_device,
+    expect_gradient,
+    expect_type,
+)
+from autograder.lessons.gather.mistakes import INDEX_ERRORS
+from autograder.lessons.gather.picking import IndexingExercise, call
+
+ALL_PAIRS_LOSS = Mistake(
+    "all-pairs-loss",
+    "Your loss mixes the rows of the batch with each other.",
+    "A column of shape (B, 1) and a vector of shape (B,) broadcast to (B, B). Give every term the same shape "
+    "before you combine them.",
+)
+DONE_IGNORED = Mistake(
+    "done-ignored",
+    "The target includes a future even where the game has ended.",
+    "Where `done` is true there is no next state, so the target is the reward alone.",
+)
+DONE_INVERTED = Mistake(
+    "done-inverted",
+    "The future counts only where the game has ended.",
+    "It should be the other way round. `~done` is true where the game goes on.",
+)
+BEST_NOT_TAKEN = Mistake(
+    "best-not-taken",
+    "Your prediction is the value of the best action, not of the action that was taken.",
+    "The reward says something only about the action that was taken. The maximum belongs in the target.",
+)
+BATCH_MAXIMUM = Mistake(
+    "batch-maximum",
+    "You took one maximum over the whole of `next_q`.",
+    "Each row has its own next state, so take the maximum along the action axis.",
+)
+SUM_NOT_MEAN = Mistake(
+    "sum-not-mean",
+    "You returned the sum of the squared errors, not their mean.",
+    "A sum grows with the batch size, and so does its gradient.",
+)
+TARGET_LEARNS = Mistake(
+    "target-not-detached",
+    "A gradient flows into `next_q`.",
+    "Then training also moves the target towards the prediction. Use `.detach()` or `torch.no_grad()` for it.",
+)
+
+q_loss = IndexingExercise(
+    "q_loss",
+    errors=INDEX_ERRORS,
+    hints=[
+        "Compute the prediction and the target separately, and print their shapes. Both should be (B,).",
+        "`amax(dim=1)` gives each row's largest value. A bool tensor has no `1 - done`; its opposite is `~done`.",
+        "The target is a constant, so cut it off from the graph before you compare the two.",
+    ],
+)
+
+
+class _Batch(NamedTuple):
+    q: Tensor
+    actions: Tensor
+    rewards: Tensor
+    next_q: Tensor
+    done: Tensor
+    gamma: float
+
+    def to(self, device: torch.device) -> "_Batch":
+        return self._replace(**{name: getattr(self, name).to(device) for name in self._fields[:-1]})
+
+    def taken(self) -> Tensor:
+        return torch.stack([self.q[row, action] for row, action in enumerate(self.actions.tolist())])
+
+    def loss(self) -> Tensor:
+        rows = zip(self.rewards.tolist(), self.next_q.tolist(), self.done.tolist(), strict=True)
+        targets = [reward if done else reward + self.gamma * max(future) for reward, future, done in rows]
+        return (self.taken() - self.q.new_tensor(targets)).square().mean()
+
+    def broadcast_losses(self) -> list[Tensor]:
+        """The loss for each way in which some of its four terms can be columns while the others are flat."""
+        taken, rewards, best, going_on = self.taken(), self.rewards, self.next_q.amax(1), ~self.done
+        # Rows and columns can swap without changing the mean, so `taken` is always a column.
+        forms = list(itertools.product(*([term[:, None], term] for term in (rewards, best, going_on))))[1:]
+        return [(taken[:, None] - r - self.gamma * b * g).square().mean() for r, b, g in forms]
+
+    def wrong_losses(self) -> dict[Mistake, list[Tensor]]:
+        return {
+            ALL_PAIRS_LOSS: self.broadcast_losses(),
+            DONE_IGNORED: [self._replace(done=torch.zeros_like(self.done)).loss()],
+            DONE_INVERTED: [self._replace(done=~self.done).loss()],
+            BEST_NOT_TAKEN: [self._replace(actions=self.q.argmax(1)).loss()],
+            BATCH_MAXIMUM: [self._replace(next_q=self.next_q.max().expand_as(self.next_q)).loss()],
+            SUM_NOT_MEAN: [self.loss() * len(self.q)],
+        }
+
+
+def _batch(draw: Draw, done: list[bool], choices: int = 3, centre: float = 0.0) -> _Batch:
+    rows = len(done)
+    return _Batch(
+        q=draw.uniform(rows, choices, low=-3, high=3),
+        actions=draw.integers(rows, below=choices),
+        rewards=draw.uniform(rows, low=-2, high=2),
+        next_q=draw.uniform(rows, choices, low=centre - 3, high=centre + 3),
+        done=torch.tensor(draw.shuffled(done), device=draw.device),
+        gamma=draw.number(0.5, 0.85),
+    )
+
+
+def _telling_batch(draw: Draw) -> tuple[_Batch, dict[Mistake, list[Tensor]]]:
+    """A loss is one number, so draws until each mistake's is clearly unlike the right one and the others'."""
+    while True:
+        batch = _batch(draw, [True, True, False, False, False])
+        wrong = batch.wrong_losses()
+        groups = [[loss.item() for loss in group] for group in [[batch.loss()], *wrong.values()]]
+        pairs = (pair for two in itertools.combinations(groups, 2) for pair in itertools.product(*two))
+        if all(abs(first - second) > 0.003 * max(first, second) for first, second in pairs):
+            return batch, wrong
+
+
+@q_loss.case("it is the mean squared distance between each prediction and its own target")
+def mean_squared_error(answer: Answer, draw: Draw) -> None:
+    batch, wrong = _telling_batch(draw)
+    mistakes = {mistake: OneOf(*losses) for mistake, losses in wrong.items()}
+    expect_close(call(answer, **batch._asdict()), batch.loss(), "the loss", mistakes=mistakes)
+
+
+@q_loss.case("the values may all be negative, and the batch may have one row")
+def other_batches(answer: Answer, draw: Draw) -> None:
+    for done in [[True, False, False], [False], [True]]:
+        batch = _batch(draw, done, choices=4, centre=-6)
+        batch = batch._replace(q=batch.q - 20)  # Far from every target, so rounding does not matter.
+        given = f"`done` is {batch.done.tolist()}, and all of `q` and `next_q` is negative."
+        expect_close(call(answer, **batch._asdict()), batch.loss(), "the loss", given=given)
+
+
+@q_loss.case("the gradient flows back to q")
+def q_gradient(answer: Answer, draw: Draw) -> None:
+    batch = _batch(draw, [True, False, False, False])
+    expect_gradient(lambda q: answer(q, *batch[1:]), lambda q: batch._replace(q=q).loss(), batch.q, "`q`")
+
+
+@q_loss.case("no gradient flows to next_q")
+def target_is_constant(answer: Answer, draw: Draw) -> None:
+    batch = _batch(draw, [True, False, False, False])
+    q, next_q = batch.q.requires_grad_(), batch.next_q.requires_grad_()
+    loss = expect_type(answer(*batch._replace(q=q.clone(), next_q=next_q.clone())), Tensor)
+    if loss.requires_grad:
+        (gradient,) = torch.autograd.grad(loss.sum(), next_q, allow_unused=True)
+        expect(gradient is None or not gradient.any(), "`backward()` on your loss reaches `next_q`.", TARGET_LEARNS)
+
+
+@q_loss.case("it works on the device of its inputs")
+def loss_on_any_device(answer: Answer, draw: Draw) -> None:
+    batch = _batch(draw, [True, False, False, False])
+    expect_follows_device(lambda device: answer(*batch.to(device)))

@@ -1,0 +1,102 @@
+"""The mean of each group of rows."""
+
+import torch
+from torch import Tensor
+
+from autograder.checking import Answer, Draw, Mistake, expect_follows_device, expect_gradient
+from autograder.lessons.gather.mistakes import NOT_EXPANDED, PADDING_COUNTED, RESULT_DROPPED, errors_with_padding
+from autograder.lessons.gather.picking import IndexingExercise, Signatures, call, expect_picked
+
+PADDING = -1
+
+ZERO_IN_MEAN = Mistake(
+    "zero-in-the-mean",
+    "Each mean counts one extra row of zeros.",
+    "By default `scatter_reduce` treats what the destination holds as one more member of the group. "
+    "`include_self=False` leaves it out.",
+)
+SUM_NOT_MEAN = Mistake(
+    "sum-not-mean",
+    "You returned the sum of each segment, not its mean.",
+    "Divide each sum by the number of rows in that segment.",
+)
+EMPTY_IS_NAN = Mistake(
+    "empty-is-nan",
+    "An empty segment gives NaN.",
+    "Its sum and its count are both 0, and 0 / 0 is NaN. Do not let a count of 0 reach the division.",
+)
+
+segment_mean = IndexingExercise(
+    "segment_mean",
+    errors=errors_with_padding(PADDING),
+    hints=[
+        "Deal with the padding first: a boolean mask can select the real rows of `values` and of `segments`.",
+        "The destination is zeros of shape (count, D). The index needs the same shape as the rows that you send.",
+        "`scatter_reduce` along axis 0 can take the mean. Should the zeros that you start from be part of it?",
+    ],
+)
+
+
+def _means(values: Tensor, ids: list[int], count: int, extra: int = 0) -> Tensor:
+    """A weighted sum of rows for each segment. `extra` is added to each segment's number of rows."""
+    weights = [[1 / (ids.count(id_) + extra) if id_ == segment else 0.0 for id_ in ids] for segment in range(count)]
+    return (values.new_tensor(weights).unsqueeze(2) * values).sum(1)
+
+
+def _signatures(values: Tensor, ids: list[int], count: int) -> Signatures:
+    right = _means(values, ids, count)
+    sizes = values.new_tensor([[ids.count(segment)] for segment in range(count)])
+    real = values.new_tensor([[id_ != PADDING] for id_ in ids])
+    moved = [[end if id_ == PADDING else id_ for id_ in ids] for end in (0, count - 1)]
+    return {
+        ZERO_IN_MEAN: lambda: [_means(values, ids, count, extra=1)],
+        SUM_NOT_MEAN: lambda: [right * sizes],
+        EMPTY_IS_NAN: lambda: [right * sizes / sizes],
+        RESULT_DROPPED: lambda: [0 * right],
+        NOT_EXPANDED: lambda: [torch.cat([right[:, :1], 0 * right[:, 1:]], dim=1)],
+        # Padding whose values were set to 0 still counts in the number of rows.
+        PADDING_COUNTED: lambda: [_means(rows, to, count) for to in moved for rows in (values, values * real)],
+    }
+
+
+def _expect_means(answer: Answer, draw: Draw, ids: list[int], count: int, features: int, diagnose: bool = True) -> None:
+    # Each column has one sign, so no mean is near 0 and every mistake shows.
+    values = draw.distinct(len(ids), features)
+    values[:, 0] *= -1
+    result = call(answer, values=values, segments=torch.tensor(ids, device=draw.device), count=count)
+    mistakes = _signatures(values, ids, count) if diagnose else None
+    expect_picked(result, _means(values, ids, count), mistakes, given=f"`segments` is {ids} and `count` is {count}.")
+
+
+@segment_mean.case("each segment gets the mean of its rows")
+def means(answer: Answer, draw: Draw) -> None:
+    _expect_means(answer, draw, [2, *draw.shuffled([0, 0, 0, 1, 2])], 3, draw.choice([2, 4]))
+
+
+@segment_mean.case("an empty segment gets zeros, even the last one")
+def empty_segments(answer: Answer, draw: Draw) -> None:
+    _expect_means(answer, draw, draw.shuffled([1, 1, 3, 3, 3, 1, 3]), 5, draw.integer(2, 4))
+
+
+@segment_mean.case("rows marked -1 belong to no segment")
+def padding(answer: Answer, draw: Draw) -> None:
+    _expect_means(answer, draw, draw.shuffled([0, 0, 1, 2, 2, PADDING, PADDING]), 3, draw.choice([2, 4]))
+
+
+@segment_mean.case("any size may be 1, and every row may be padding")
+def extremes(answer: Answer, draw: Draw) -> None:
+    for ids, count, features in [([0, 0, 0], 1, 2), ([1, 0, 1], 2, 1), ([1], 3, 2), ([PADDING] * 3, 2, 4)]:
+        _expect_means(answer, draw, ids, count, features, diagnose=False)
+
+
+@segment_mean.case("the gradient flows back to the values")
+def means_gradient(answer: Answer, draw: Draw) -> None:
+    ids = draw.shuffled([0, 0, 0, 2, PADDING])
+    segments, values = torch.tensor(ids, device=draw.device), draw.normal(5, 2)
+    expect_gradient(lambda x: answer(x, segments, 3), lambda x: _means(x, ids, 3), values, "`values`")
+
+
+@segment_mean.case("it works on the device of its inputs")
+def means_on_any_device(answer: Answer, draw: Draw) -> None:
+    segments, values = torch.tensor(draw.shuffled([0, 0, 0, 2, PADDING])), draw.normal(5, 2)
+    expect_follows_device(lambda device: answer(values.to(device), segments.to(device), 3))
