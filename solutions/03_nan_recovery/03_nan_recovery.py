@@ -18,6 +18,7 @@ from torch import nn
 # %%
 import tempfile
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -150,12 +151,13 @@ for label, faults in [
         print(f"{label:24} AttributeError")
 
 # %% [markdown]
-# | Run | What went wrong |
-# |---|---|
-# | First batch | There is no saved model yet. |
-# | Twice in a row | After the first rescue, `model` *is* `saved_model`. The second bad batch writes NaN into its BatchNorm statistics. |
-# | A target of 1e30 | The loss is infinite, not NaN, so the step goes ahead. Adam's average of squared gradients overflows, and Adam divides every later update by infinity. |
-# | Last batch | Again the loss is infinite, and this step puts NaN in the weights. The recipe would notice at the next batch, but there is none. |
+# - **First batch.** There is no saved model yet.
+# - **Twice in a row.** After the first rescue, `model` *is* `saved_model`. The second bad batch writes NaN into its
+#   BatchNorm statistics.
+# - **A target of 1e30.** The loss is infinite, not NaN, so the step goes ahead. Adam's average of squared gradients
+#   becomes infinite too, and Adam divides every later update by its root.
+# - **Last batch.** Again the loss is infinite, and this step puts NaN in the weights. The recipe would notice at the
+#   next batch, but there is none.
 #
 # The rest of this lesson builds a recovery that survives all five. First we must learn to see the damage.
 #
@@ -338,8 +340,8 @@ def safe_distance(a, b) -> torch.Tensor:
 # %% [markdown]
 # ### Softmax
 #
-# Softmax turns scores, called *logits*, into probabilities: `exp(logit)` divided by the sum of the row's `exp`s. A logit
-# of `-inf` gets the probability 0, so that is how a place is masked.
+# Softmax turns scores, called *logits*, into probabilities: `exp(logit)` divided by the sum of the row's `exp`s. A
+# logit of `-inf` gets the probability 0, so that is how a place is masked.
 #
 # **Predict:** each line is one way to compute log-probabilities. For which rows does each one fail?
 
@@ -617,8 +619,8 @@ for label in ["load_state_dict", "ExponentialLR", "LambdaLR"]:
 # - Call `step` once for each `(x, y)` in the list `batches`, in order.
 # - After a bad batch, go back to the state just before it. Then multiply the rate of every parameter group by `factor`.
 # - The cuts add up: two bad batches lower the rates by `factor` twice, also when they come in a row.
-# - When `limit` batches in a row have been bad, go back as before, and raise a `RuntimeError`. Its message must give the
-#   index of the last of them. Indices start at 0.
+# - When `limit` batches in a row have been bad, go back as before, and raise a `RuntimeError`. Its message must give
+#   the index of the last of them. Indices start at 0.
 # - Otherwise return the list of the bad batches' indices, in order.
 #
 # If there is a scheduler, `step` steps it, and it is of the kind that keeps a cut.
@@ -669,8 +671,8 @@ for dtype, eps in [(torch.float32, 1e-8), (torch.float16, 1e-8), (torch.float16,
 # epsilon makes the result finite, but the step is ten times too large.
 #
 # So **mixed precision** keeps the weights in float32, and uses float16 only inside the forward and backward pass.
-# `torch.autocast` does that. Small gradients can still round to 0 on their way back. The cure is to multiply the loss by
-# a large **scale**, and to divide the gradients by it afterwards.
+# `torch.autocast` does that. Small gradients can still round to 0 on their way back. The cure is to multiply the loss
+# by a large **scale**, and to divide the gradients by it afterwards.
 #
 # **Predict:** the true gradient below is 1e-8. Which of the three scales finds it?
 
@@ -689,7 +691,7 @@ for scale in [1.0, 2.0**16, 2.0**48]:
 # | Call | What it does |
 # |---|---|
 # | `scaler.scale(loss)` | Returns the loss times the scale. |
-# | `scaler.unscale_(optimizer)` | Divides the gradients by the scale, in place. It is optional, and allowed once for each step. |
+# | `scaler.unscale_(optimizer)` | Divides the gradients by the scale, in place. Optional; at most once a step. |
 # | `scaler.step(optimizer)` | Unscales, unless you already have. Then steps, unless a gradient is not finite. |
 # | `scaler.update()` | Halves the scale after a skip. Doubles it after `growth_interval` good steps in a row. |
 #
@@ -713,8 +715,8 @@ for gradient in [1.0, math.inf, 1.0, 1.0]:
 
 # %% [markdown] exercise="scaled_step" points=3 minutes=15 difficulty="medium" core=false
 # Write a training step that uses `scaler`, an enabled `GradScaler`. It is called once for each batch, starting with no
-# gradients. The loss is `loss_fn(model(x), y)`. The model chooses its own precision, so do not use `autocast`. It has no
-# buffers.
+# gradients. The loss is `loss_fn(model(x), y)`. The model chooses its own precision, so do not use `autocast`. It has
+# no buffers.
 #
 # - Run the backward pass on the scaled loss.
 # - Make one update from this batch alone. Its **true** gradient is clipped to the norm `max_norm`, over all the
@@ -743,8 +745,8 @@ def scaled_step(model, optimizer, scaler, loss_fn, x, y, max_norm) -> bool:
 # %% [markdown]
 # ## Resuming from a file
 #
-# A snapshot in memory dies with the process. A **checkpoint** is a snapshot in a file: `torch.save(things, path)` writes
-# one, and `torch.load(path)` reads it. A new process must build all its objects again, and the order matters.
+# A snapshot in memory dies with the process. A **checkpoint** is a snapshot in a file: `torch.save(things, path)`
+# writes one, and `torch.load(path)` reads it. A new process must build all its objects again, and the order matters.
 #
 # **Predict:** the schedule below goes 0.1, 0.2, 0.3 and so on. We stop after three steps, so the next two rates should
 # be 0.4 and 0.5. Which way of resuming gives them?
@@ -803,8 +805,8 @@ torch.set_rng_state(generator_state)
 print("the saved state gives the second epoch:", torch.randperm(20).equal(second))
 
 # %% [markdown]
-# That is PyTorch's generator for the CPU. Each GPU has its own, and so do NumPy and Python's `random`. Save the state of
-# each one that your run uses.
+# That is PyTorch's generator for the CPU. Each GPU has its own, and so do NumPy and Python's `random`. Save the state
+# of each one that your run uses.
 #
 # Last, the file itself. **Predict:** a good checkpoint is on disk. Can we read it after each of these two saves? The
 # second one fails halfway, as it would if the process were killed.
@@ -814,10 +816,8 @@ with tempfile.TemporaryDirectory() as folder:
     path = Path(folder, "checkpoint.pt")
     for label, extra in [("a NumPy array inside", torch.ones(1).numpy()), ("a save that fails", (n for n in [1]))]:
         torch.save({"epoch": 1}, path)
-        try:
+        with suppress(TypeError):  # A Python generator cannot be saved.
             torch.save({"epoch": 2, "extra": extra}, path)
-        except TypeError:
-            pass  # A Python generator cannot be saved.
         try:
             print(f"{label:21} loads epoch", torch.load(path)["epoch"])
         except Exception as error:
@@ -830,8 +830,9 @@ with tempfile.TemporaryDirectory() as folder:
 # file with `Path.replace`. The old file stays whole until the new one is complete.
 
 # %% [markdown] exercise="resume" points=4 minutes=20 difficulty="hard" core=false
-# Write a training loop that can be killed at any time and started again. Each start is a new process, with a new `model`
-# and a new `optimizer`. Only the file at `path`, a `pathlib.Path`, survives. The run must end exactly as this one does:
+# Write a training loop that can be killed at any time and started again. Each start is a new process, with a new
+# `model` and a new `optimizer`. Only the file at `path`, a `pathlib.Path`, survives. The run must end exactly as this
+# one does:
 #
 # ```python
 # scheduler = make_scheduler(optimizer)
@@ -875,8 +876,8 @@ def resume(path, model, optimizer, make_scheduler, run_epoch, epochs) -> None:
 # %% [markdown]
 # ## Your functions on real data
 #
-# We train a network with BatchNorm on the handwritten digits, and spoil one pixel in some of the batches. There are four
-# runs from the same start:
+# We train a network with BatchNorm on the handwritten digits, and spoil one pixel in some of the batches. There are
+# four runs from the same start:
 #
 # - a loop that skips the step when the loss is not finite, and does nothing else;
 # - your `guarded_step`;
@@ -918,7 +919,8 @@ def train_on_digits(method, batches, digits):
 
 if solved("03_nan_recovery", "find_nonfinite", "guarded_step", "Rollback", "train_through_faults"):
     digits = load_digits()
-    batches = [(x.clone(), y) for x, y in list(zip(digits.train_x.split(100), digits.train_y.split(100), strict=True)) * 7]
+    epoch = list(zip(digits.train_x.split(100), digits.train_y.split(100), strict=True))
+    batches = [(x.clone(), y) for x, y in epoch * 7]
     pixels = {15: math.nan, 35: 1e30, 60: math.inf, 61: math.inf, 62: math.inf}
     for index, value in pixels.items():
         batches[index][0][0, 0, 4, 4] = value
@@ -944,13 +946,13 @@ if solved("03_nan_recovery", "find_nonfinite", "guarded_step", "Rollback", "trai
 #
 # A colleague's loop has the line `if not loss.isfinite(): continue` just before `loss.backward()`. The training loss
 # falls as usual, but from some point on every validation loss is NaN. Explain how that can happen, and what the loop
-# must do to prevent it. Two or three sentences are enough. (2 points, marked by a person. Double-click the cell below to
-# write in it.)
+# must do to prevent it. Two or three sentences are enough. (2 points, marked by a person. Double-click the cell below
+# to write in it.)
 
 # %% [markdown] question="training_fine_validation_nan"
 # The forward pass of a bad batch wrote NaN into BatchNorm's running statistics before the loss was tested, and skipping
-# the step does not undo that. Training mode uses each batch's own statistics, so it looks healthy, while evaluation mode
-# uses the spoiled ones. The loop must copy the buffers before the forward pass, and put them back when the loss, a
+# the step does not undo that. Training mode uses each batch's own statistics, so it looks healthy, while evaluation
+# mode uses the spoiled ones. The loop must copy the buffers before the forward pass, and put them back when the loss, a
 # gradient or a buffer is not finite.
 
 # %% [markdown]

@@ -183,6 +183,11 @@ def uses_the_norm(a, b):
 
 
 @answers.right("safe_distance")
+def loops_over_points(a, b):
+    return torch.stack([torch.dist(p, q) for p, q in zip(a, b, strict=True)])
+
+
+@answers.right("safe_distance")
 def adds_an_epsilon_inside(a, b):
     return (((a - b) ** 2).sum(1) + 1e-6).sqrt()
 

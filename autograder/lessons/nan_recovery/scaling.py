@@ -87,6 +87,8 @@ def _oracle(problem: Problem, max_norm: float, before: float = 1.0, after: float
     """`before` and `after` multiply the gradient before and after it is clipped."""
     run = problem.start()
     for batch in problem.good:
+        for gradient in run.gradients() if stale else []:
+            gradient.div_(_SCALE)  # What is left from the batch before is unscaled a second time.
         run.backward(batch, lambda output, y: before * loss_fn(output, y), clear=not stale)
         norm = sum(gradient.square().sum().item() for gradient in run.gradients()) ** 0.5
         for gradient in run.gradients():
