@@ -169,6 +169,7 @@ for label, faults in [
 
 # %%
 values = torch.stack([torch.tensor(0.0) / 0, torch.tensor(100.0).exp(), torch.tensor(0.0).log(), torch.tensor(1.0)])
+print(f"largest:  {torch.finfo(torch.float32).max:.1e}")
 print("values:  ", values.tolist())
 print("== nan:  ", (values == math.nan).tolist())
 print("isnan:   ", values.isnan().tolist())
@@ -220,7 +221,7 @@ def find_nonfinite(model) -> list[str]:
 # ### Which operation was it?
 #
 # In **anomaly mode**, `backward()` raises an error as soon as one of its steps returns NaN. It also gives a warning
-# that points to the line of the forward pass. (We hide the warnings here.)
+# with a traceback of that step's forward call. We print only the warning's first line.
 #
 # **Predict:** all three calculations go wrong. How many does anomaly mode report?
 
@@ -231,13 +232,14 @@ for label, function in [
     ("log(w - 1)", lambda w: (w - 1).log()),
 ]:
     w = torch.tensor(0.0, requires_grad=True)
-    with warnings.catch_warnings(action="ignore"), torch.autograd.detect_anomaly():
+    with warnings.catch_warnings(record=True, action="always") as caught, torch.autograd.detect_anomaly():
         loss = function(w)
         try:
             loss.backward()
             print(f"{label:12} no error: loss = {loss.item()}, gradient = {w.grad.item()}")
         except RuntimeError as error:
             print(f"{label:12} RuntimeError:", str(error).partition(" in its")[0])
+            print(f"{'':12} Warning:", str(caught[-1].message).partition(":")[0])
 
 # %% [markdown]
 # Only one. Anomaly mode misses an infinite gradient, and it misses a NaN in the forward pass. It also names the step
@@ -651,7 +653,7 @@ def train_through_faults(step, rollback, optimizer, batches, factor, limit) -> l
 
 
 # %% [markdown]
-# ## Overflow on purpose: float16
+# ## Float16 and loss scaling
 #
 # float16 numbers need half the memory, but their range is small. The largest is 65504, and anything below about 3e-8
 # becomes 0.
@@ -660,6 +662,7 @@ def train_through_faults(step, rollback, optimizer, batches, factor, limit) -> l
 # to `[1, 0.9]`. What happens in float16? Does a larger epsilon repair it?
 
 # %%
+print("70000, 65504, 4e-8 and 2e-8 in float16:", torch.tensor([7e4, 65504, 4e-8, 2e-8]).half().tolist())
 for dtype, eps in [(torch.float32, 1e-8), (torch.float16, 1e-8), (torch.float16, 1e-4)]:
     w = torch.ones(2, dtype=dtype)
     w.grad = torch.tensor([0.0, 0.001], dtype=dtype)
@@ -677,12 +680,13 @@ for dtype, eps in [(torch.float32, 1e-8), (torch.float16, 1e-8), (torch.float16,
 # **Predict:** the true gradient below is 1e-8. Which of the three scales finds it?
 
 # %%
-for scale in [1.0, 2.0**16, 2.0**48]:
+for power in [0, 16, 48]:
+    scale = 2.0**power
     w = torch.ones(1, 1, requires_grad=True)
     with torch.autocast("cpu", dtype=torch.float16):
         output = F.linear(torch.ones(1, 1), w)
     (scale * 1e-8 * output.float()).sum().backward()
-    print(f"scale {scale:.0e}: the output is {output.dtype}, the gradient is {w.grad.item() / scale:.1e}")
+    print(f"scale 2**{power:<2}: the output is {output.dtype}, the gradient is {w.grad.item() / scale:.1e}")
 
 # %% [markdown]
 # Too small a scale loses the gradient, and too large a scale overflows. A `torch.amp.GradScaler` searches for a good
@@ -905,7 +909,7 @@ def train_on_digits(method, batches, digits):
         optimizer.zero_grad()
         loss = F.cross_entropy(model(x), y)
         loss.backward()
-        if method != "test the loss" or loss.isfinite():
+        if method != "loss check only" or loss.isfinite():
             optimizer.step()
         return bool(loss.isfinite()) and not find_nonfinite(model)
 
@@ -925,7 +929,7 @@ if solved("03_nan_recovery", "find_nonfinite", "guarded_step", "Rollback", "trai
     for index, value in pixels.items():
         batches[index][0][0, 0, 4, 4] = value
 
-    methods = ["test the loss", "guarded_step", "train_through_faults"]
+    methods = ["loss check only", "guarded_step", "train_through_faults"]
     runs = {method: train_on_digits(method, batches, digits) for method in methods}
     labels = {15: "NaN pixel", 35: "pixel of 1e30", 60: "", 61: "infinite pixel, three times", 62: ""}
     plot_runs({method: losses for method, (losses, _) in runs.items()}, labels)

@@ -400,6 +400,8 @@ def guards(model, optimizer, loss_fn, x, y, slip):
     if good:
         if slip == "clips":
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        if slip == "clears before the step":
+            optimizer.zero_grad()
         optimizer.step()
         if slip == "clears only after a step":
             optimizer.zero_grad()
@@ -426,7 +428,7 @@ variants(
         "equals nan": "nan-accepted",
         "isnan": "infinity-accepted",
         "no loss": "infinity-accepted",
-        "first group": "infinity-accepted",
+        "first group": "gradients-not-tested",
         "no gradients": "gradients-not-tested",
         "no buffers": "buffers-not-tested",
         "no restore": "buffers-not-restored",
@@ -437,6 +439,7 @@ variants(
         "restores only the model": "optimizer-changed",
         "clears only after a step": "bad-gradient-kept",
         "never clears a finite gradient": "stale-gradients",
+        "clears before the step": "no-update",
         "looks first": "forward-twice",
         "always restores": "always-restored",
         "assign": "parameters-replaced",
@@ -505,6 +508,8 @@ class Restores:
     def save(self):
         if self.saved and self.slip == "saves once":
             return
+        if self.slip == "save clears":
+            self.parts["model"].zero_grad()
         for name, part in self.parts.items():
             self.saved[name] = part.state_dict() if self.slip == f"live {name}" else copy.deepcopy(part.state_dict())
 
@@ -549,6 +554,7 @@ variants(
         "scheduler needed": "scheduler-is-none",
         "saves once": "old-snapshot",
         "keeps gradients": "bad-gradient-kept",
+        "save clears": "input-changed",
         "no first snapshot": None,
         "class attribute": None,
     },
@@ -612,7 +618,7 @@ def trains_through(step, rollback, optimizer, batches, factor, limit, slip):
         if slip == "cuts first":
             cut()
         rollback.restore()
-        if in_a_row == limit + (slip == "one too late"):
+        if in_a_row == limit + (slip == "one too late") - (slip == "one too early"):
             if slip == "returns":
                 return bad
             raise RuntimeError("Too many faults." if slip == "no index" else f"batch {index}")
@@ -638,6 +644,7 @@ variants(
         "no save after the cut": "cuts-do-not-add-up",
         "first group": "first-group-only",
         "counts all": "streak-not-reset",
+        "one too early": "gave-up-early",
         "one too late": "gave-up-late",
         "returns": "gave-up-silently",
         "no index": None,
@@ -782,11 +789,14 @@ def resumes(path, model, optimizer, make_scheduler, run_epoch, epochs, slip):
             scheduler.step()
         checkpoint = {name: part.state_dict() for name, part in parts.items()}
         checkpoint |= {"generator": torch.get_rng_state(), "done": epoch + {"same": 0, "skips": 2}.get(slip, 1)}
+        if slip == "counts this start only":
+            checkpoint["done"] -= saved.get("done", 0)
         if slip == "numpy":
             checkpoint["numpy"] = np.random.get_state()
         target = path if slip == "in place" else path.with_suffix(".tmp")
         torch.save(checkpoint, target)
-        target.replace(path)
+        if slip != "no rename":
+            target.replace(path)
         if slip == "saves before the scheduler steps":
             scheduler.step()
 
@@ -807,6 +817,8 @@ variants(
         "seeds again": "random-state-lost",
         "numpy": "unsafe-file",
         "in place": "overwritten-in-place",
+        "no rename": "no-checkpoint",
         "skips": None,
+        "counts this start only": None,
     },
 )

@@ -23,9 +23,9 @@ class _Roots(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.gain = nn.Parameter(torch.zeros(2))
-        self.unused = nn.Parameter(torch.ones(1))
         self.shift = nn.Parameter(torch.zeros(2))
+        self.unused = nn.Parameter(torch.ones(1))
+        self.gain = nn.Parameter(torch.zeros(2))
 
     def forward(self, x: Tensor) -> Tensor:
         # The slope of the root is infinite at 0. `gain` gets that times 0, which is NaN; `shift` gets it as it is.

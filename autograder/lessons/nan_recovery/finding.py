@@ -92,7 +92,7 @@ def finds_each_value(answer: Answer, draw: Draw) -> None:
     model = _model(draw)
     nan, plus, minus, whole, *_ = draw.shuffled([name for name, _ in model.named_parameters()])
     _spoil(draw, model, {nan: math.nan, plus: math.inf, minus: -math.inf})
-    # NaN and infinity fill this one, so that every test but the right one still gives a list of its own.
+    # This one has no good value. It holds both kinds, so that a test for either kind finds it.
     _tensors(model)[whole].fill_(math.nan).view(-1)[0] = math.inf
     mistakes: dict[Mistake, object] = {
         INFINITY_MISSED: sorted([nan, whole]),

@@ -1,13 +1,12 @@
 """The loop round a rollback: go back, lower the rate, and give up in the end."""
 
-import copy
 import re
-from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, fail, matches
+from autograder.lessons.nan_recovery.collaborator import Rollback
 from autograder.lessons.nan_recovery.faults import (
     GOOD,
     HUGE_STATISTICS,
@@ -18,7 +17,6 @@ from autograder.lessons.nan_recovery.faults import (
 )
 from autograder.lessons.nan_recovery.training import (
     Problem,
-    Run,
     State,
     adam,
     expect_part,
@@ -65,6 +63,11 @@ STREAK_NOT_RESET = Mistake(
     "You gave up after `limit` bad batches in all, not in a row.",
     "A good batch shows that the run is alive. It sets the count back to 0.",
 )
+GAVE_UP_EARLY = Mistake(
+    "gave-up-early",
+    "You gave up one bad batch before the limit.",
+    "Fewer than `limit` bad batches in a row must not stop the run.",
+)
 GAVE_UP_LATE = Mistake(
     "gave-up-late",
     "The run went on after `limit` bad batches in a row.",
@@ -87,32 +90,6 @@ train_through_faults = Exercise(
 )
 
 
-class _Rollback:
-    """A working one, so that this exercise does not depend on the learner's."""
-
-    def __init__(self, run: Run) -> None:
-        self._model = run.model
-        self._parts = [part for part in (run.model, run.optimizer, run.scheduler) if part is not None]
-        self.save()
-
-    def save(self) -> None:
-        self._saved = [_cloned(part.state_dict()) for part in self._parts]
-
-    def restore(self) -> None:
-        for part, saved in zip(self._parts, self._saved, strict=True):
-            part.load_state_dict(_cloned(saved))
-        self._model.zero_grad()
-
-
-def _cloned(state: dict) -> dict:
-    """A deep copy, several times faster than `copy.deepcopy` on tensors."""
-    result = copy.copy(state)
-    for key, value in state.items():
-        clone: Callable = Tensor.clone if isinstance(value, Tensor) else copy.deepcopy
-        result[key] = _cloned(value) if isinstance(value, dict) else clone(value)
-    return result
-
-
 class _Trial:
     """Gives the answer a `step` that really trains, and that checks the run each time it is called."""
 
@@ -127,7 +104,7 @@ class _Trial:
 
     def call(self, answer: Answer) -> object:
         batches = [(batch.x, batch.y) for batch in self.problem.batches]
-        return answer(self.step, _Rollback(self.run), self.run.optimizer, batches, self.factor, self.limit)
+        return answer(self.step, Rollback(self.run), self.run.optimizer, batches, self.factor, self.limit)
 
     def _is_batch(self, x: Tensor, index: int) -> bool:
         batches = self.problem.batches
@@ -183,8 +160,10 @@ def _expect_run(answer: Answer, problem: Problem, factor: float, limit: int) -> 
     try:
         result = trial.call(answer)
     except RuntimeError:
-        if trial.damaged is not None and len(trial.bad) == limit:
-            fail(f"`limit` is {limit}. You raised an error when the bad batches were {trial.bad}.", STREAK_NOT_RESET)
+        if trial.damaged is not None:
+            evidence = f"`limit` is {limit}. You raised an error when the bad batches were {trial.bad}."
+            expect(trial.in_a_row != limit - 1, evidence, GAVE_UP_EARLY)
+            expect(len(trial.bad) != limit, evidence, STREAK_NOT_RESET)
         raise
     calls, batches = len(trial.rates), len(problem.batches)
     expect(calls == batches, f"There are {batches} batches. The number of calls of `step` was {calls}.")
@@ -212,7 +191,7 @@ def _expect_run(answer: Answer, problem: Problem, factor: float, limit: int) -> 
 
 @train_through_faults.case("with `factor=1` the run equals one that never saw the bad batches (SGD with momentum)")
 def only_skips(answer: Answer, draw: Draw) -> None:
-    faults = [GOOD, NAN_INPUT, GOOD, *draw.shuffled([NAN_GRADIENT, HUGE_STATISTICS]), GOOD, INFINITE_LOSS]
+    faults = [GOOD, NAN_INPUT, NAN_GRADIENT, GOOD, HUGE_STATISTICS, GOOD, INFINITE_LOSS]
     _expect_run(answer, Problem(draw, sgd, faults), factor=1.0, limit=3)
 
 

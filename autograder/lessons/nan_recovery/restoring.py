@@ -111,7 +111,11 @@ class _Watched:
 
     def save(self) -> None:
         self._saved, self._restores = self._run.state(), 0
+        gradients = dict(enumerate(gradient.clone() for gradient in self._run.gradients()))
         self._method("save")()
+        expect(
+            same(dict(enumerate(self._run.gradients())), gradients), "`save()` changed the gradients.", INPUT_CHANGED
+        )
         self._expect_unchanged("`save()`")
 
     def _mistake(self, part: str, before: State, after: State) -> Mistake | None:

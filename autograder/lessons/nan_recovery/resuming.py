@@ -20,7 +20,13 @@ from autograder.lessons.nan_recovery.training import Problem, Setup, State, expe
 STARTS_OVER = Mistake(
     "starts-over",
     "The second run starts again from epoch 0.",
-    "Save after every epoch, and put the number of finished epochs in the file.",
+    "Put the number of finished epochs in the file, and start the loop there.",
+)
+NO_CHECKPOINT = Mistake(
+    "no-checkpoint",
+    "Finished epochs left no file at `path`.",
+    "A process that is killed never reaches the code after the loop. Save inside the loop, and make sure that the "
+    "file ends up under the name `path`.",
 )
 EPOCH_REPEATED = Mistake(
     "epoch-repeated",
@@ -79,7 +85,7 @@ NO_FILE_YET = Mistake(
 
 resume = Exercise(
     "resume",
-    errors={NO_FILE_YET: r"^FileNotFoundError.*checkpoint\.pt'$"},
+    errors={NO_FILE_YET: r"^FileNotFoundError.*directory: '[^']*checkpoint\.pt'$"},
     hints=[
         "List what the next epoch depends on. There are five things, and one of them is only a number.",
         "The order is: build the scheduler, load if there is a file, then loop. In the loop: train, step the "
@@ -219,8 +225,9 @@ def _plain_run(draw: Draw, setup: Setup) -> tuple[Problem, list[_Moment]]:
 def killed_in_an_epoch(answer: Answer, draw: Draw) -> None:
     plain = _plain_run(draw, groups)
     file = _Program(*plain).start(answer, kill_in=2)
-    expect(file is not None, "After two finished epochs there is no file at `path`.", STARTS_OVER)
-    _Program(*plain).start(answer, file, done=2)
+    expect(file is not None, "After two finished epochs there is no file at `path`.", NO_CHECKPOINT)
+    file = _Program(*plain).start(answer, file, done=2)
+    _Program(*plain).start(answer, file, done=_EPOCHS)
 
 
 @resume.case("a finished run leaves a file that plain `torch.load` reads, and a new start only loads it")

@@ -86,6 +86,11 @@ ALWAYS_RESTORED = Mistake(
     "A good batch did not update BatchNorm's statistics.",
     "Run the model in the mode that it is in, and put the buffers back only when the batch is bad.",
 )
+NO_UPDATE = Mistake(
+    "no-update",
+    "Good batches did not move the weights.",
+    "An update needs `backward()` and then `step()`, with no clearing between them.",
+)
 _ACCEPTED = {
     NAN_INPUT: NAN_ACCEPTED,
     NAN_GRADIENT: GRADIENTS_NOT_TESTED,
@@ -155,7 +160,8 @@ def _expect_run(answer: Answer, problem: Problem, loss: Loss = loss_fn) -> None:
         mistake = {0: ALWAYS_RESTORED, 2 * good: FORWARD_TWICE}.get(counted)
         fail(f"After {good} good batches, `{_COUNTER}` is {counted}.", mistake)
     given = "The check compares your run with a plain one that saw only the good batches."
-    expect_same_run(actual, _oracle(problem, loss), given, {STALE_GRADIENTS: lambda: _oracle(problem, loss, True)})
+    mistakes = {STALE_GRADIENTS: lambda: _oracle(problem, loss, True), NO_UPDATE: lambda: problem.start().state()}
+    expect_same_run(actual, _oracle(problem, loss), given, mistakes)
 
 
 @guarded_step.case("each good batch gives one plain update, even if its loss is large")

@@ -30,9 +30,9 @@ def adam(model: nn.Module, rate: float) -> tuple[Optimizer, None]:
 
 
 def groups(model: nn.Module, rate: float) -> tuple[Optimizer, None]:
-    # `roots.gain` is in the first group and `roots.shift` in the second, so each group can have the only fault.
+    # `roots.shift` is in the first group and `roots.gain` in the second, so each group can have the only fault.
     parameters = list(model.parameters())
-    both = [{"params": parameters[:-3]}, {"params": parameters[-3:], "lr": 2 * rate}]
+    both: list[Values] = [{"params": parameters[:-3]}, {"params": parameters[-3:], "lr": 2 * rate}]
     return AdamW(both, lr=rate, eps=_EPSILON), None
 
 
@@ -145,7 +145,7 @@ class Problem:
         return Run(model, *self._setup(model, self._rate))
 
 
-def same(first: Values, second: Values) -> bool:
+def same(first: Mapping, second: Mapping) -> bool:
     """Exactly equal, as a copy is. NaN equals NaN."""
 
     def equal(a: Any, b: Any) -> bool:
