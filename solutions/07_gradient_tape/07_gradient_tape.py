@@ -72,7 +72,7 @@ plt.show()
 # part of PyTorch's `Parameter`. A tape records an operation if it runs inside the `with` block, and if one of its
 # inputs is *watched* or comes from a recorded operation.
 #
-# **Predict:** the gradient of $x^2$ at 3 is 6. Which of these five lines print 6?
+# **Predict:** the gradient of $x^2$ at 3 is 6. Which of these six lines print 6?
 
 # %%
 variable, tensor = tf.Variable(3.0), tf.constant(3.0)
@@ -97,11 +97,16 @@ print("watched too late:       ", tape.gradient(y, tensor))
 
 with tf.GradientTape() as tape:
     y = -(variable**2)
-print("a last minus, after it: ", tape.gradient(-y, variable))
+print("a minus after the block:", tape.gradient(-y, variable))
+
+with tf.GradientTape() as tape:
+    y = tf.stop_gradient(variable) ** 2  # PyTorch's detach()
+print("cut off on purpose:     ", tape.gradient(y, variable))
 
 # %% [markdown]
-# Variables are watched by themselves, and tensors only from the call of `watch` on. When the tape has no path, it
-# returns `None` and raises no error. When it has only a part of the paths, as in the loop above, you get a wrong number.
+# A tape watches trainable variables by itself, and a tensor only after `watch`. When the tape has no path, it
+# returns `None` and raises no error. When it has only a part of the paths, as in the loop above, you get a wrong
+# number.
 #
 # Note also that `gradient` *returns* its result. There is no `.grad`, so nothing adds up and there is no `zero_grad`.
 #
@@ -315,10 +320,10 @@ print(f"plain: {plain.result():.0f}   weighted: {weighted.result():.0f}")
 # %% [markdown]
 # ### The graph
 #
-# So far each operation ran as soon as Python reached it. That is *eager* mode. `@tf.function` works differently: it runs
-# your Python code once, on placeholders, and stores the TensorFlow operations as a *graph*. This is called *tracing*.
-# Later calls run the graph and skip your Python code. While tracing, a tensor has no value yet, so `.numpy()` does not
-# work, and a size may be unknown. `tf.shape(x)[0]` is the safe way to get the batch size.
+# So far each operation ran as soon as Python reached it. That is *eager* mode. `@tf.function` works differently: it
+# runs your Python code once, on placeholders, and stores the TensorFlow operations as a *graph*. This is called
+# *tracing*. Later calls run the graph and skip your Python code. While tracing, a tensor has no value yet, so
+# `.numpy()` does not work, and a size may be unknown. `tf.shape(x)[0]` is the safe way to get the batch size.
 #
 # **Predict:** we call a traced function, give the name `weight` to a new variable, and call the function again. How
 # often does it print "tracing"? Which variable moves in the second call?
@@ -329,7 +334,7 @@ old = weight = tf.Variable(0.0)
 
 @tf.function
 def nudge():
-    print("tracing")
+    print("tracing; a tensor has .numpy():", hasattr(tf.ones(1), "numpy"))
     weight.assign_add(1.0)
 
 
@@ -340,19 +345,20 @@ print(f"old variable: {old.numpy():.0f}   new variable: {weight.numpy():.0f}")
 
 # %% [markdown]
 # The graph holds the variable itself, not its name. So if you make a new model in a notebook and keep the traced step,
-# the **old** model goes on training. Passing things as arguments does not solve it: an optimizer makes its own variables
-# in its first update, and a `tf.function` may make variables only in its first call.
+# the **old** model goes on training. Passing things as arguments does not solve it: an optimizer makes its own
+# variables in its first update, and a `tf.function` may make variables only in its first call.
 
 
 # %%
 @tf.function
-def update(optimizer, variable):
-    optimizer.apply_gradients([(tf.constant(1.0), variable)])
+def update(model, optimizer):
+    optimizer.apply_gradients((tf.ones(v.shape), v) for v in model.trainable_variables)
 
 
-for label in ["first optimizer: ", "second optimizer:"]:
+for label in ["first model and optimizer: ", "second model and optimizer:"]:
+    model, optimizer = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), keras.optimizers.Adam()
     try:
-        update(keras.optimizers.Adam(), keras.Variable(0.0))
+        update(model, optimizer)
         print(label, "works")
     except ValueError as error:
         print(label, "ValueError:", str(error).partition("ValueError: ")[2][:48], "...")
@@ -479,7 +485,7 @@ print("Keras 2's name, reset_states, still exists:", hasattr(keras.metrics.Mean(
 
 # %% [markdown]
 # Without a reset, the metric is the mean of all the epochs so far. It draws a smooth, falling curve while the real loss
-# grows.
+# grows. Older examples call `reset_states()`, which no longer exists.
 
 # %% [markdown] exercise="fit_loop" points=3 minutes=10 difficulty="medium" core=true
 # Write the loop around two working steps. `metrics` is a dict from names to the Keras metrics that those steps update.
@@ -528,8 +534,10 @@ def count_traces(arguments, **options):
         traces.append("this line runs only while tracing")
         return 2 * value
 
+    tf.get_logger().disabled = True  # TensorFlow warns about frequent traces. Here we cause them on purpose.
     for argument in arguments:
         double(argument)
+    tf.get_logger().disabled = False
     return len(traces)
 
 
@@ -606,7 +614,8 @@ def trace_once(model, features):
 #
 # *Logits* are a classifier's raw outputs, before the softmax. PyTorch's `cross_entropy` always takes logits.
 #
-# **Predict:** for the logits `[1, 3]` and the label 1, the right loss is 0.127. Which lines give it? Which raise an error?
+# **Predict:** for the logits `[1, 3]` and the label 1, the right loss is 0.127. Which lines give it? Which raise an
+# error?
 
 # %%
 label, logits = tf.constant([1]), tf.constant([[1.0, 3.0]])
@@ -695,8 +704,11 @@ for label, direction in [("a + b  ", a + b), ("a' + b'", new_a + new_b)]:
 plot_conflict(a, b, new_a, new_b)
 
 # %% [markdown]
-# The larger gradient wins the plain sum, and the second task gets worse. After surgery, $a'$ is at a right angle to $b$,
-# and $b'$ to $a$, so a small step with their sum helps both tasks.
+# A step against the sum helps a task if the sum's dot product with that task's gradient is positive. The dotted lines
+# show the old gradients and the parts that were removed.
+#
+# The larger gradient wins the plain sum, and the second task gets worse. After surgery, $a'$ is at a right angle to
+# $b$, and $b'$ to $a$, so a small step with their sum helps both tasks.
 
 # %% [markdown] exercise="project_conflicts" points=4 minutes=20 difficulty="hard" core=false
 # Do the surgery for a real model, whose weights are spread over a list of `variables` with different shapes. Calling
@@ -828,7 +840,8 @@ def gan_step(generator, discriminator, g_optimizer, d_optimizer, real, noise) ->
 # a model from one library to the other. The conventions are not the same, though.
 #
 # **Predict:** both layers below map 3 features to 2. Do their weights have the same shape? And Keras's default momentum
-# for batch normalisation is 0.99, while PyTorch's is 0.1. Which moves its mean further towards a batch with the mean 10?
+# for batch normalisation is 0.99, while PyTorch's is 0.1. Which moves its mean further towards a batch with the mean
+# 10?
 
 # %%
 dense = keras.layers.Dense(2, activation="tanh")

@@ -147,6 +147,7 @@ def uses_two_tapes_in_a_row(critic, x, weight):
 
 @answers.right("make_train_step")
 def has_a_signature_and_builds_the_optimizer(model, optimizer, loss_fn, loss_metric):
+    model(tf.zeros((1, *model.input_shape[1:])))
     if not optimizer.built:
         optimizer.build(model.trainable_variables)
 
@@ -229,6 +230,12 @@ add_slips(
 )
 
 
+@answers.wrong("make_train_step", "outer-function-traced")
+@tf.function
+def has_the_decorator_on_the_outside(model, optimizer, loss_fn, loss_metric):
+    return lambda x, y: loss_fn(y, model(x, training=True))
+
+
 # make_val_step
 
 
@@ -239,7 +246,7 @@ def relies_on_the_default_mode(model, loss_fn, loss_metric, accuracy_metric):
         output = model(x)
         total = loss_fn(y, output) + tf.reduce_sum(model.losses)
         loss_metric(total, sample_weight=tf.cast(tf.shape(y)[0], tf.float32))
-        return total, accuracy_metric(y, output)
+        return total, accuracy_metric(y, output, sample_weight=tf.shape(y)[0])  # Not needed, but harmless.
 
     return step
 
@@ -262,8 +269,10 @@ def make_val_step(model, loss_fn, loss_metric, accuracy_metric, slip):
         output, size = model(x, training=slip == "trains"), tf.shape(x)[0]
         total = loss_fn(y, output) + (0 if slip == "has no penalties" else sum(model.losses))
         loss_metric.update_state(total, sample_weight=None if slip == "has no weight" else size)
+        if slip == "resets the accuracy":
+            accuracy_metric.reset_state()
         if slip != "forgets the accuracy":
-            accuracy_metric.update_state(y, output, size if slip == "weights the accuracy" else None)
+            accuracy_metric.update_state(y, output)
 
     return step
 
@@ -276,7 +285,7 @@ add_slips(
         "has no penalties": "penalties-left-out",
         "has no weight": "metric-not-weighted",
         "forgets the accuracy": "metric-not-updated",
-        "weights the accuracy": "accuracy-weighted-twice",
+        "resets the accuracy": "metric-reset-in-step",
     },
 )
 
@@ -308,6 +317,11 @@ def collects_rows_of_numpy_batches(train_step, val_step, metrics, train_data, va
         return [float(metric.result()) for metric in metrics.values()]
 
     return dict(zip(metrics, np.transpose([epoch() for _ in range(epochs)]).tolist(), strict=True))
+
+
+@answers.right("fit_loop")
+def traces_the_steps_itself(train_step, val_step, metrics, train_data, val_data, epochs):
+    return fit_loop(tf.function(train_step), tf.function(val_step), metrics, train_data, val_data, epochs, None)
 
 
 def fit_loop(train_step, val_step, metrics, train_data, val_data, epochs, slip):
@@ -360,6 +374,7 @@ add_slips(
 
 @answers.right("trace_once")
 def makes_the_noise_outside_the_graph(model, features):
+    model(tf.zeros((1, features)))
     graph = tf.function(model).get_concrete_function(tf.TensorSpec([None, features]))
     return lambda x, level: graph(x + level * np.random.standard_normal(x.shape).astype("float32"))
 
@@ -597,6 +612,7 @@ def freezes_and_thaws(generator, discriminator, g_optimizer, d_optimizer, real, 
 
 def gan_step(generator, discriminator, g_optimizer, d_optimizer, real, noise, slip):
     training = slip != "omits the flag"
+    discriminator.trainable = slip != "freezes first"
     early_fake = generator(noise, training=training)
 
     def record():
@@ -627,6 +643,7 @@ add_slips(
         "shares": "optimizer-shared",
         "swaps": "optimizers-swapped",
         "freezes for good": "left-frozen",
+        "freezes first": "left-frozen",
         "records once": "old-scores",
         "asks one tape twice": "tape-used-twice",
         "starts with the generator": "generator-first",

@@ -80,17 +80,21 @@ class _Run:
     def value(self, name: str, batch: float, updates: int) -> float:
         return batch + self.names.index(name) + 20 / (1 + updates)
 
-    def step(self, kind: str, x: Any, y: Any) -> float:
+    @tf.autograph.experimental.do_not_convert
+    def step(self, kind: str, x: Any, y: Any) -> Any:
+        if not tf.executing_eagerly():  # The answer has put the step in a graph of its own.
+            return tf.py_function(partial(self.step, kind), [x, y], tf.float32)
         expect(float(x[0]) == -float(y[0]) > 0, f"`{kind}_step` should get a batch's `x` first and its `y` second.")
         batch = round(float(x[0]), 2)
         for name in self.owned_by(kind):
             self.metrics[name].update_state(self.value(name, batch, self.seen.count("train")))
         self.seen.append(kind)
-        return self.value(self.names[0], batch, 0)
+        return tf.constant(self.value(self.names[0], batch, 0))
 
     def dataset(self, kind: str) -> Any:
-        x = tf.constant(self.batches[kind])[:, None]
-        return tf.data.Dataset.from_tensor_slices((x, -x))
+        with tf.device("/CPU:0"):
+            x = [[batch] for batch in self.batches[kind]]
+            return tf.data.Dataset.from_tensor_slices((x, [[-batch] for batch in self.batches[kind]]))
 
     def history(self, slip: Mistake | None = None, among: Collection[str] = ()) -> dict[str, list[float]]:
         """The history if `slip` happens to the metrics `among`."""

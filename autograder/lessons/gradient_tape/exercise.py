@@ -16,8 +16,8 @@ from autograder.lessons.gradient_tape.state import known_tensorflow_state
 # AutoGraph and graph execution write a traceback into the message: a place, and often a line of code under it.
 _FRAME = re.compile(r'^ *File "(?P<file>.+?)", line (?P<line>\d+), in (?P<name>\S+).*\n?(?: {4,}(?!File ).*\n?)?', re.M)
 _NOISE = re.compile(
-    r"\x1b\[\d*m| at 0x\w+|\{\{.*?\}\} ?|\[\[.*?\]\]\s*\[Op:.*|Detected at node .*|<stack traces unavailable>"
-    r"|Arguments received by[\s\S]*"
+    r"\x1b\[\d*m| at 0x\w+|\{\{.*?\}\}[ =]*|\[\[.*?\]\]\s*\[Op:.*|Detected at node .*|<stack traces unavailable>"
+    r"|(Arguments received by|Received args:)[\s\S]*"
 )
 _LIMIT = 400
 

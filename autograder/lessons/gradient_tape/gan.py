@@ -33,8 +33,8 @@ OPTIMIZERS_SWAPPED = Mistake(
 )
 LEFT_FROZEN = Mistake(
     "left-frozen",
-    "A model is left with `trainable = False`.",
-    "Its `trainable_variables` is then empty, so the next call cannot train it. You need no freezing: a step "
+    "A model is still frozen when it should train.",
+    "With `trainable = False`, its `trainable_variables` is empty. You need no freezing: a step "
     "changes only the variables that you hand to the optimizer.",
 )
 OLD_SCORES = Mistake(
@@ -89,7 +89,12 @@ def _expect_rounds(answer: Answer, draw: Draw, rounds: int, what: str) -> None:
     models = {"generator": game.generator.in_keras(), "discriminator": game.discriminator.in_keras()}
     optimizers = [keras.optimizers.SGD(rate) for rate in game.rates]
     for real, noise in game.rounds[:rounds]:
-        answer(*models.values(), *optimizers, to_tf(real), to_tf(noise))
+        try:
+            answer(*models.values(), *optimizers, to_tf(real), to_tf(noise))
+        except ValueError as error:
+            frozen = not all(model.trainable_variables for model in models.values())
+            expect(not (frozen and "(expected 2, got 0)" in str(error)), "An optimizer got no variables.", LEFT_FROZEN)
+            raise
         for name, model in models.items():
             expect(len(model.trainable_variables) == 4, f"After your call, the {name} is frozen.", LEFT_FROZEN)
     for (name, model), network in zip(models.items(), (game.generator, game.discriminator), strict=True):

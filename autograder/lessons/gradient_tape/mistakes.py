@@ -33,7 +33,7 @@ COMMON_ERRORS = {
 
 NOT_TRACED = Mistake(
     "not-traced",
-    "What you returned is not run as a `tf.function`.",
+    "What you returned is not a `tf.function`.",
     "A plain Python function runs one operation at a time. Put `@tf.function` on the inner function, the one "
     "that you return.",
 )

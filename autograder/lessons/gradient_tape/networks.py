@@ -127,9 +127,10 @@ class Probe(keras.layers.Layer):
         return input_shape
 
     def call(self, x: Any, training: bool | None = None) -> Any:
-        self.note(Call(bool(training), tf.executing_eagerly(), tape_is_open(), is_watched(x)))
         # A real operation, like any preprocessing: a tape that starts to watch `x` later has missed it.
-        return x * 1.0
+        x = x * 1.0
+        self.note(Call(bool(training), tf.executing_eagerly(), tape_is_open(), is_watched(x)))
+        return x
 
 
 def sequential(features: int, layers: Sequence[Any], calls: list[Call]) -> Any:

@@ -14,59 +14,22 @@ from autograder.lessons.gradient_tape import networks as nets
 from autograder.lessons.gradient_tape.exercise import TapeExercise
 from autograder.lessons.gradient_tape.mistakes import ARGUMENTS_SWAPPED, NO_UPDATE, NOT_TRACED
 from autograder.lessons.gradient_tape.networks import Weights, normal, to_tf, to_torch, weights_of
+from autograder.lessons.gradient_tape.step_mistakes import (
+    METRIC_NOT_UPDATED,
+    METRIC_NOT_WEIGHTED,
+    METRIC_RESET_IN_STEP,
+    METRIC_WITHOUT_PENALTIES,
+    PENALTIES_LEFT_OUT,
+    PENALTIES_OFF_THE_TAPE,
+    PENALTIES_TOO_EARLY,
+    STEP_ERRORS,
+    WRONG_MODEL,
+)
 from autograder.tensorflow_setup import keras, tf
-
-PENALTIES_LEFT_OUT = Mistake(
-    "penalties-left-out",
-    "The layers' penalties are missing from the loss.",
-    "A regularizer does nothing by itself. It only puts a number in the list `model.losses`, which you must add.",
-)
-PENALTIES_OFF_THE_TAPE = Mistake(
-    "penalties-off-the-tape",
-    "The penalties add nothing to the gradients.",
-    "Your update is that of `loss_fn` alone. Read `model.losses` inside the tape, and differentiate the total.",
-)
-PENALTIES_TOO_EARLY = Mistake(
-    "penalties-too-early",
-    "You read `model.losses` before you called the model.",
-    "A penalty on a layer's output exists only after the call, so it is missing from your total.",
-)
-EMPTY_ADD_N = Mistake(
-    "empty-add-n",
-    "`tf.add_n` got an empty list.",
-    "A model with no penalties has an empty `model.losses`. Python's `sum` gives 0 for that.",
-)
-METRIC_NOT_UPDATED = Mistake(
-    "metric-not-updated",
-    "A metric has not seen the batch.",
-    "A metric counts only what you pass to its `update_state`.",
-)
-METRIC_NOT_WEIGHTED = Mistake(
-    "metric-not-weighted",
-    "The metric counts each batch once, whatever its size.",
-    "Then the samples of a short batch count for more than the others. Pass the batch size as `sample_weight`. "
-    "`tf.shape(x)[0]` always gives it; `x.shape[0]` can be None in a trace.",
-)
-METRIC_RESET_IN_STEP = Mistake(
-    "metric-reset-in-step",
-    "The metric holds only the last batch.",
-    "A step must add to the metric. Resetting it is the job of the loop around the step.",
-)
-METRIC_WITHOUT_PENALTIES = Mistake(
-    "metric-without-penalties",
-    "The metric got the loss without the penalties.",
-    "Keras reports the total that it minimises. Give the metric the same total that you return.",
-)
-WRONG_MODEL = Mistake(
-    "wrong-model-trains",
-    "The step trains the model of another call of `make_train_step`.",
-    "Each step must keep the model that it was made for. An inner function does that by itself; a global does not.",
-)
-_ERRORS = {EMPTY_ADD_N: "`?inputs`? must be an iterable of at least one"}
 
 make_train_step = TapeExercise(
     "make_train_step",
-    errors=_ERRORS,
+    errors=STEP_ERRORS,
     hints=[
         "Define `step(x, y)` inside `make_train_step`, put `@tf.function` on it, and return it without calling it.",
         "Inside the tape: call the model in training mode, compute the loss, then add the sum of `model.losses`.",
@@ -76,7 +39,7 @@ make_train_step = TapeExercise(
 )
 make_val_step = TapeExercise(
     "make_val_step",
-    errors=_ERRORS,
+    errors=STEP_ERRORS,
     hints=[
         "Start from the shape of your training step. No weight changes here, so you need no tape and no optimizer.",
         "Call the model once, in inference mode, and keep its output. Both metrics need it.",
@@ -179,7 +142,7 @@ def one_whole_step(answer: Answer, draw: Draw) -> None:
     optimizer = keras.optimizers.SGD(rate)
     optimizer.build(net.model.trainable_variables)  # This saves a second trace.
     result = _expect_step(answer(net.model, optimizer, _lopsided, metric))(to_tf(x), to_tf(y))
-    nets.expect_mode(net.calls, training=True)
+    nets.expect_mode([call for call in net.calls if not call.eager], training=True)
 
     def total(slip: Mistake | None, weights: Weights = net.weights) -> Tensor:
         output = net.output(weights, x, training=True)
@@ -236,7 +199,7 @@ def validates(answer: Answer, draw: Draw) -> None:
     net, metric, rows = _Penalised(draw), _used_mean(), draw.integer(6, 9)
     x, y = normal(draw, rows, net.features), 3 + normal(draw, rows, net.outputs)
     _expect_step(answer(net.model, _lopsided, metric, keras.metrics.MeanAbsoluteError()))(to_tf(x), to_tf(y))
-    nets.expect_mode(net.calls, training=False)
+    nets.expect_mode([call for call in net.calls if not call.eager], training=False)
     expect_close(weights_of(net.model), net.weights, "the model after the step", tolerance=0)
 
     def total(slip: Mistake | None) -> Tensor:
@@ -245,13 +208,6 @@ def validates(answer: Answer, draw: Draw) -> None:
 
     slips = (ARGUMENTS_SWAPPED, PENALTIES_LEFT_OUT, PENALTIES_TOO_EARLY)
     _expect_loss_metric(metric, [total(None)], [rows], {s: lambda s=s: _mean([total(s)], [rows]) for s in slips})
-
-
-ACCURACY_WEIGHTED_TWICE = Mistake(
-    "accuracy-weighted-twice",
-    "The accuracy is weighted by the batch size twice.",
-    "An accuracy metric gets one label for each sample, so it counts the samples itself. It needs no `sample_weight`.",
-)
 
 
 @make_val_step.case("both metrics are means over all the samples, whatever the batch sizes")
@@ -270,12 +226,14 @@ def means_over_samples(answer: Answer, draw: Draw) -> None:
         step(to_tf(x), to_tf(y))
         losses.append(cross_entropy(logits, y))
     _expect_loss_metric(metric, losses, sizes)
-    expect(float(accuracy.count) > 0, "`accuracy_metric` has counted no samples.", METRIC_NOT_UPDATED)
+    counted = float(accuracy.count)
+    evidence = f"After batches of {sizes[0]} and {sizes[1]}, `accuracy_metric` has counted {counted:g} samples."
+    expect(counted > 0, evidence, METRIC_NOT_UPDATED)
+    expect(counted != sizes[1] or float(accuracy.result()) > 0, evidence, METRIC_RESET_IN_STEP)
     expect_close(
         float(accuracy.result()),
         hits[0] / sum(sizes),
         "the result of `accuracy_metric`",
-        mistakes={ACCURACY_WEIGHTED_TWICE: hits[0] * sizes[0] / sum(size**2 for size in sizes)},
         given=f"The model is right on {hits[0]} of {sizes[0]} samples, and then on 0 of 2.",
     )
 

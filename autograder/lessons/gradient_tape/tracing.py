@@ -83,6 +83,8 @@ class _Noisy:
         if not callable(predict):
             fail(f"The result is {describe(predict)}; it should be the function `predict`.")
         self.predict: Callable[..., Any] = predict
+        # An answer may try the model out before it makes `predict`.
+        self.calls[:] = [call for call in self.calls if not call.eager]
 
     def run(self, rows: int, level: float) -> tuple[Tensor, Tensor]:
         """The output, and what it would be with no noise."""

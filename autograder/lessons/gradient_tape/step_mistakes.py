@@ -1,0 +1,59 @@
+"""The mistakes of the training step and the validation step."""
+
+from autograder.checking import Mistake
+
+PENALTIES_LEFT_OUT = Mistake(
+    "penalties-left-out",
+    "The layers' penalties are missing from the loss.",
+    "A regularizer does nothing by itself. It only puts a number in the list `model.losses`, which you must add.",
+)
+PENALTIES_OFF_THE_TAPE = Mistake(
+    "penalties-off-the-tape",
+    "The penalties add nothing to the gradients.",
+    "Your update is that of `loss_fn` alone. Read `model.losses` inside the tape, and differentiate the total.",
+)
+PENALTIES_TOO_EARLY = Mistake(
+    "penalties-too-early",
+    "The penalty on a layer's output is missing from the loss.",
+    "It is in `model.losses` only after the model has run. Read the list after the call, and add all of it.",
+)
+EMPTY_ADD_N = Mistake(
+    "empty-add-n",
+    "`tf.add_n` got an empty list.",
+    "A model with no penalties has an empty `model.losses`. Python's `sum` gives 0 for that.",
+)
+METRIC_NOT_UPDATED = Mistake(
+    "metric-not-updated",
+    "A metric has not seen the batch.",
+    "A metric counts only what you pass to its `update_state`.",
+)
+METRIC_NOT_WEIGHTED = Mistake(
+    "metric-not-weighted",
+    "The metric counts each batch once, whatever its size.",
+    "Then the samples of a short batch count for more than the others. Pass the batch size as `sample_weight`. "
+    "`tf.shape(x)[0]` always gives it; `x.shape[0]` can be None in a trace.",
+)
+METRIC_RESET_IN_STEP = Mistake(
+    "metric-reset-in-step",
+    "The metric holds only the last batch.",
+    "A step must add to the metric. Resetting it is the job of the loop around the step.",
+)
+METRIC_WITHOUT_PENALTIES = Mistake(
+    "metric-without-penalties",
+    "The metric got the loss without the penalties.",
+    "Keras reports the total that it minimises. Give the metric the same total that you return.",
+)
+WRONG_MODEL = Mistake(
+    "wrong-model-trains",
+    "The step trains the model of another call of `make_train_step`.",
+    "Each step must keep the model that it was made for. An inner function does that by itself; a global does not.",
+)
+OUTER_FUNCTION_TRACED = Mistake(
+    "outer-function-traced",
+    "`@tf.function` is on the function that makes the step.",
+    "A traced function can return only tensors. Decorate the inner function, `step`, and not the outer one.",
+)
+STEP_ERRORS = {
+    EMPTY_ADD_N: "must be an iterable of at least one",
+    OUTER_FUNCTION_TRACED: r"found return value of type (F|f)unction",
+}
