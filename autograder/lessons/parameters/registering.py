@@ -87,7 +87,7 @@ def registers_layers(answer: Answer, draw: Draw) -> None:
     evidence = f"`layers` is a {type(container).__name__}, which is not a module."
     expect(not isinstance(container, list | tuple | dict), evidence, LAYERS_NOT_REGISTERED)
     expect_type(container, nn.Module, "`layers`")
-    shapes = {f"{index}.weight": (built.width, built.width) for index in range(built.depth)}
+    shapes: dict[str, tuple] = {f"{index}.weight": (built.width, built.width) for index in range(built.depth)}
     shapes |= {f"{index}.bias": (built.width,) for index in range(built.depth)}
     found = {name: tuple(tensor.shape) for name, tensor in container.state_dict().items()}
     expect_close(found, shapes, "the shapes in `layers`", given=built.given)
