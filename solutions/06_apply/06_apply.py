@@ -131,14 +131,14 @@ plot_visits(model)
 
 # %% [markdown]
 # `modules()` remembers what it has seen. `apply` has no memory: it asks each module for its `children()`, so it reaches
-# a shared module once from each parent.
+# a shared module, and everything below it, from each parent.
 
 # %% [markdown] exercise="my_apply" points=2 minutes=8 difficulty="easy" core=true
 # Do the work of `module.apply(fn)` by hand, without calling `apply`.
 #
 # - Call `fn` on `module` and on every module below it. Finish the children of a module, in the order of `children()`,
 #   before the module itself.
-# - Like `apply`, visit a shared module once for each of its parents.
+# - Like `apply`, keep no memory: visit a shared module, and everything below it, each time that the walk reaches it.
 # - Ignore what `fn` returns. Return `module`.
 #
 # Example: on `make_model()`, `fn` gets `first.0`, `first.1`, `first`, `second.0`, `second.1`, `second` and the model.
@@ -166,7 +166,7 @@ def my_apply(module, fn) -> nn.Module:
 # %%
 def double(module, recurse):
     for parameter in module.parameters(recurse=recurse):
-        parameter.detach().mul_(2)
+        parameter.detach().mul_(2)  # the same memory, but autograd does not record the change
 
 
 for label, recurse, shared in [
@@ -183,8 +183,8 @@ for label, recurse, shared in [
 
 # %% [markdown]
 # In the first run `W` was doubled by its own module, by `first` and by the model. In the third it was doubled once for
-# each parent. Note also that `fn` gets only one argument, the module. To pass more, use `partial`, as above, or define
-# `fn` inside another function.
+# each parent. Note also that `fn` gets only one argument, the module. To pass more, define `fn` inside another
+# function, or use `partial`: `partial(double, recurse=False)` is `double` with that argument already filled in.
 #
 # Two habits make `fn` safe. Let it touch only what its module owns. And, where you can, make it *idempotent*: running
 # it twice has the same effect as running it once. "Set to 2" is idempotent, and "double" is not.
@@ -266,7 +266,7 @@ def fill_parameters(model, value) -> nn.Module:
 # One output of a layer is a sum of `fan_in` inputs, each times a weight. If the weights are independent and have
 # mean 0, the layer multiplies the mean square of the signal by `fan_in` × the variance of the weights. A ReLU then
 # drops the negative half. So a variance of 2 / `fan_in` keeps the signal at the same size. This is **He
-# initialisation**, after Kaiming He. PyTorch uses his first name.
+# initialisation**, after Kaiming He. PyTorch uses his first name, as in `nn.init.kaiming_normal_`.
 #
 # **Predict:** is that what a new `nn.Linear` gets?
 
@@ -313,8 +313,8 @@ for label in ["frozen", "fn returns early", "apply on the head only"]:
 # `pretrained` is a module somewhere inside `model`. It shares no layer or parameter with the rest. Initialise every
 # `nn.Linear` and `nn.Conv2d` outside it. Subclasses count, and so do frozen layers.
 #
-# - The weight gets random values, normal or uniform, with mean 0 and standard deviation `math.sqrt(2 / fan_in)`.
-#   `fan_in` is the number of weights for one output: `weight[0].numel()`.
+# - Each weight gets its own random value, normal or uniform, with mean 0 and standard deviation
+#   `math.sqrt(2 / fan_in)`. `fan_in` is the number of weights for one output: `weight[0].numel()`.
 # - The bias, if there is one, becomes zeros.
 # - Nothing in `pretrained` changes, frozen or not. Modules of other types do not change.
 # - The `Parameter` objects stay, with their shape, dtype, device and `requires_grad`. Return the model.
@@ -354,6 +354,7 @@ print(repr(Function("f", "+").extra_repr()))
 # In a class of your own, just define `extra_repr`. If the class comes from a library, a change to it would affect
 # every model in the program. You can store a function on one object instead, and it hides the method of the class.
 # But Python passes `self` only to functions that it finds on the class, so you must attach the object yourself.
+# `MethodType(function, layer)` makes a method whose `self` is `layer`.
 #
 # **Predict:** here are four tries at giving one dropout layer a method `rate()`. After each, we make a deep copy and
 # set the copy's `p` to 0.9. Which copies report 0.9?
@@ -448,8 +449,8 @@ module.wrapped_first = nn.Parameter(torch.ones(2)).to(torch.float64)
 print([name for name, _ in module.named_parameters()])
 
 # %% [markdown]
-# `.to(...)` made a new, plain tensor out of the last one. The same happens in a move to a GPU. So make the tensor with
-# the right dtype and device first, and wrap it last.
+# For `wrapped_first`, `.to(...)` turned the `Parameter` into a new, plain tensor. The same happens in a move to a GPU.
+# So make the tensor with the right dtype and device first, and wrap it last.
 #
 # Adding is not idempotent by itself. In a notebook it is easy to run a cell twice.
 #
@@ -551,6 +552,7 @@ print("the result is", module(torch.tensor(1)))
 # parameter `b` of shape `(size,)`, and is called as `module(x)` with `x` of shape `(batch, size)`.
 #
 # - The outputs, and the gradients for `x`, `W` and `b`, are those of linear layers, at **any** batch size.
+#   The caller's `x` does not change.
 # - Each call uses the values that `W` and `b` have at that time. A deep copy of the new model uses its own.
 # - A `Function` may have two parents.
 # - Do not replace a module, a parameter or a `forward`, and leave the weights and other people's hooks as they are.
@@ -595,7 +597,7 @@ def linearise(model) -> list:
 #
 # - with PyTorch's default weights;
 # - with your `init_by_type`, on the whole model;
-# - with your `fill_parameters`, on the head. With the value 1/32, a unit takes the mean of its 32 inputs, and adds a
+# - with your `fill_parameters`, on the head. With the value 1/32, a unit with 32 inputs takes their mean, and adds a
 #   small bias.
 #
 # **Predict:** which of the three learn?
@@ -689,7 +691,7 @@ if solved("06_apply", "add_bias", "linearise"):
 # - It reaches frozen and pretrained parts too. Call it on the new part, or let `fn` recognise each module to keep.
 # - A shared module is visited once for each parent. Let `fn` touch only what its module owns, and make it idempotent.
 # - Choose modules with `isinstance`, and remember that `bias` may be `None`.
-# - A function that you store on a module should get the module as an argument, so that a deep copy works.
+# - To store a function on a module, attach the module with `partial` or `MethodType`, so that a deep copy works.
 # - Hooks pile up until you remove them, and a forward hook does not stop `forward` from running.
 #
 # In the PyTorch documentation:

@@ -71,7 +71,19 @@ def walk_every_name(module):
     return [each for child in module._modules.values() for each in walk_every_name(child)] + [module]
 
 
+def walk_each_link_once(module, seen):
+    new = [child for child in module.children() if (module, child) not in seen]
+    seen.update((module, child) for child in new)
+    return [each for child in new for each in walk_each_link_once(child, seen)] + [module]
+
+
+def walk_into_itself(module):
+    return [each for child in module.modules() for each in walk_into_itself(child)] + [module]
+
+
 for slug, order in [
+    ("endless-walk", walk_into_itself),
+    (None, lambda module: walk_each_link_once(module, set())),
     ("parents-first", lambda module: module.modules()),
     ("siblings-reversed", lambda module: reversed(list(module.modules()))),
     ("one-level", lambda module: [*module.children(), module]),
@@ -156,6 +168,7 @@ for slug, write in [
     ("requires-grad-changed", lambda p, value: p.requires_grad_(False).fill_(value).requires_grad_(True)),
     ("wrong-dtype", lambda p, value: setattr(p, "data", full(p, value, device=p.device))),
     ("wrong-device", lambda p, value: setattr(p, "data", full(p, value, dtype=p.dtype))),
+    ("scalar-sliced", lambda p, value: p.data[:].fill_(value)),
     (None, lambda p, value: p.data.mul_(value)),
     (None, lambda p, value: p.data.fill_(value or 1)),
 ]:
@@ -185,6 +198,11 @@ def calls_fn_itself(model, value):
             nn.init.constant_(parameter, value)
 
     return model.apply(fill(model))
+
+
+@answers.wrong("fill_parameters", "fn-needs-more-arguments")
+def expects_the_value_from_apply(model, value):
+    return model.apply(lambda module, value: [nn.init.constant_(p, value) for p in module.parameters()])
 
 
 @answers.wrong("fill_parameters", "model-not-returned")
@@ -269,6 +287,13 @@ for slug, options in [
     ("variance-as-std", {"weight": lambda w: nn.init.normal_(w, std=2 / w[0].numel())}),
     ("write-tracked", {"weight": lambda w: w.normal_(0, math.sqrt(2 / w[0].numel()))}),
     ("wrong-device", {"weight": on_the_cpu}),
+    ("tensor-as-condition", {"bias": lambda module: module.bias and nn.init.zeros_(module.bias)}),
+    ("bound-as-std", {"weight": lambda w: w.data.uniform_(-1, 1).mul_(math.sqrt(2 / w[0].numel()))}),
+    ("not-scaled", {"weight": lambda w: nn.init.normal_(w, math.sqrt(2 / w[0].numel()))}),
+    ("values-repeat", {"weight": lambda w: nn.init.constant_(w, math.sqrt(2 / w[0].numel()))}),
+    ("values-repeat", {"weight": lambda w: w.data.copy_(torch.randn_like(w[0]) * math.sqrt(2 / w[0].numel()))}),
+    ("values-repeat", {"weight": lambda w: (torch.manual_seed(0), nn.init.kaiming_normal_(w))}),
+    (None, {"weight": lambda w: setattr(w, "data", nn.init.kaiming_normal_(torch.empty(w.shape, device=w.device)))}),
     (None, {"weight": lambda w: nn.init.normal_(w, std=0.02)}),
     (None, {"weight": lambda w: nn.init.uniform_(w, 0, math.sqrt(24 / w[0].numel()))}),
 ]:
@@ -320,6 +345,7 @@ for slug, options in [
     ("copy-follows-original", {"make": lambda module: lambda: label(module)}),
     ("copy-follows-original", {"make": lambda module: lambda self=module: label(self)}),
     ("copy-follows-original", {"make": lambda module: MethodType(lambda self: label(module), module)}),
+    ("label-not-set", {"choose": lambda module: is_function(module) and not hasattr(module, "extra_repr")}),
     ("name-fixed", {"make": lambda module: partial(str, label(module))}),
     ("other-module-changed", {"choose": lambda module: hasattr(module, "name")}),
     ("attribute-assumed", {"choose": lambda module: True}),
@@ -334,6 +360,11 @@ def lambda_in_a_loop(model):
     for module in filter(is_function, model.modules()):
         module.extra_repr = lambda: label(module)  # noqa: B023
     return model
+
+
+@answers.wrong("label_modules", "label-reads-other-module")
+def binds_to_the_model(model):
+    return labels(model, make=lambda module: MethodType(label, model))
 
 
 @answers.wrong("label_modules", "class-changed")
@@ -378,7 +409,7 @@ for slug, options in [
     ("bias-reset", {"choose": is_function}),
     ("other-module-changed", {"choose": lambda module: hasattr(module, "W") and not hasattr(module, "b")}),
     ("attribute-assumed", {"choose": lambda module: not hasattr(module, "b")}),
-    ("attribute-assumed", {"choose": lambda module: is_function(module) and module.b is None}),
+    ("bias-read-too-early", {"choose": lambda module: is_function(module) and module.b is None}),
     (None, {"make": lambda W: nn.Parameter(torch.zeros_like(W))}),
     (None, {"make": lambda W: nn.Parameter(W.new_zeros(2))}),
     (None, {"make": lambda W: nn.Parameter(W.new_zeros(len(W)), requires_grad=W.requires_grad)}),
@@ -473,12 +504,32 @@ for slug, options in [
     ("parameter-cut", {"compute": lambda m, x: x @ m.W.data.T + m.b}),
     ("graph-cut", {"compute": lambda m, x: linear(m, x.detach())}),
     ("hooks-pile-up", {"once": False}),
-    ("hooks-left", {"keep": lambda handles: handles[1::2]}),
-    ("hooks-left", {"keep": lambda handles: []}),
+    ("handle-missing", {"keep": lambda handles: handles[1::2]}),
+    ("handle-missing", {"keep": lambda handles: []}),
+    ("output-kept", {"compute": lambda m, x: None}),
+    ("axis-kept", {"compute": lambda m, x: linear(m, x[:, None])}),
+    (None, {"compute": lambda m, x: x @ m.weight.T + m.bias}),
     (None, {"keep": lambda handles: None}),
     (None, {"compute": lambda m, x: linear(m, x).squeeze()}),
 ]:
     answers.wrong("linearise", slug)(variant(hooks, **options))
+
+
+def hook_pair(model, before=lambda m, args: args[0][:, None], after=lambda m, args, output: linear(m, args[0][:, 0])):
+    found = set()
+    model.apply(lambda module: is_function(module) and found.add(module))
+    return [m.register_forward_pre_hook(before) for m in found] + [m.register_forward_hook(after) for m in found]
+
+
+for slug, options in [
+    ("input-changed", {"before": lambda m, args: args[0].unsqueeze_(1)}),
+    ("args-as-tensor", {"before": lambda m, args: args.unsqueeze(1)}),
+    ("args-as-tensor", {"after": lambda m, args, output: linear(m, args)}),
+    ("output-as-input", {"after": lambda m, args, output: linear(m, output)}),
+    ("output-as-input", {"after": lambda m, args, output: linear(m, output[:, 0])}),
+    ("old-forward-last", {"before": lambda m, args: linear(m, args[0]), "after": lambda m, args, output: None}),
+]:
+    answers.wrong("linearise", slug)(variant(hook_pair, **options))
 
 
 @answers.wrong("linearise", "copy-follows-original")

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, matches, shares_memory
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import INPUT_CHANGED
-from autograder.lessons.apply.mistakes import MISSING_ATTRIBUTE, OTHER_MODULE_CHANGED
+from autograder.lessons.apply.mistakes import OTHER_MODULE_CHANGED, TYPE_NOT_TESTED
 from autograder.lessons.apply.model import Function
 from autograder.lessons.apply.parts import Block, function_model, functions, mixed_model
 from autograder.lessons.apply.watching import (
@@ -32,13 +32,18 @@ BIAS_SHARED = Mistake(
 BIAS_RESET = Mistake(
     "bias-reset",
     "A bias that already existed was replaced or overwritten.",
-    "Its trained values are lost, or an optimizer is left with an object that the model no longer uses. Look for `b` "
-    "before you make one.",
+    "Its trained values are lost, or an optimizer is left with an object that the model no longer uses. Ask "
+    "`hasattr` whether `b` is there, and leave it alone if it is.",
+)
+READ_TOO_EARLY = Mistake(
+    "bias-read-too-early",
+    "Your code read `b` from a `Function` that does not have it yet.",
+    "A new `Function` has no attribute `b` at all, not even one that is `None`. Ask `hasattr` first.",
 )
 
 add_bias = Exercise(
     "add_bias",
-    errors=MISSING_ATTRIBUTE,
+    errors=TYPE_NOT_TESTED | {READ_TOO_EARLY: r"^AttributeError: '(Function|Step)' object has no attribute 'b'"},
     around=classes_as_written,
     hints=[
         "Your function for one module must ask two things: is this a `Function`, and does it still lack `b`?",

@@ -32,10 +32,15 @@ BUFFERS_CHANGED = Mistake(
     "You changed a buffer.",
     "Buffers, such as BatchNorm's running statistics, are not parameters. `state_dict()` holds both kinds.",
 )
+SCALAR_SLICED = Mistake(
+    "scalar-sliced",
+    "Your code sliced a parameter that has no axes.",
+    "A parameter can be a single number, with shape `()`. `[:]` needs an axis, but `fill_` works for any shape.",
+)
 
 fill_parameters = Exercise(
     "fill_parameters",
-    errors=WRITING_ERRORS,
+    errors=WRITING_ERRORS | {SCALAR_SLICED: r"slice\(\) cannot be applied to a 0-dim tensor"},
     around=classes_as_written,
     hints=[
         "Define a function for one module inside `fill_parameters`, where it can see `value`. Give it to `apply`.",

@@ -20,8 +20,8 @@ from autograder.lessons.apply.watching import (
 PRETRAINED_RESET = Mistake(
     "pretrained-reset",
     "The pretrained part was changed.",
-    "`apply` reaches every module inside `pretrained`, frozen or not. Returning early for `pretrained` itself does "
-    "not help, because its children have been visited by then.",
+    "`apply` reaches `pretrained` and every module inside it, at any depth, frozen or not. All of them must be kept. "
+    "If you search the result of `modules()`, make a set of it first: a search uses it up.",
 )
 LAYER_MISSED = Mistake(
     "layer-missed",
@@ -54,6 +54,23 @@ VARIANCE_AS_STD = Mistake(
     "variance-as-std",
     "The standard deviation is 2 / fan_in.",
     "That number is the variance. The standard deviation is its square root.",
+)
+BOUND_AS_STD = Mistake(
+    "bound-as-std",
+    "The standard deviation is about 1.7 times too small.",
+    "Uniform values between -a and a have the standard deviation a / √3. So the limit a must be √3 times larger than "
+    "the standard deviation that you want.",
+)
+NOT_SCALED = Mistake(
+    "not-scaled",
+    "The standard deviation is 1 in every layer.",
+    "That is what `randn` and `normal_` give by default. In `normal_`, the first number is the mean, so write `std=`.",
+)
+VALUES_REPEAT = Mistake(
+    "values-repeat",
+    "Many weights have the same value.",
+    "Each weight needs its own random number. A constant, one draw that is used again, or the same seed before each "
+    "layer all give copies.",
 )
 
 init_by_type = Exercise(
@@ -95,6 +112,8 @@ _WRONG_RULES: list[tuple[Mistake, Rule]] = [
     (OTHER_SCHEME, lambda weight: math.sqrt(1 / _fan_in(weight))),
     (OTHER_SCHEME, lambda weight: math.sqrt(1 / (3 * _fan_in(weight)))),
     (VARIANCE_AS_STD, lambda weight: 2 / _fan_in(weight)),
+    (BOUND_AS_STD, lambda weight: _he(weight) / math.sqrt(3)),
+    (NOT_SCALED, lambda weight: 1),
 ]
 
 
@@ -153,6 +172,10 @@ def _expect_initialised(answer: Answer, draw: Draw, model: nn.Module, pretrained
         old = before[f"{name}.weight"]
         expect_close(torch.zeros_like(layers[name].weight), torch.zeros_like(old), f"`{name}.weight`")
         expect(weight.isfinite().all(), f"`{name}.weight` holds values that are not finite.")
+    values = torch.cat([weight.flatten() for weight in weights.values()])
+    different = len(values.unique())
+    text = f"The new layers have {len(values)} weights. The number of different values is {different}."
+    expect(different > 0.9 * len(values), text, VALUES_REPEAT)
     _expect_scale(weights)
     for name, layer in layers.items():
         if (bias := before.get(f"{name}.bias")) is None:
@@ -174,7 +197,9 @@ def _expect_kept(answer: Answer, draw: Draw, model: nn.Module, pretrained: str, 
 @init_by_type.case("new linear and convolution layers get He weights and zero biases")
 def he_weights(answer: Answer, draw: Draw) -> None:
     body = _pretrained()
-    model = Block(body=body, conv=_conv(draw), head=nn.Sequential(nn.ReLU(), _linear(draw)))
+    head = _linear(draw)
+    twin = nn.Linear(head.in_features, head.out_features)
+    model = Block(body=body, conv=_conv(draw), head=nn.Sequential(nn.ReLU(), head), twin=twin)
     _expect_initialised(answer, draw, model, body)
 
 
@@ -202,9 +227,13 @@ def others_stay(answer: Answer, draw: Draw) -> None:
     _expect_kept(answer, draw, model, "body", "others", OTHER_MODULE_CHANGED)
 
 
-@init_by_type.case("it returns the model, with its parameters on their device")
+@init_by_type.case("it returns the model, and the parameters keep their dtype and device")
 def returns_the_model(answer: Answer, draw: Draw) -> None:
     body = nn.Linear(2, 2)
     model = draw.module(Block(body=body, conv=nn.Conv2d(1, 2, 2), head=small_linear(draw)))
     expect_returns_model(answer, model, body)
     expect_model_follows_device(answer, model, body)
+    model = Block(body=nn.Linear(2, 2), conv=nn.Conv2d(1, 2, 2), head=small_linear(draw))
+    run(answer, model.to(draw.device_for(torch.float64)).double(), model.body)
+    for name, parameter in model.named_parameters():
+        expect(parameter.dtype == torch.float64, f"`{name}` had dtype torch.float64, and now has {parameter.dtype}.")

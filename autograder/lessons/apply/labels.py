@@ -6,7 +6,7 @@ from torch import nn
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, expect_unchanged, fail
 from autograder.checking.compare import describe
-from autograder.lessons.apply.mistakes import FOLLOWS_ORIGINAL, MISSING_ATTRIBUTE, OTHER_MODULE_CHANGED
+from autograder.lessons.apply.mistakes import FOLLOWS_ORIGINAL, OTHER_MODULE_CHANGED, TYPE_NOT_TESTED
 from autograder.lessons.apply.model import Function
 from autograder.lessons.apply.parts import function_model, functions, mixed_model
 from autograder.lessons.apply.watching import classes_as_written, expect_returns_model, run
@@ -32,16 +32,27 @@ NAME_FIXED = Mistake(
     "The label keeps the name that the module had when you labelled it.",
     "Read `name` inside `extra_repr`, so that it is read again each time the model is printed.",
 )
+WRONG_OWNER = Mistake(
+    "label-reads-other-module",
+    "The label of a `Function` reads `name` from another module.",
+    "Attach each `extra_repr` to the `Function` that it is stored on.",
+)
+LABEL_NOT_SET = Mistake(
+    "label-not-set",
+    "No `Function` got a new `extra_repr`.",
+    "Store a function under exactly that name on each `Function`. Every module already has an `extra_repr` from its "
+    "class, so `hasattr` cannot tell you whether yours is there.",
+)
 
 label_modules = Exercise(
     "label_modules",
-    errors=MISSING_ATTRIBUTE,
+    errors=TYPE_NOT_TESTED,
     around=classes_as_written,
     hints=[
         "Write a function that takes a module and returns its label. Then give each `Function` its own `extra_repr`.",
         "`extra_repr` is called with no arguments, so the module must be attached to the function in some way.",
         "A lambda that uses an outer variable stays with the original model. Which way of attaching did `deepcopy` "
-        "follow in the cell above the exercise?",
+        "follow in the cell with `rate`?",
     ],
 )
 
@@ -52,6 +63,10 @@ def _label(module: nn.Module, path: str) -> object:
         fail(f"`{path}.extra_repr` is {describe(method)}.", NOT_CALLABLE)
     try:
         return method()
+    except AttributeError as error:
+        if not isinstance(module, Function) or str(error) != "'Sequential' object has no attribute 'name'":
+            raise
+        fail(f"`{path}.extra_repr()` raised AttributeError: {error}", WRONG_OWNER)
     except TypeError as error:
         # With a deeper traceback, the error comes from inside the learner's function.
         if "required positional argument" not in str(error) or (error.__traceback__ and error.__traceback__.tb_next):
@@ -88,6 +103,8 @@ def shows_names(answer: Answer, draw: Draw) -> None:
     for given in ("", "The model was labelled twice."):
         run(answer, model)
         expect_close(_names(model), names, "the modules' `name` attributes")
+        kept = [getattr(f.extra_repr, "__func__", None) is nn.Module.extra_repr for f in functions(model).values()]
+        expect(not all(kept), "Each `extra_repr()` still returns ''.", LABEL_NOT_SET)
         _expect_labels(model, given, {LAST_NAME: dict.fromkeys(names, list(names.values())[-1])})
 
 

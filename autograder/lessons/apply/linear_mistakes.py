@@ -10,13 +10,33 @@ OLD_FORWARD_FAILS = Mistake(
 )
 OUTPUT_KEPT = Mistake(
     "output-kept",
-    "The model still computes what it did before.",
+    "The result still comes from the old `forward`.",
     "A forward hook changes the output only if it is registered and returns the new output.",
 )
 OUTPUT_AS_INPUT = Mistake(
     "output-as-input",
     "The linear map is applied to the old output, not to the input.",
     "A forward hook gets `(module, args, output)`. The input is in the tuple `args`.",
+)
+OLD_FORWARD_LAST = Mistake(
+    "old-forward-last",
+    "The old `forward` is applied to your linear result.",
+    "A pre-hook changes only the input. It takes a forward hook to replace the output.",
+)
+AXIS_KEPT = Mistake(
+    "axis-kept",
+    "The values are right, but the output has an extra axis.",
+    "The forward hook gets the input as the pre-hook left it. If the pre-hook adds an axis, take it away again.",
+)
+ARGS_AS_TENSOR = Mistake(
+    "args-as-tensor",
+    "Your code used a tuple as if it were a tensor.",
+    "A hook gets the inputs as a tuple, even if there is only one. The tensor is `args[0]`.",
+)
+HANDLE_MISSING = Mistake(
+    "handle-missing",
+    "Your list does not have a handle for every hook that you added.",
+    "Each `register_...` call returns one handle, for a pre-hook too. Without it, that hook cannot be removed.",
 )
 NOT_TRANSPOSED = Mistake(
     "not-transposed",

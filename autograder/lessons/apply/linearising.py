@@ -14,6 +14,7 @@ from autograder.checking import (
     Draw,
     Exercise,
     Mistake,
+    OneOf,
     expect,
     expect_close,
     expect_no_hooks_left,
@@ -25,24 +26,33 @@ from autograder.checking import (
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import GRAPH_CUT
 from autograder.lessons.apply.linear_mistakes import (
+    ARGS_AS_TENSOR,
+    AXIS_KEPT,
     BIAS_LEFT_OUT,
     BIAS_ON_ROWS,
     FORWARD_REPLACED,
+    HANDLE_MISSING,
     HOOKS_PILE_UP,
     NOT_TRANSPOSED,
     OLD_FORWARD_FAILS,
+    OLD_FORWARD_LAST,
     OUTPUT_AS_INPUT,
     OUTPUT_KEPT,
     PARAMETER_CUT,
 )
-from autograder.lessons.apply.mistakes import FOLLOWS_ORIGINAL, MISSING_ATTRIBUTE
+from autograder.lessons.apply.mistakes import FOLLOWS_ORIGINAL, TYPE_NOT_TESTED
 from autograder.lessons.apply.model import Function
 from autograder.lessons.apply.parts import function_model, functions, mixed_model
 from autograder.lessons.apply.watching import classes_as_written, expect_same_parameters, expect_uses_apply, run
 
+_TUPLE_ERROR = (
+    r"'tuple' object has no attribute '(unsqueeze|squeeze|view|reshape|shape)'|for @: 'tuple'|"
+    r"'input' \(position 1\) must be Tensor, not tuple"
+)
+
 linearise = Exercise(
     "linearise",
-    errors=MISSING_ATTRIBUTE,
+    errors=TYPE_NOT_TESTED | {ARGS_AS_TENSOR: _TUPLE_ERROR},
     around=classes_as_written,
     hints=[
         "Start with a forward hook that ignores the old output. That works when the batch size is 1 or the size of W.",
@@ -56,12 +66,19 @@ linearise = Exercise(
 _SIZE = 3
 _TOLERANCE = 1e-3
 Rule = Callable[[Any, Tensor], Tensor]
-_WRONG_RULES: dict[Mistake, Rule] = {
-    OUTPUT_KEPT: lambda f, x: f.forward(x),
-    OUTPUT_AS_INPUT: lambda f, x: f.forward(x) @ f.W.T + f.b,
-    NOT_TRANSPOSED: lambda f, x: x @ f.W + f.b,
-    BIAS_LEFT_OUT: lambda f, x: x @ f.W.T,
-    BIAS_ON_ROWS: lambda f, x: x @ f.W.T + f.b[:, None],
+_WRONG_RULES: dict[Mistake, list[Rule]] = {
+    # Where there are several rules, the later ones are the same mistake after a pre-hook has added an axis.
+    OUTPUT_KEPT: [lambda f, x: f.forward(x), lambda f, x: f.forward(x[:, None])],
+    OUTPUT_AS_INPUT: [
+        lambda f, x: _linear(f, f.forward(x)),
+        lambda f, x: _linear(f, f.forward(x[:, None])),
+        lambda f, x: _linear(f, f.forward(x[:, None])[:, 0]),
+    ],
+    OLD_FORWARD_LAST: [lambda f, x: f.forward(_linear(f, x))],
+    AXIS_KEPT: [lambda f, x: _linear(f, x)[:, None]],
+    NOT_TRANSPOSED: [lambda f, x: x @ f.W + f.b],
+    BIAS_LEFT_OUT: [lambda f, x: x @ f.W.T],
+    BIAS_ON_ROWS: [lambda f, x: x @ f.W.T + f.b[:, None]],
 }
 
 
@@ -120,9 +137,12 @@ def _output(model: nn.Module, x: Tensor) -> Tensor:
 
 
 def _expect_linear(model: nn.Module, x: Tensor, given: str = "", more: dict[Mistake, object] | None = None) -> None:
-    mistakes = {mistake: partial(_computed, model, x, rule) for mistake, rule in _WRONG_RULES.items()}
+    mistakes = {m: OneOf(*(partial(_computed, model, x, rule) for rule in rules)) for m, rules in _WRONG_RULES.items()}
+    passed = x.clone()
+    with expect_unchanged(x=passed):
+        output = _output(model, passed)
     expect_close(
-        _output(model, x.clone()),
+        output,
         _computed(model, x),
         "the model's output",
         mistakes=mistakes | (more or {}),
@@ -133,6 +153,10 @@ def _expect_linear(model: nn.Module, x: Tensor, given: str = "", more: dict[Mist
 
 @linearise.case("the output is that of stacked linear layers")
 def square_batch(answer: Answer, draw: Draw) -> None:
+    # One Function comes first, because a stack turns a simple slip into an output that is hard to read.
+    single = _with_values(draw.module(nn.Sequential(Function("plus", "+", _SIZE))), draw)
+    _hook(answer, single)
+    _expect_linear(single, draw.normal(_SIZE, _SIZE), "The model holds one `Function`.")
     for model in (_model(draw), _with_values(mixed_model(draw, _SIZE), draw)):
         _hook(answer, model)
         _expect_linear(model, draw.normal(_SIZE, _SIZE))
@@ -202,7 +226,9 @@ def handles_undo_it(answer: Answer, draw: Draw) -> None:
     model.append(nn.Sequential(model.get_submodule("first.1")))
     model.get_submodule("first.0").register_forward_hook(lambda *_: None)
     old = model(x)
-    for given in ("", "The check removed the handles and called your function again."):
+    counts = {path: _hook_count(function) for path, function in functions(model).items()}
+    first = "`first.0` already had somebody else's hook, and `first.1` has two parents."
+    for given in (first, "The check removed the handles and called your function again."):
         with expect_no_hooks_left(model):
             handles = expect_type(_hook(answer, model), list)
             _expect_linear(model, x, given)
@@ -210,6 +236,9 @@ def handles_undo_it(answer: Answer, draw: Draw) -> None:
                 is_handle = hasattr(handle, "remove") and not isinstance(handle, list)
                 expect(is_handle, f"The result holds {describe(handle)}; it should hold only hook handles.")
                 handle.remove()
+            for path, function in functions(model).items():
+                text = f"The check removed all your handles, but `{path}` still has a hook of yours."
+                expect(_hook_count(function) <= counts[path], text, HANDLE_MISSING)
         expect_close(model(x), old, "the output after the handles were removed")
 
 

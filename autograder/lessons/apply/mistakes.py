@@ -25,6 +25,17 @@ NOT_A_FUNCTION = Mistake(
     "Pass the function itself, as in `model.apply(visit)`. With `model.apply(visit(model))` you call it yourself, "
     "and `apply` gets its result.",
 )
+ARGUMENT_MISSING = Mistake(
+    "fn-needs-more-arguments",
+    "The function that you gave to `apply` needs more than one argument.",
+    "`apply` passes only the module. To pass more, use `partial`, or read the value from the outer function.",
+)
+TENSOR_AS_CONDITION = Mistake(
+    "tensor-as-condition",
+    "Your code used a tensor with several values as one true or false.",
+    "`if tensor:` does that, and so does `tensor in a_list`, which compares values. Use `is not None` to test for a "
+    "missing bias, and a set to look for an object.",
+)
 APPLY_NOT_USED = Mistake(
     "apply-not-used",
     "Your code never called `Module.apply`.",
@@ -66,11 +77,14 @@ FOLLOWS_ORIGINAL = Mistake(
     "original module. Let the function get the module as an argument.",
 )
 
-MISSING_ATTRIBUTE = {
-    ATTRIBUTE_ASSUMED: r"^AttributeError: '(?!NoneType|Parameter'|Tensor')[A-Z]\w*' object has no attribute "
-    r"'(weight|bias|W|b|name)'"
-}
-WRITING_ERRORS = MISSING_ATTRIBUTE | {
+_NO_ATTRIBUTE = (
+    r"^AttributeError: '(?!NoneType|Parameter'|Tensor')[A-Z]\w*' object has no attribute '(weight|bias|W|b|name)'"
+)
+# Where the exercise is about Functions, an error on a Function does not come from a missing type test.
+TYPE_NOT_TESTED = {ATTRIBUTE_ASSUMED: r"^(?!AttributeError: '(Function|Step)')" + _NO_ATTRIBUTE}
+WRITING_ERRORS = {
+    ATTRIBUTE_ASSUMED: _NO_ATTRIBUTE,
+    TENSOR_AS_CONDITION: r"Boolean value of Tensor with more than one value",
     NONE_USED: r"^AttributeError: 'NoneType' object has no attribute '(data|detach|fill_|zero_|copy_)'",
     WRITE_TRACKED: r"leaf Variable that requires grad is being used in an in-place operation",
 }

@@ -36,8 +36,8 @@ LEAVES_ONLY = Mistake(
 VISITS_REPEAT = Mistake(
     "visits-repeat",
     "Some modules are visited too often.",
-    "An edit such as doubling a weight would then happen several times. Each module needs one call from the walk of "
-    "its parent. `modules()` already includes all the levels below.",
+    "An edit such as doubling a weight would then happen several times. Walk only the modules that `children()` "
+    "gives, and call `fn` once in the walk of each.",
 )
 SHARED_ONCE = Mistake(
     "shared-visited-once",
@@ -49,9 +49,15 @@ USED_APPLY = Mistake(
     "Your code called `Module.apply`.",
     "This exercise is to write that walk yourself. `children()` gives you one level.",
 )
+ENDLESS = Mistake(
+    "endless-walk",
+    "Your walk never ends.",
+    "Each call must go one level down. `children()` does that, but `modules()` starts with the module itself.",
+)
 
 my_apply = Exercise(
     "my_apply",
+    errors={ENDLESS: r"^RecursionError"},
     hints=[
         "Each child is a module too, and needs just the same treatment. A function may call itself.",
         "Loop over `children()`, not over `modules()`. Then decide whether `fn` comes before or after that loop.",
@@ -114,11 +120,13 @@ def single_module(answer: Answer, draw: Draw) -> None:
     _expect_visits(answer, draw.module(small_linear(draw)), "The model is one linear layer.")
 
 
-@my_apply.case("a shared module is visited once for each parent")
+@my_apply.case("a shared module is visited each time that the walk reaches it")
 def shared_module(answer: Answer, draw: Draw) -> None:
     shared = nn.Tanh()
     model = Block(a=Block(x=shared, y=_leaves(draw)), b=Block(x=nn.ReLU(), y=shared))
     _expect_visits(answer, model, "`a.x` and `b.y` are the same module.")
+    inner = _leaves(draw)
+    _expect_visits(answer, Block(a=Block(x=inner), b=Block(x=inner)), "`a.x` and `b.x` are the same container.")
     model = Block(a=shared, b=_leaves(draw), c=shared)
     _expect_visits(answer, model, "`a` and `c` are the same module, so `children()` gives it once.")
 

@@ -1,5 +1,6 @@
 """Calls an answer on a model, and watches what it does to the model, to `apply` and to classes."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ from autograder.checking.compare import describe
 from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.lessons.apply.mistakes import (
     APPLY_NOT_USED,
+    ARGUMENT_MISSING,
     CLASS_CHANGED,
     MODEL_NOT_RETURNED,
     NOT_A_FUNCTION,
@@ -66,7 +68,14 @@ def calls_to_apply() -> Iterator[list[nn.Module]]:
     def apply(self: nn.Module, fn: Callable[[nn.Module], None]) -> nn.Module:
         expect(callable(fn), f"`apply` got {describe(fn)}.", NOT_A_FUNCTION)
         calls.append(self)
-        return real(self, fn)
+        try:
+            return real(self, fn)
+        except TypeError as error:
+            # With a deeper traceback, the error comes from inside the learner's function.
+            frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
+            if frame.f_code is not real.__code__ or "required positional argument" not in str(error):
+                raise
+            fail(f"`apply` raised TypeError: {error}", ARGUMENT_MISSING)
 
     nn.Module.apply = apply  # type: ignore[method-assign, assignment]
     try:
