@@ -43,7 +43,8 @@ def expect_gradient(
             expect_close(output, reference(x.detach().cpu().double()))
         if not output.requires_grad:
             return None
-        (gradient,) = torch.autograd.grad(output, leaf, weights.to(output), allow_unused=True)
+        # A scalar, because passing `grad_outputs` makes PyTorch import SymPy, which takes half a second.
+        (gradient,) = torch.autograd.grad((output * weights.to(output)).sum(), leaf, allow_unused=True)
         return None if gradient is None else gradient.to_dense()  # A sparse gradient is as good as a dense one.
 
     gradient = by_autograd(function)

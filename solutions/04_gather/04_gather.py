@@ -68,8 +68,8 @@ def by_slicing(log_probs, labels):
 plot_accuracy({"F.nll_loss(log_probs, labels)": built_in, "-log_probs[:, labels].mean()": by_slicing})
 
 # %% [markdown]
-# The second model stays near 10%, which is what guessing gives. A small table shows why. In it, the tens say the row
-# and the units say the column.
+# The second model never gets far above 10%, which is what guessing gives. A small table shows why. In each of its
+# numbers, the first digit marks the row and the second marks the column.
 #
 # **Predict:** we want column 2 of the first row and column 0 of the second, so `[12, 20]`. What do we get?
 
@@ -282,9 +282,9 @@ for label, read in ways.items():
 
 # %% [markdown]
 # Only `gather` refuses both. Plain indexing counts a negative position from the end, so a label of −1 that meant
-# "unknown" becomes the last class. In PyTorch 2.13, `take_along_dim` even wraps 9 round to column 0; older versions
-# raise an error. This is all on the CPU. On a CUDA GPU, the error for a bad index is a *device-side assert*, and after
-# it you must restart the kernel. So test the range of the labels yourself.
+# "unknown" becomes the last class. In PyTorch 2.13, `take_along_dim` even wraps 9 round to column 0; other versions
+# may raise an error. This is all on the CPU. On a CUDA GPU, the error for a bad index is a *device-side assert*, and
+# after it you must restart the kernel. So test the range of the labels yourself.
 #
 # `take_along_dim` has one more trap. **Predict:** we want `[12, 20]` again. What if we forget `dim`?
 
@@ -296,8 +296,8 @@ print(x.take_along_dim(torch.tensor([[2], [0]])))
 # With no `dim` it flattens `x`, so small positions all land in the first row.
 
 # %% [markdown] exercise="pick_labels" points=2 minutes=10 difficulty="easy" core=true
-# `scores` has shape (N, C), and `labels` is an int64 tensor of shape (N,). Both sizes are at least 1. Return each
-# row's score at its own label, with shape (N,). From here on, use any way of indexing that you like.
+# `scores` is a float tensor of shape (N, C), and `labels` is an int64 tensor of shape (N,). Both sizes are at least 1.
+# Return each row's score at its own label, with shape (N,). From here on, use any way of indexing that you like.
 #
 # - If any label is outside 0 to C − 1, raise `ValueError`.
 # - Gradients must flow back to `scores`.
@@ -438,8 +438,8 @@ for row in [[30, 20, 10], [30, 10, 20]]:
     print(f"{row}: gather again gives {again.tolist()}, scatter gives {back.tolist()}")
 
 # %% [markdown]
-# Only `scatter` undoes the sort for both rows. A reversed row hides the bug, because reversing twice changes nothing. Keep
-# that in mind when you choose test data.
+# Only `scatter` undoes the sort for both rows. A reversed row hides the bug, because reversing twice changes nothing.
+# Keep that in mind when you choose test data.
 #
 # `topk(k)` gives the `k` largest values, largest first. Suppose that we want them in the order of the row.
 #
@@ -531,7 +531,7 @@ print(values.grad)
 # `grad_output`. Return the gradient for `x`. Compute it yourself, without autograd.
 #
 # - `shape` is a tuple with one or more sizes, and `dim` may be negative.
-# - `index` is any index that `gather` accepts. It may repeat positions, and it may be smaller than `x`.
+# - `index` is an int64 tensor that `gather` accepts. It may repeat positions, and it may be smaller than `x`.
 # - The result has the dtype of `grad_output`.
 #
 # Example: `grad_output = [[1., 2., 4.]]`, `dim=1`, `index = [[2, 0, 2]]` and `shape=(1, 4)` give `[[2., 0., 5., 0.]]`.

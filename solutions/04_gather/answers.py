@@ -256,6 +256,7 @@ wrong(
 wrong(
     "sequence_log_probs",
     None,
+    keeps_only_the_padding=lambda x, y: (at(x.log_softmax(2), y) * (y == -100)).sum(1),
     shifts_the_labels=lambda x, y: total(x[:, :-1].log_softmax(2), y[:, 1:]),
     adds_an_epsilon=lambda x, y: total((x.softmax(2) + 1e-12).log(), y),
     constant_normaliser=lambda x, y: total(x - x.logsumexp(2, keepdim=True).detach(), y),
@@ -496,6 +497,7 @@ right(
 wrong(MEAN, "zero-in-the-mean", the_default=lambda v, s, n: reduced(*real(v, s), n, include_self=True))
 wrong(MEAN, "sum-not-mean", sums=lambda v, s, n: reduced(*real(v, s), n, "sum"))
 wrong(MEAN, "empty-is-nan", divides_by_zero=lambda v, s, n: reduced(*real(v, s), n, "sum") / sizes(s, n))
+wrong(MEAN, "padding-as-index", keeps_only_the_padding=lambda v, s, n: reduced(v[s < 0], s[s < 0], n))
 wrong(MEAN, "padding-as-index", scatters_the_marker=lambda v, s, n: reduced(v, s, n))
 wrong(
     MEAN,

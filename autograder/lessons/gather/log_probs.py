@@ -77,8 +77,10 @@ def _total(logits: Tensor, labels: Tensor) -> Tensor:
 def _signatures(logits: Tensor, labels: Tensor) -> Signatures:
     real, tokens = labels != PADDING, logits.shape[-1]
     right = _total(logits, labels)
+    # With no padding, a mask that is the wrong way round gives zeros too.
+    zeros = [] if real.all() else [0 * right]
     return {
-        NORMALISED_LATE: lambda: [0 * right, (_at(logits, labels.clamp(min=0)).log_softmax(1) * real).sum(1)],
+        NORMALISED_LATE: lambda: [*zeros, (_at(logits, labels.clamp(min=0)).log_softmax(1) * real).sum(1)],
         NOT_NORMALISED: lambda: [_at(logits, labels).sum(1)],
         SOFTMAX_AXIS: lambda: [_at(logits.log_softmax(axis), labels).sum(1) for axis in (0, 1)],
         NO_LOG: lambda: [_at(logits.softmax(-1), labels).sum(1)],

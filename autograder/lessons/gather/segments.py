@@ -52,7 +52,8 @@ def _signatures(values: Tensor, ids: list[int], count: int) -> Signatures:
         ZERO_IN_MEAN: lambda: [_means(values, ids, count, extra=1)],
         SUM_NOT_MEAN: lambda: [right * sizes],
         EMPTY_IS_NAN: lambda: [right * sizes / sizes],
-        RESULT_DROPPED: lambda: [0 * right],
+        # With no padding, a mask that is the wrong way round gives zeros too.
+        RESULT_DROPPED: lambda: [0 * right] if PADDING in ids else [],
         NOT_EXPANDED: lambda: [torch.cat([right[:, :1], 0 * right[:, 1:]], dim=1)],
         # Padding whose values were set to 0 still counts in the number of rows.
         PADDING_COUNTED: lambda: [_means(rows, to, count) for to in moved for rows in (values, values * real)],
