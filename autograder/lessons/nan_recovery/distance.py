@@ -12,12 +12,12 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
+    expect_follows_device,
     expect_type,
     expect_unchanged,
     matches,
 )
 from autograder.checking.mistakes import GRAPH_CUT
-from autograder.lessons.nan_recovery.devices import expect_same_device
 
 ROOT_OF_ZERO = Mistake(
     "root-of-zero",
@@ -137,4 +137,4 @@ def gradient_at_underflow(answer: Answer, draw: Draw) -> None:
 def dtype_and_device(answer: Answer, draw: Draw) -> None:
     a, b = (draw.normal(3, 2, dtype=torch.float64) for _ in range(2))
     _expect_distances(answer(a.clone(), b.clone()), a, b, {})
-    expect_same_device(answer, a.float(), b.float())
+    expect_follows_device(lambda device: answer(a.float().cpu().to(device), b.float().cpu().to(device)))

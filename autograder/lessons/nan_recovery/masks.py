@@ -12,10 +12,10 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
+    expect_follows_device,
     expect_type,
 )
 from autograder.checking.mistakes import GRAPH_CUT
-from autograder.lessons.nan_recovery.devices import expect_same_device
 
 _JUNK = [0.0, -1.0, math.nan, math.inf, -math.inf]
 
@@ -68,4 +68,4 @@ def expect_dtype_and_device(answer: Answer, draw: Draw, oracle: Callable) -> Non
     x = draw.normal(2, 4, dtype=torch.float64).abs() + 0.5
     mask = draw_mask(draw, 2, 4).to(x.device)
     expect_close(answer(x.clone(), mask.clone()), by_rows(oracle, x, mask), tolerance=1e-4)
-    expect_same_device(answer, x.float(), mask)
+    expect_follows_device(lambda device: answer(x.float().cpu().to(device), mask.cpu().to(device)))
