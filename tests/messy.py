@@ -57,7 +57,7 @@ def stripped(notebook):
 
 def from_colab(notebook):
     for cell in notebook["cells"]:
-        cell["metadata"]["id"] = cell.pop("id")
+        cell["metadata"]["id"] = cell.pop("id", "new")
         cell["source"] = cell["source"].splitlines(keepends=True)
     return notebook | {"metadata": {"colab": {"provenance": []}}, "nbformat_minor": 0}
 
@@ -93,7 +93,7 @@ ROWS = {
     "empty nbgrader metadata": one(edited(solved(), "train_step", metadata={"nbgrader": {}})),
     "old schema": one(edited(solved(), "train_step", metadata=OLD_SCHEMA)),
     "cell from another lesson": one(
-        add(solved(), cell_of(blank("04_gather"), "pick_labels_test"), after="train_step"), says="another lesson"
+        add(solved(), cell_of(blank("02_parameters"), "set_weight_test"), after="train_step"), says="another lesson"
     ),
     "cell of the same name from another lesson": one(add(solved(), OTHER_GAN_STEP, after="gan_step")),
     "test deleted": one(remove(solved(), "train_step_test"), says="missing"),
@@ -127,7 +127,7 @@ ROWS = {
     "damaged beside the blank": Row(
         {NAME: blank(), "mine.ipynb": b'{"cells": ['}, None, "unreadable", "cut short", "mine.ipynb"
     ),
-    "another lesson": one(blank("04_gather"), None, "unreadable", "04_gather", check=None),
+    "another lesson": one(blank("02_parameters"), None, "unreadable", "02_parameters", check=None),
     "no notebook": Row({"notes.txt": b"sorry"}, None, "missing"),
     "warns": one(solved(train_step=right_after("import warnings", "warnings.warn('careful')"))),
     "logs to stderr": one(solved(train_step=right_after("import logging, os", "logging.error(1); os.write(2, b'x')"))),
@@ -149,7 +149,7 @@ ROWS = {
     "calls exit": dies("exit()", says="SystemExit"),
     "raises KeyboardInterrupt": dies("raise KeyboardInterrupt", says="KeyboardInterrupt"),
     "loops under a bare except": dies("while True:", "    try: sum(range(9))", "    except: pass", says="seconds"),
-    "exhausts memory": dies("kept = [torch.ones(2**24) for _ in range(32)]", "while kept: pass", says="memory"),
+    "exhausts memory": dies("kept = [torch.ones(2**24) for _ in range(12)]", "while kept: pass", says="memory"),
     "syntax error in the answer": one(solved(train_step=RIGHT + ")"), FULL - 2, says="SyntaxError"),
     "crash after the definition": one(solved(train_step=RIGHT + "\nimport os\nos._exit(1)"), says="was stopped"),
     "input": one(scratch("name = input('Your name?')")),

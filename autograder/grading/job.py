@@ -22,6 +22,10 @@ class Limits:
     disk_megabytes: int = 256
     output_characters: int = 10_000
 
+    def __post_init__(self) -> None:
+        if wrong := [name for name, value in vars(self).items() if not value > 0]:
+            raise ValueError(f"{wrong[0]} must be more than 0")
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -39,6 +39,8 @@ def rebuild(master: Master, cells: list[Cell]) -> Rebuilt:
     places = match_cells(master, cells)
     ordered = in_order(places)
     rebuilt = Rebuilt()
+    if not any(cell.grade_id for cell in cells):
+        rebuilt.repairs.append("The cells had lost their nbgrader metadata. They were recognised by their content.")
     cells = _adopt_written_answers(master, cells, places, ordered, rebuilt)
     _describe(master, cells, places, ordered, rebuilt)
     index_at = {place: index for index, place in places.items()}
@@ -91,7 +93,7 @@ def _answer_slot(wanted: MasterCell, cell: Cell, cells: list[Cell]) -> Slot:
 def _adopt_written_answers(
     master: Master, cells: list[Cell], places: dict[int, int], ordered: set[int], rebuilt: Rebuilt
 ) -> list[Cell]:
-    """Takes the text beside an untouched or deleted written answer as that answer. Updates `places`."""
+    """Takes the text beside an untouched or deleted written answer as that answer. Updates `places` and `ordered`."""
     for index, wanted in enumerate(master.cells):
         if wanted.role != "written" or (index in places and not wanted.is_untouched(cells[places[index]])):
             continue
@@ -105,6 +107,7 @@ def _adopt_written_answers(
             cells = [Cell("raw", "") if place in near else cell for place, cell in enumerate(cells)]
             cells[near[0]] = Cell(wanted.blank.kind, text, wanted.blank.id, wanted.grade_id, images)
             places[index] = near[0]
+            ordered.add(index)
             rebuilt.repairs.append(f"The text beside the question `{wanted.grade_id}` was taken as its answer.")
     return cells
 
@@ -118,8 +121,6 @@ def _is_prose(cell: Cell, master: Master) -> bool:
 
 
 def _describe(master: Master, cells: list[Cell], places: dict[int, int], ordered: set[int], rebuilt: Rebuilt) -> None:
-    if not any(cell.grade_id for cell in cells):
-        rebuilt.repairs.append("The cells had lost their nbgrader metadata. They were recognised by their content.")
     for index, wanted in enumerate(master.cells):
         if not wanted.grade_id:
             continue

@@ -16,7 +16,7 @@ import msgspec
 from autograder.errors import UserError
 from autograder.grading.job import Job, Outcome, Ready, Request, Settings, Step, StepResult, decode, encode
 from autograder.grading.sandbox.launch import Launcher, Worker
-from autograder.grading.sandbox.watch import broken_limit
+from autograder.grading.sandbox.watch import broken_limit, memory
 
 T = TypeVar("T")
 
@@ -36,6 +36,7 @@ class _Conversation:
     settings: Settings
     closing: threading.Event
     exit_code: int | None = None
+    base_memory: int | None = None  # Known once the worker is ready. No limit applies before that.
 
     def __post_init__(self) -> None:
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -55,9 +56,9 @@ class _Conversation:
     def next(self, kind: type[T], seconds: float) -> T:
         deadline = time.monotonic() + seconds
         while not self.closing.is_set():
-            if time.monotonic() > self._looked + _LOOK_EVERY:
+            if self.base_memory is not None and time.monotonic() > self._looked + _LOOK_EVERY:
                 self._looked = time.monotonic()
-                if reason := broken_limit(self.worker.pid, self.scratch, self.settings.limits):
+                if reason := broken_limit(self.worker.pid, self.scratch, self.settings.limits, self.base_memory):
                     raise _Stopped(reason)
             try:
                 return decode(self._lines.get(timeout=_LOOK_EVERY), kind)
@@ -134,10 +135,11 @@ class Supervisor:
                 except _Stopped as stopped:
                     raise UserError(
                         f"A worker could not start: {conversation.reason(stopped)}. "
-                        "Check the limits in nbgrader_config.py, and that `python -c 'import torch'` works."
+                        "Check that `python -c 'import torch'` works."
                     ) from None
                 if ready.refusal:
                     raise UserError(ready.refusal)
+                conversation.base_memory = memory([conversation.worker.pid])
                 yield conversation, ready
             finally:
                 conversation.end()

@@ -11,12 +11,12 @@ from autograder.grading.job import Limits
 _MAX_FILES = 10_000
 
 
-def broken_limit(pid: int, scratch: Path, limits: Limits) -> str:
-    """Says which limit the worker has passed, or returns ""."""
+def broken_limit(pid: int, scratch: Path, limits: Limits, base_memory: int) -> str:
+    """Says which limit the worker has passed, or returns "". `base_memory` is what the libraries take."""
     family = _family(pid)
     if len(family) > limits.processes:
         return f"it started more than {limits.processes} processes"
-    if _memory(family) > limits.memory_megabytes << 20:
+    if memory(family) - base_memory > limits.memory_megabytes << 20:
         return f"it used more than {limits.memory_megabytes} MB of memory"
     sizes = _file_sizes(scratch)
     if len(sizes) > _MAX_FILES or sum(sizes) > limits.disk_megabytes << 20:
@@ -37,7 +37,7 @@ def _family(pid: int) -> list[int]:
     return members
 
 
-def _memory(family: list[int]) -> int:
+def memory(family: list[int]) -> int:
     total = 0
     for pid in family:
         with suppress(psutil.Error):

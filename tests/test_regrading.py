@@ -1,0 +1,154 @@
+"""What a second run of `gradschool grade` keeps, replaces and refuses."""
+
+import csv
+import io
+import json
+
+import pytest
+from nbgrader.api import Gradebook
+
+from autograder.classroom.export import export
+from autograder.classroom.grade import grade
+from autograder.errors import UserError
+from autograder.grading import fingerprint
+from autograder.grading.course import Course
+from tests.notebooks import FULL, LESSON, NEVER_CLEARS, add, cell_of, code, hand_in, run, save, solved
+
+pytestmark = pytest.mark.usefixtures("quick")
+
+
+def book(course):
+    return Gradebook(f"sqlite:///{course}/gradebook.db")
+
+
+def exported(course):
+    return {row["student_id"]: row for row in csv.DictReader(io.StringIO(export(course)))}
+
+
+def configure(course, line):
+    with (course / "nbgrader_config.py").open("a") as config:
+        config.write(line + "\n")
+
+
+def mark_by_hand(course, student):
+    with book(course) as gradebook:
+        written = gradebook.find_grade("none_or_zeros", LESSON, LESSON, student)
+        written.manual_score, written.needs_manual_grade = 1.5, False
+        gradebook.find_comment("none_or_zeros", LESSON, LESSON, student).manual_comment = "Nearly."
+        gradebook.db.commit()
+
+
+def test_only_what_changed_is_graded_again(course, capsys, monkeypatch):
+    def unchanged(**options):
+        grade(course, LESSON, **options)
+        return int(capsys.readouterr().out.partition("last run: ")[2][0])
+
+    hand_in(course, "ada", solved(train_step=NEVER_CLEARS))
+    hand_in(course, "bo", solved())
+    assert [unchanged(), unchanged()] == [0, 2]
+    hand_in(course, "ada", solved())
+    assert unchanged() == 1
+    assert exported(course)["ada"]["score"] == str(FULL)
+    assert unchanged(force=True) == 0
+    save(course / "notebooks" / LESSON / "data.txt", b"The lesson has changed.")
+    assert unchanged() == 0
+    monkeypatch.setattr(fingerprint, "installation", lambda lesson: "other checks")
+    assert unchanged() == 0
+
+
+def test_manual_marks_and_comments_survive(course):
+    hand_in(course, "ada", solved())
+    grade(course, LESSON)
+    mark_by_hand(course, "ada")
+    hand_in(course, "ada", solved(train_step=NEVER_CLEARS))
+    grade(course, LESSON)
+    row = exported(course)["ada"]
+    assert (row["score"], row["awaiting_manual_mark"]) == (str(FULL - 2 + 1.5), "0")
+    with book(course) as gradebook:
+        assert gradebook.find_comment("none_or_zeros", LESSON, LESSON, "ada").comment == "Nearly."
+
+
+def test_a_damaged_resubmission_does_not_keep_the_old_score(course):
+    hand_in(course, "ada", solved())
+    grade(course, LESSON)
+    mark_by_hand(course, "ada")
+    hand_in(course, "ada", b"{")
+    grade(course, LESSON)
+    assert [exported(course)["ada"][column] for column in ("score", "status")] == ["", "unreadable"]
+    with book(course) as gradebook:
+        assert gradebook.find_submission(LESSON, "ada").score == 1.5
+
+
+def test_export_lists_everybody_and_keeps_names_as_text(course):
+    with book(course) as gradebook:
+        gradebook.add_student("007", last_name="King, Jr.", first_name="=1+1")
+    grade(course, LESSON)
+    hand_in(course, "late", solved())
+    rows = exported(course)
+    assert [rows["007"][c] for c in ("last_name", "first_name", "score", "status")] == [
+        "King, Jr.",
+        "'=1+1",
+        "",
+        "missing",
+    ]
+    assert (rows["late"]["score"], rows["late"]["status"]) == ("", "not_graded")
+
+
+def test_nothing_is_recorded_if_the_lessons_own_solution_fails(course):
+    path = course / "solutions" / LESSON / f"{LESSON}.ipynb"
+    source = json.loads(path.read_bytes())
+    cell_of(source, "setup_1")["source"] = "import a_library_that_is_not_installed"
+    save(path, source)
+    hand_in(course, "ada", solved())
+    with pytest.raises(UserError, match="Nothing was graded"):
+        grade(course, LESSON)
+    assert not (course / "autograded").exists()
+    with book(course) as gradebook:
+        assert gradebook.assignment_submissions(LESSON) == []
+
+
+def test_a_second_grader_is_refused(course):
+    with Course(course).locked():
+        assert "Another gradschool command" in run("gradschool", "grade", LESSON, cwd=course, status=2).stderr
+
+
+def test_the_instructor_is_warned_when_there_is_no_isolation(course, capsys):
+    configure(course, "c.Grading.isolate = False")
+    hand_in(course, "ada", solved())
+    assert grade(course, LESSON)["ada"].score == FULL
+    assert "NOT isolated" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("c.Grading.seconds = 3", "there is no c.Grading.seconds"),
+        ("c.Grading.processes = 'many'", "processes"),
+        ("c.Grading.cell_seconds = 0", "cell_seconds"),
+        ("c.Grading(", "has an error"),
+    ],
+)
+def test_a_wrong_setting_is_named(course, line, cause):
+    configure(course, line)
+    with pytest.raises(UserError, match=cause):
+        grade(course, LESSON)
+
+
+def test_a_bad_timestamp_is_flagged_until_it_is_corrected(course):
+    stamp = save(hand_in(course, "ada", solved()).with_name("timestamp.txt"), b"last Friday")
+    assert grade(course, LESSON)["ada"].status == "needs_review"
+    save(stamp, b"2026-01-30 23:59:00 UTC")
+    assert grade(course, LESSON)["ada"].status == "graded"
+
+
+def test_an_instructors_plain_test_cell_counts_only_if_it_runs_to_its_end(course):
+    path = course / "solutions" / LESSON / f"{LESSON}.ipynb"
+    grading = {"grade": True, "grade_id": "doc", "locked": True, "points": 4, "schema_version": 3, "solution": False}
+    test = code("assert train_step.__name__ == 'train_step'\n1 if train_step.__doc__ else 4")
+    save(path, add(json.loads(path.read_bytes()), test | {"id": "doc", "metadata": {"nbgrader": grading}}))
+    run("nbgrader", "generate_assignment", LESSON, "--force", cwd=course)
+    hand_in(course, "full", solved())
+    hand_in(course, "part", add(solved(), "train_step.__doc__ = 'x'"))
+    hand_in(course, "none", add(solved(), "train_step.__name__ = 'x'"))
+    results = grade(course, LESSON)
+    assert [results[student].score - FULL for student in ("full", "part", "none")] == [4, 1, 0]
