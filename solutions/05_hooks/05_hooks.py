@@ -52,8 +52,8 @@ pair[0].set_ylabel("count")
 plt.show()
 
 # %% [markdown]
-# The hook reports that this linear layer is never negative. That is false, and nothing warned us. The hook got the right
-# tensor, but the next layer is an in-place ReLU, which then wrote into that same memory.
+# The hook reports that this linear layer is never negative. That is false, and nothing warned us. The hook got the
+# right tensor, but the next layer is an in-place ReLU, which then wrote into that same memory.
 #
 # ## Copy what you keep
 #
@@ -137,8 +137,8 @@ print("in a loop:   ", [function() for function in in_a_loop])
 print("with partial:", [function() for function in with_partial])
 
 # %% [markdown]
-# A function reads `name` when it *runs*, and by then the loop has ended. `partial(function, name)` stores the value now,
-# and passes it as the first argument later.
+# A function reads `name` when it *runs*, and by then the loop has ended. `partial(function, name)` stores the value
+# now, and passes it as the first argument later.
 #
 # Every exercise in this lesson asks you to **leave no trace**. That means:
 #
@@ -235,8 +235,8 @@ _ = layer(torch.tensor([-2.0, 3.0]))
 #
 # - Return the tuple `(args, kwargs, output)`: a tuple of the positional inputs, a dict of the keyword inputs, and the
 #   output.
-# - Each tensor is a detached copy. The inputs are as they entered the layer, and the output is as it left. The layer, or
-#   a later one, may work in place.
+# - Each tensor is a detached copy. The inputs are as they entered the layer, and the output is as it left. The layer,
+#   or a later one, may work in place.
 # - Leave no trace.
 #
 # Example: if the model calls `layer(a, mask=m)` and gets `y`, return copies in the form `((a,), {"mask": m}, y)`.
@@ -281,7 +281,7 @@ def times(factor):
 
 
 def assigns(module, args, output):
-    output = 2 * output  # noqa: F841 (the mistake that this cell shows)
+    output = 2 * output
 
 
 def returns(module, args, output):
@@ -309,10 +309,18 @@ for hook in [assigns, returns, returns_detached, writes_to_data]:
 # only watch: the values look right, but no earlier layer learns. `writes_to_data` hides the edit from autograd, so the
 # gradient is wrong.
 #
+# In the same way, what a pre-hook returns replaces the inputs:
+
+# %%
+layer = times(3)
+layer.register_forward_pre_hook(lambda module, args: (args[0] + 10,))
+print("3 × (1 + 10) =", layer(torch.ones(1)).item())
+
+# %% [markdown]
 # ### Hooks and copies
 #
-# **Predict:** a layer has a hook that appends to the list `seen`. We make a deep copy of the layer, remove the hook from
-# the original, and call each once. What is in `seen`?
+# **Predict:** a layer has a hook that appends to the list `seen`. We make a deep copy of the layer, remove the hook
+# from the original, and call each once. What is in `seen`?
 
 # %%
 layer, seen = nn.Identity(), []
@@ -383,8 +391,9 @@ def patched(layer, edit):
 # - `grad_output` is the gradient of the loss with respect to the module's **outputs**. It arrives from later layers.
 # - `grad_input` is the gradient with respect to its **inputs**. The module computes it and sends it back.
 #
-# Both are tuples, with one item for each positional input or each output. The block below multiplies by 2 and then by 3,
-# and the loss is 10 times its output. We also try the older `register_backward_hook`, which much code on the web uses.
+# Both are tuples, with one item for each positional input or each output. The block below multiplies by 2 and then by
+# 3, and the loss is 10 times its output. We also try the older `register_backward_hook`, which much code on the web
+# uses.
 #
 # **Predict:** what are the block's `grad_input` and `grad_output`?
 
@@ -411,8 +420,8 @@ for method in ["register_full_backward_hook", "register_backward_hook"]:
 #
 # A hook belongs to a module, not to one call of it, and a model may call the same module several times.
 #
-# **Predict:** we run one layer twice, and it multiplies by 3. How many times does the hook run, and in which order? What
-# if we register it after the forward pass?
+# **Predict:** we run one layer twice, and it multiplies by 3. How many times does the hook run, and in which order?
+# What if we register it after the forward pass?
 
 # %%
 for when in ["before", "after"]:
@@ -435,10 +444,12 @@ for when in ["before", "after"]:
 #
 # - Return a list with one pair of tensors, `(grad_input, grad_output)`, for each call of the layer. The last call comes
 #   first.
-# - `grad_input` is only the gradient that comes back through this call, even if the model uses that input elsewhere too.
+# - `grad_input` is only the gradient that comes back through this call, even if the model uses that input elsewhere
+#   too.
 # - The parameters get their usual gradients. Apart from that, leave no trace, whichever pass fails.
 #
-# Example: a layer that multiplies by 3 and runs twice gives `[(tensor([3.]), tensor([1.])), (tensor([9.]), tensor([3.]))]`.
+# Example: a layer that multiplies by 3 and runs twice gives
+# `[(tensor([3.]), tensor([1.])), (tensor([9.]), tensor([3.]))]`.
 
 
 # %% answer="record_gradients"
@@ -488,20 +499,28 @@ for hook in [returns_new, edits_in_place]:
 # A sum hands the *same tensor* to both of its branches, so the in-place edit spoils `b` too. **Never change a gradient
 # that a hook gives you. Return a new one.**
 #
-# Be ready for `None` as well. Autograd computes no gradient for an input that needs none:
+# Be ready for `None` as well. It stands in `grad_input` for an input that is not a tensor. You also get it when no
+# input of the module needs a gradient, as is usual for a model's first layer.
+
 
 # %%
-layer = nn.CosineSimilarity(dim=0)
-layer.register_full_backward_hook(lambda module, grad_input, grad_output: print(grad_input))
-layer(torch.tensor([1.0, 0.0], requires_grad=True), torch.tensor([0.0, 1.0])).backward()
+class Scale(nn.Module):
+    def forward(self, factor, x):
+        return factor * x
+
+
+for layer, inputs in [(Scale(), (2.0, torch.ones(1, requires_grad=True))), (times(3), (torch.ones(1),))]:
+    layer.register_full_backward_hook(lambda module, grad_input, grad_output: print(grad_input))
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns about the second case.
+        layer(*inputs).backward()
 
 # %% [markdown] exercise="normalise_gradients" points=3 minutes=15 difficulty="medium" core=false
-# Register a hook on `layer`, a module with one or more positional inputs, and return its handle. In every later backward
-# pass:
+# Register a hook on `layer`, a module with one or more positional inputs, and return its handle. In every later
+# backward pass:
 #
 # - Add up all the entries of the gradients for all the layer's inputs, and divide each of those gradients by that one
 #   total. Together they then sum to 1.
-# - Leave out an input that needs no gradient. At least one input needs one.
+# - Leave out an input that is not a tensor, or that needs no gradient. At least one input needs one.
 # - The total may be negative. If it is exactly zero, the gradients pass unchanged.
 # - No other gradient changes, and the hook works on any device.
 #
@@ -527,8 +546,8 @@ def normalise_gradients(layer):
 #
 # `register_full_backward_hook` is sometimes described as a hook on a tensor, or as a way to get a weight's gradient.
 #
-# **Predict:** the layer below has a weight of 3, and its input is 5. So the weight's gradient is 5 and the input's is 3.
-# Which of them does each hook see?
+# **Predict:** the layer below has a weight of 3, and its input is 5. So the weight's gradient is 5 and the input's is
+# 3. Which of them does each hook see?
 
 # %%
 layer = times(3)
@@ -546,8 +565,8 @@ print("the tensor hook sees", seen["tensor"])
 #
 # A parameter can also have a *post-accumulate hook*, which runs after the gradient has been added to `.grad`.
 #
-# **Predict:** `w` is 2, and each of two passes gives it a gradient of 5. What argument does each hook get, and what is in
-# `w.grad` at that moment?
+# **Predict:** `w` is 2, and each of two passes gives it a gradient of 5. What argument does each hook get, and what is
+# in `w.grad` at that moment?
 
 # %%
 w = torch.tensor(2.0, requires_grad=True)
@@ -559,8 +578,8 @@ for _ in range(2):
     (5 * w).backward()
 
 # %% [markdown]
-# In a tensor hook, `.grad` is `None` or out of date, so use the argument. In a post-accumulate hook, the argument is the
-# **parameter**. If you take it for the gradient and edit it, you change the weights with no warning.
+# In a tensor hook, `.grad` is `None` or out of date, so use the argument. In a post-accumulate hook, the argument is
+# the **parameter**. If you take it for the gradient and edit it, you change the weights with no warning.
 #
 # Unlike module hooks, the hooks on a parameter are not in a deep copy at all:
 
@@ -574,8 +593,9 @@ for label, module in [("original", layer), ("copy", copy.deepcopy(layer))]:
 # %% [markdown] exercise="clamp_gradient" points=2 minutes=6 difficulty="easy" core=true
 # Register a hook on `parameter`, and return its handle.
 #
-# - In every later backward pass, clamp each entry of the parameter's new gradient to the range from `-limit` to `limit`,
-#   **before** it is added to `.grad`. (`tensor.clamp(low, high)` moves each value that is outside to the nearer end.)
+# - In every later backward pass, clamp each entry of the parameter's new gradient to the range from `-limit` to
+#   `limit`, **before** it is added to `.grad`. (`tensor.clamp(low, high)` moves each value that is outside to the
+#   nearer end.)
 # - The parameter's values and all other gradients stay as they are, and the hook works on any device.
 # - After `handle.remove()` there is no trace.
 #
@@ -593,23 +613,34 @@ def clamp_gradient(parameter, limit):
 # %% [markdown]
 # ### All the hooks in order
 #
-# The next cell puts every kind of hook on a model with one layer, runs it, and draws the calls in the order in which they
-# came. One kind is new: a *full backward pre-hook* gets `grad_output` before the module computes anything from it.
+# The next cell puts every kind of hook on a model with one layer, runs it, and draws the calls in the order in which
+# they came. One kind is new: a *full backward pre-hook* gets `grad_output` before the module computes anything from it.
 
 # %%
 plot_hook_order()
 
 # %% [markdown]
 # In both passes the model's hooks surround the layer's. Here the weight's hooks come before the layer's full backward
-# hook, but PyTorch does not promise that. To read `.grad`, use a post-accumulate hook.
+# hook. Do not rely on that, because it depends on the input:
+
+# %%
+for needs_gradient in [True, False]:
+    layer, seen = times(3), []
+    layer.register_full_backward_hook(lambda module, *_, seen=seen: seen.append(module.weight.grad))
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns about the second case.
+        layer(torch.tensor([5.0], requires_grad=needs_gradient)).backward()
+    print(f"input has requires_grad={needs_gradient}: the full backward hook finds weight.grad =", seen[0])
+
+# %% [markdown]
+# To read `.grad` from a hook, always use a post-accumulate hook.
 #
 # ### Updating during the backward pass
 #
 # A usual training step holds the gradients of all the parameters in memory until `step()`. A post-accumulate hook can
 # instead use each gradient as soon as it is complete, and then free it.
 #
-# **Predict:** `w` is used twice below. Does the hook run once or twice? And what happens if a hook returns a tensor, or if
-# the parameter is frozen?
+# **Predict:** `w` is used twice below. Does the hook run once or twice? And what happens if a hook returns a tensor, or
+# if the parameter is frozen?
 
 # %%
 w = torch.tensor(2.0, requires_grad=True)
@@ -649,8 +680,8 @@ def step_in_backward(parameters, lr) -> list:
 
 
 # %% [markdown]
-# The saved memory has a price. The gradients never exist together, so you cannot clip their total norm or add up several
-# batches.
+# The saved memory has a price. The gradients never exist together, so you cannot clip their total norm or add up
+# several batches.
 #
 # ## Gradients without side effects
 #
@@ -669,18 +700,18 @@ print("weight.grad:", layer.weight.grad, "  x.requires_grad:", x.requires_grad)
 
 # %% [markdown] exercise="first_nonfinite_layer" points=4 minutes=20 difficulty="hard" core=false
 # In lesson 3, a NaN told you that something had gone wrong. Now find out where. A *layer* is a module with no children.
-# Each layer takes one tensor and returns one, none works in place, and the model computes nothing outside its layers. `x`
-# is finite and does not require a gradient.
+# Each layer takes one tensor and returns one, none works in place, and the model computes nothing outside its layers.
+# `x` is finite and does not require a gradient.
 #
 # - If some layer's output holds NaN or infinity, return `("forward", name)` for the first such layer to run. `name` is
 #   its dotted name.
-# - Otherwise run the backward pass of `model(x).sum()`. Return `("backward", name)` for the first layer in that pass whose
-#   `grad_input` is not finite. The layer that takes `x` counts too.
+# - Otherwise run the backward pass of `model(x).sum()`. Return `("backward", name)` for the first layer in that pass
+#   whose `grad_input` is not finite. The layer that takes `x` counts too.
 # - If everything is finite, return `None`.
 # - Leave every `.grad` as it was, and leave no trace.
 #
-# Example: layer `"1"` of a model takes the square root of 0. Its output is finite and its gradient is not, so the result
-# is `("backward", "1")`.
+# Example: layer `"1"` of a model takes the square root of 0. Its output is finite and its gradient is not, so the
+# result is `("backward", "1")`.
 
 
 # %% answer="first_nonfinite_layer"
@@ -739,8 +770,8 @@ except RuntimeError as error:
 
 # %% [markdown]
 # PyTorch refuses, already in the forward pass. So we must work with the output tensor itself, which a forward hook can
-# give us. Below, `hidden` is `[-2, 2]`. An in-place ReLU follows, and then a factor of 3. The ReLU blocks the first entry,
-# so the gradient for `hidden` is `[0, 3]`.
+# give us. Below, `hidden` is `[-2, 2]`. An in-place ReLU follows, and then a factor of 3. The ReLU blocks the first
+# entry, so the gradient for `hidden` is `[0, 3]`.
 #
 # **Predict:** which ways give that gradient?
 
@@ -759,25 +790,25 @@ for way in ["tensor hook", "retain_grad", "autograd.grad", "autograd.grad, ReLU 
     print(f"{way:31}", (seen[0] if seen else hidden.grad).tolist())
 
 # %% [markdown]
-# After the in-place ReLU, `hidden` stands for the ReLU's *result*, so `retain_grad` and `autograd.grad` answer a different
-# question. Two ways are safe. A tensor hook stays with the value that the tensor had when you registered it. Or you can
-# keep the tensor, and let the rest of the model work on a clone.
+# After the in-place ReLU, `hidden` stands for the ReLU's *result*, so `retain_grad` and `autograd.grad` answer a
+# different question. Two ways are safe. A tensor hook stays with the value that the tensor had when you registered it.
+# Or you can keep the tensor, and let the rest of the model work on a clone.
 #
-# **Grad-CAM** uses such a gradient to show *where* in an image a classifier finds evidence for a class. Each channel of a
-# convolution's output is a map of one feature. Grad-CAM weights each of these maps by how much it raises the class's
+# **Grad-CAM** uses such a gradient to show *where* in an image a classifier finds evidence for a class. Each channel of
+# a convolution's output is a map of one feature. Grad-CAM weights each of these maps by how much it raises the class's
 # score, and adds them up.
 
 # %% [markdown] exercise="grad_cam" points=4 minutes=25 difficulty="hard" core=false
-# `model(x)` gives scores of shape (N, classes) for N images, and `targets` holds one class for each image. The model is in
-# evaluation mode, and its parameters require gradients. `layer` runs once, and an in-place ReLU may follow it.
+# `model(x)` gives scores of shape (N, classes) for N images, and `targets` holds one class for each image. The model is
+# in evaluation mode, and its parameters require gradients. `layer` runs once, and an in-place ReLU may follow it.
 #
 # 1. Let `A` be the layer's output as it left the layer, with shape (N, C, H, W).
 # 2. Let `G` be the gradient, with respect to `A`, of each image's own target score (with no softmax).
 # 3. The weight of each channel of each image is the mean of `G` over H and W.
 # 4. Multiply each channel of `A` by its weight, sum over the channels, and set negative values to 0.
 #
-# Return these maps, detached, with shape (N, H, W) and on the device of `x`. Leave every `.grad` as it was, and leave no
-# trace.
+# Return these maps, detached, with shape (N, H, W) and on the device of `x`. Leave every `.grad` as it was, and leave
+# no trace.
 #
 # Example: two channels `[[1., 4.]]` and `[[3., 1.]]`, with the weights 1 and −1, give the map `[[0., 3.]]`.
 
@@ -842,8 +873,8 @@ if solved("05_hooks", "capture_activations", "record_gradients"):
 
 # %% [markdown]
 # The activations look healthy in both networks. But on its way back, the gradient shrinks at every sigmoid. The first
-# layer gets about ten thousand times less than the last, so it would hardly learn. This is the *vanishing gradient*, and
-# only a look at the backward pass shows it.
+# layer gets more than ten thousand times less than the last, so it would hardly learn. This is the *vanishing
+# gradient*, and only a look at the backward pass shows it.
 #
 # Next we train a small convolutional network, with in-place ReLUs.
 
@@ -895,19 +926,24 @@ if solved("05_hooks", "grad_cam"):
     chosen = [int((digits.test_y == digit).nonzero()[0]) for digit in [0, 2, 3, 4, 6, 7]]
     images = digits.test_x[chosen]
     classes = {"true digit": digits.test_y[chosen], "least likely digit": classifier(images).argmin(dim=1)}
-    maps = {label: (targets, grad_cam(classifier, classifier[3], images, targets)) for label, targets in classes.items()}
-    plot_overlays(images, maps)
+    rows = {label: (which, grad_cam(classifier, classifier[3], images, which)) for label, which in classes.items()}
+    plot_overlays(images, rows)
 
 # %% [markdown]
 # The map depends on the class that you ask about. For the true digit, parts of the image light up; for the least likely
-# digit there is much less. A map shows what this network responds to, which need not be what a person would look at.
+# digit there is less. A map shows what this network responds to, which need not be what a person would look at.
 #
 # ### Written question
 #
-# A colleague logs a layer with `layer.register_forward_hook(lambda module, args, output: log.setdefault(step,
-# output.detach()))`. There is no error, but from then on that layer and all the layers before it stop learning. Explain
-# why, and say how to repair the hook. Two or three sentences are enough. (2 points, marked by a person. Double-click the
-# cell below to write in it.)
+# A colleague logs a layer's output in the dict `log`, under the number of the current step:
+#
+# ```python
+# layer.register_forward_hook(lambda module, args, output: log.setdefault(step, output.detach()))
+# ```
+#
+# There is no error, but from then on that layer and all the layers before it stop learning. Explain why, and say how to
+# repair the hook. Two or three sentences are enough. (2 points, marked by a person. Double-click the cell below to
+# write in it.)
 
 # %% [markdown] question="logging_stops_learning"
 # `setdefault` returns the stored tensor, so the `lambda` returns it too, and what a forward hook returns replaces the

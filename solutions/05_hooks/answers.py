@@ -610,7 +610,7 @@ def stepping(slip):
             p.sub_(-step if slip == "climbs" else step)
             if slip != "keeps the gradient":
                 p.grad = torch.zeros_like(p) if slip == "writes zeros" else None
-            return p if slip == "returns the parameter" else None
+            return step if slip == "returns the step" else None
 
         chosen = [p for p in parameters if p.requires_grad or slip == "hooks frozen ones"]
         if slip == "tensor hook":
@@ -630,7 +630,7 @@ variants(
         "rebinds": "nothing-moved",
         "keeps the gradient": "gradient-kept",
         "writes zeros": "gradient-kept",
-        "returns the parameter": "hook-returned-a-value",
+        "returns the step": "hook-returned-a-value",
         "hooks frozen ones": "frozen-not-skipped",
         "returns the last handle": "hooks-left",
         "climbs": None,

@@ -92,6 +92,7 @@ def one_call(answer: Answer, draw: Draw) -> None:
         expect_type(answer(model, list(_NAMES), x), dict)
 
     normed, x = draw.module(nn.Sequential(nn.BatchNorm1d(3))), batch(draw) + 3
+    normed.get_buffer("0.running_mean").fill_(-2)  # Or evaluation mode would look like keeping the input.
     with torch.no_grad():
         training, evaluating = (copy.deepcopy(normed).train(mode)(x) for mode in (True, False))
     result = moved(answer(normed, ["0"], x), x.device)

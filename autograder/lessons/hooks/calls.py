@@ -31,7 +31,7 @@ INPUT_OVERWRITTEN = Mistake(
 record_call = HookExercise(
     "record_call",
     hints=[
-        "Use two hooks. One runs before the layer and copies the inputs; the other runs after it and copies the output.",
+        "Use two hooks. One copies the inputs before the layer runs; the other copies the output after it.",
         "With `with_kwargs=True`, a pre-hook gets three arguments: the module, a tuple and a dict.",
         "Let both hooks write into one dict or list, and return nothing. Remove both handles, whatever happens.",
     ],

@@ -32,7 +32,7 @@ DIVIDED_BY_ZERO = Mistake(
 NONE_NOT_HANDLED = Mistake(
     "none-not-handled",
     "Your hook used `None` as if it were a tensor.",
-    "`grad_input` has `None` for each input that needs no gradient. Skip it in the total, and keep it in its place.",
+    "`grad_input` has `None` for each input that is not a tensor. Skip it in the total, and keep it in its place.",
 )
 WRONG_LENGTH = Mistake(
     "wrong-length",
@@ -64,6 +64,11 @@ class _Weighted(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return torch.stack([w * x for w, x in zip(self.weight, inputs, strict=True)]).sum(0)
+
+
+class _Scale(nn.Module):
+    def forward(self, factor: float, x: Tensor) -> Tensor:
+        return factor * x
 
 
 class _Add(nn.Module):
@@ -124,13 +129,18 @@ def nothing_else_changes(answer: Answer, draw: Draw) -> None:
         _pass(add, arriving, [True, True])
 
 
-@normalise_gradients.case("an input that needs no gradient is left out")
+@normalise_gradients.case("an input that is not a tensor, or needs no gradient, is left out")
 def input_without_gradient(answer: Answer, draw: Draw) -> None:
     layer, arriving = _Weighted(draw.uniform(3, low=1, high=2)), _arriving(draw)
     _handle = answer(layer)
     expected = _divided([w * arriving for w in layer.weight.detach()[1:]])
-    found = _pass(layer, arriving, [False, True, True])
+    found = _pass(layer, arriving.clone(), [False, True, True])
     expect_close(found, [None, *expected], _WHAT, given="The first of three inputs needs no gradient.")
+
+    scale, x = _Scale(), torch.ones_like(arriving, requires_grad=True)
+    _handle = answer(scale)
+    scale(2.0, x).backward(arriving.clone())
+    expect_close(x.grad, arriving / arriving.sum(), "`x.grad`", given="The call is `layer(2.0, x)`.")
 
 
 @normalise_gradients.case("a negative total is divided by, and a total of zero changes nothing")
