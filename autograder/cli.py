@@ -11,7 +11,7 @@ import typer
 from autograder import __version__
 from autograder.display.terminal import printable
 from autograder.errors import UserError
-from autograder.paths import lesson_folders
+from autograder.paths import CONTENT, lesson_folders
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -126,14 +126,18 @@ def build(
 ) -> None:
     """Make the notebooks again from the lessons' sources."""
     from autograder.authoring.build import build_contents, build_lesson, find_drift
+    from autograder.grading.course import Course
 
     root = Path.cwd()
     if check:
         problems = list(find_drift(root, lesson))
         print("\n".join(problems) or "The notebooks are up to date.")
         raise typer.Exit(1 if problems else 0)
-    for folder in lesson_folders(root, lesson):
-        build_lesson(folder)
+    folders = lesson_folders(root, lesson)
+    # A course has its own settings, and a gradebook that must learn of the new points. Our checkout has neither.
+    config = None if root.resolve() == CONTENT.resolve() else Course(root).config
+    for folder in folders:
+        build_lesson(folder, config)
         print(f"Built {folder.name}")
     build_contents(root)
 
@@ -145,7 +149,6 @@ def prove(
     seeds: Annotated[int, typer.Option(min=2, help="How many sets of inputs to try.")] = 2,
 ) -> None:
     """Test the checks: right answers must pass, and wrong ones must get the right mistake."""
-    from autograder.paths import CONTENT
     from autograder.proving import report
 
     name, _, exercise = (lesson or "").partition("/")

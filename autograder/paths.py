@@ -1,4 +1,4 @@
-"""Where the course's own lessons are: inside an installed package, or beside it in a checkout."""
+"""Where lessons and their parts are. Ours are inside an installed package, or beside it in a checkout."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ CONTENT = PACKAGE / "content" if (PACKAGE / "content").is_dir() else PACKAGE.par
 SOLUTIONS = CONTENT / "solutions"
 NOTEBOOKS = CONTENT / "notebooks"
 CONTENTS_PAGE = "contents.ipynb"
+OWN_CHECKS = "checks.py"
 
 
 def lesson_names(folder: Path = SOLUTIONS, suffix: str = ".py") -> list[str]:
@@ -26,3 +27,9 @@ def lesson_folders(root: Path, lesson: str | None = None) -> list[Path]:
     if lesson is not None and lesson not in names:
         raise UserError(f"There is no lesson {lesson!r}. The lessons are: {', '.join(names)}.")
     return [root / "solutions" / name for name in names if lesson in (None, name)]
+
+
+def test_cell_id(exercise_id: str) -> str:
+    """The grade id of the test cell for an exercise's name, or for "name/part"."""
+    name, _, part = exercise_id.partition("/")
+    return f"{name}_test_{part}" if part else f"{name}_test"

@@ -59,7 +59,7 @@ def test_a_link_to_the_solution_is_no_submission(tmp_path):
 
 def test_a_foreign_notebook_is_named_as_such(tmp_path):
     with pytest.raises(UserError, match="mine.ipynb is not a gradschool lesson"):
-        identify(read_notebook(save(tmp_path / "mine.ipynb", {"cells": [code("print(1)")]})))
+        identify(read_notebook(save(tmp_path / "mine.ipynb", {"cells": [code("print(1)")]})), tmp_path)
 
 
 KEYS = st.sampled_from(["cell_type", "source", "metadata", "nbgrader", "grade_id", "id", "attachments", "image/png"])

@@ -13,6 +13,7 @@ import jupytext
 from nbformat import NotebookNode, from_dict, v4
 
 from autograder.errors import UserError
+from autograder.paths import test_cell_id
 
 FORMAT = 1
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
@@ -72,7 +73,7 @@ def read_lesson(source: Path) -> NotebookNode:
         if "starter" not in marker:
             cells.append(cell)
     summary = [{"name": name, "minutes": m.minutes, "core": m.core} for name, m in exercises.items()]
-    return new_notebook(cells, lesson=source.stem, exercises=summary)
+    return new_notebook(cells, lesson=source.stem, exercises=summary, points=_points(list(exercises.values())))
 
 
 def _check_marker(marker: NotebookNode, exercises: dict[str, NotebookNode], source: Path) -> None:
@@ -131,12 +132,14 @@ def _test_cells(lesson: str, exercise: NotebookNode) -> list[NotebookNode]:
             f'import autograder\n\nautograder.check("{key}")\n'
             f'### BEGIN HIDDEN TESTS\nautograder.check("{key}", hidden=True)\n### END HIDDEN TESTS'
         )
-        name, _, part = exercise_id.partition("/")
-        _mark(cell, f"{name}_test{part and '_' + part}", locked=True, points=points, ours={"check": key})
+        _mark(cell, test_cell_id(exercise_id), locked=True, points=points, ours={"check": key})
         cells.append(cell)
     return cells
 
 
+def _points(exercises: list[NotebookNode]) -> dict[str, float]:
+    return {name: value for exercise in exercises for name, value in _points_by_id(exercise).items()}
+
+
 def _scoreboard(lesson: str, exercises: list[NotebookNode]) -> str:
-    points = {name: value for exercise in exercises for name, value in _points_by_id(exercise).items()}
-    return f'import autograder\n\nautograder.scoreboard("{lesson}", points={json.dumps(points, indent=4)})'
+    return f'import autograder\n\nautograder.scoreboard("{lesson}", points={json.dumps(_points(exercises), indent=4)})'

@@ -1,7 +1,8 @@
-"""Scores a single notebook against the lesson as it ships, with no course."""
+"""Scores a single notebook with no course."""
 
 import os
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from autograder.checking.devices import DEVICE_VARIABLE
@@ -9,21 +10,25 @@ from autograder.errors import UserError
 from autograder.grading.executor import LocalExecutor
 from autograder.grading.finding import Found, lesson_of
 from autograder.grading.job import Settings
-from autograder.grading.master import Master, load_master
+from autograder.grading.master import Master, MasterCell, load_master
 from autograder.grading.matching import count_answers
-from autograder.grading.reading import Notebook, read_notebook
+from autograder.grading.reading import Cell, Notebook, read_notebook
 from autograder.grading.result import Result
 from autograder.grading.scoring import prepare, score
-from autograder.paths import NOTEBOOKS, SOLUTIONS, lesson_names
+from autograder.paths import NOTEBOOKS, OWN_CHECKS, SOLUTIONS, lesson_names, test_cell_id
 
 
 def built_in_master(lesson: str) -> Master:
     return load_master(SOLUTIONS / lesson, NOTEBOOKS / lesson, lesson)
 
 
-def identify(notebook: Notebook) -> Master:
-    lessons = lesson_names(SOLUTIONS, ".ipynb")
-    if (named := lesson_of(notebook)) in lessons:
+def identify(notebook: Notebook, folder: Path) -> Master:
+    """The lesson to score against. An instructor's own checks are looked for in `folder`."""
+    lessons, named = lesson_names(SOLUTIONS, ".ipynb"), lesson_of(notebook)
+    if notebook.points and named == notebook.lesson != "":
+        ours = built_in_master(named) if named in lessons else Master(named, [], {}, {})
+        return _as_handed_out(ours, notebook, folder / OWN_CHECKS)
+    if named in lessons:
         return built_in_master(named)
     if not named:
         # No test cell and no metadata is left, but the answers have the lesson's names.
@@ -34,10 +39,36 @@ def identify(notebook: Notebook) -> Master:
     raise UserError(f"{notebook.name} {cause}. The lessons are: {', '.join(lessons)}. `gradschool start` copies them.")
 
 
+def _as_handed_out(ours: Master, notebook: Notebook, checks: Path) -> Master:
+    """An instructor may have left exercises out, changed points or added exercises. The notebook lists them."""
+    points = {f"{ours.lesson}/{exercise}": value for exercise, value in notebook.points.items()}
+    names = {exercise.partition("/")[0] for exercise in notebook.points}
+
+    def test(key: str) -> MasterCell:
+        grade_id, source = test_cell_id(key.partition("/")[2]), f"import autograder; autograder.check({key!r})"
+        metadata = {"nbgrader": {"grade": True, "points": points.pop(key)}}
+        return MasterCell("test", Cell("code", source, grade_id, grade_id), source, metadata, key)
+
+    kept = [
+        cell for cell in ours.cells if cell.check in points or cell.defines in names or not (cell.check or cell.defines)
+    ]
+    cells = [test(cell.check) if cell.check else cell for cell in kept]
+    if not points:
+        return replace(ours, cells=cells)
+    if not checks.is_file():
+        raise UserError(f"{notebook.name} has an instructor's own exercises. Put their {OWN_CHECKS} in its folder.")
+    for key in list(points):
+        if (name := key.split("/")[1]) not in {cell.defines for cell in cells}:
+            starter = f"def {name}(): raise NotImplementedError()"
+            cells.append(MasterCell("answer", Cell("code", starter, name, name), starter, {}))
+        cells.append(test(key))
+    return replace(ours, cells=cells, files={OWN_CHECKS: checks.read_bytes()})
+
+
 def check_notebook(path: Path) -> tuple[str, Result]:
     """Returns the lesson and the result. Raises UserError if the notebook cannot be scored."""
     notebook = read_notebook(path)
-    master = identify(notebook)
+    master = identify(notebook, path.parent)
     submission = prepare(master, Found(path, notebook))
     settings = Settings(master.lesson, device=os.environ.get(DEVICE_VARIABLE, ""), hidden=(str(path.parent.resolve()),))
     with closing(LocalExecutor(settings)) as executor:

@@ -4,7 +4,9 @@ import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from autograder.errors import UserError
 
@@ -12,6 +14,8 @@ MAX_MEGABYTES = 64
 MAX_NESTING = 100
 MAX_CELLS = 2000
 MAX_SOURCE_MEGABYTES = 2
+
+_Points = dict[Annotated[str, msgspec.Meta(pattern=r"^\w+(/\d+)?$")], Annotated[float, msgspec.Meta(ge=0, le=1e6)]]
 
 
 class Unreadable(UserError):
@@ -31,11 +35,12 @@ class Cell:
 
 @dataclass(frozen=True)
 class Notebook:
-    """`lesson` is what the notebook's metadata says, or "" if it says nothing."""
+    """`lesson`, and the `points` of each exercise, are what the notebook's metadata says. They may be empty."""
 
     name: str
     cells: list[Cell]
     lesson: str = ""
+    points: dict[str, float] = field(default_factory=dict)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -55,7 +60,12 @@ def read_notebook(path: Path) -> Notebook:
         raise Unreadable(f"{name} is not a Jupyter notebook of format 4: it has no list of cells. Save it in Jupyter.")
     if len(cells) > MAX_CELLS:
         raise Unreadable(f"{name} is over the limit of {MAX_CELLS} cells. Delete the cells that are not needed.")
-    notebook = Notebook(name, [_cell(cell, name) for cell in cells], _text(content, "metadata", "gradschool", "lesson"))
+    about = _dig(content, "metadata", "gradschool")
+    try:
+        points = msgspec.convert(_dig(about, "points"), _Points)
+    except msgspec.ValidationError:
+        points = {}
+    notebook = Notebook(name, [_cell(cell, name) for cell in cells], _text(about, "lesson"), points)
     if sum(len(cell.source) for cell in notebook.cells if cell.kind == "code") > MAX_SOURCE_MEGABYTES * 2**20:
         raise Unreadable(f"{name} is over the size limit of {MAX_SOURCE_MEGABYTES} MB of code. Delete pasted data.")
     return notebook
@@ -89,10 +99,15 @@ def _decode(data: bytes, name: str) -> object:
     raise too_deep
 
 
-def _text(value: Any, *keys: str) -> str:
-    """The text under `keys`, which nbformat may store as a list of lines. Anything else counts as no text."""
+def _dig(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _text(value: Any, *keys: str) -> str:
+    """The text under `keys`, which nbformat may store as a list of lines. Anything else counts as no text."""
+    value = _dig(value, *keys)
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
         value = "".join(value)
     return valid_text(value) if isinstance(value, str) else ""

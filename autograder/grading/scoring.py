@@ -13,6 +13,7 @@ from autograder.grading.plan import plan
 from autograder.grading.reading import Cell
 from autograder.grading.repair import Rebuilt, Slot, rebuild
 from autograder.grading.result import Result, TestResult
+from autograder.paths import OWN_CHECKS
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def prepare(master: Master, found: Found, *, demonstrations: bool = False) -> Su
     submission.rebuilt.repairs[:0] = found.repairs
     submission.rebuilt.doubts[:0] = found.doubts
     # checks.py is the instructor's alone: a student's file of that name could otherwise supply a lesson's checks.
-    modules = {name: code for name, code in own_modules(found.path.parent).items() if name != "checks.py"}
+    modules = {name: code for name, code in own_modules(found.path.parent).items() if name != OWN_CHECKS}
     return replace(submission, job=replace(submission.job, files=modules | master.files))
 
 

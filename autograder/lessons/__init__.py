@@ -11,9 +11,7 @@ from pathlib import Path
 
 from autograder.checking import Exercise
 from autograder.errors import TensorFlowMissing, UserError
-from autograder.paths import lesson_names
-
-OWN_CHECKS = "checks.py"
+from autograder.paths import OWN_CHECKS, lesson_names
 
 
 @functools.cache

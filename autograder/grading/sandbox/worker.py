@@ -93,9 +93,8 @@ def _enter(request: Request, shell: Shell) -> tuple[_Session, Ready]:
     sys.dont_write_bytecode = True
     sys.path.append(str(scratch))  # Last, so that a stray torch.py hides nothing.
     notebook._folder = scratch
-    load_exercises(settings.lesson, scratch)
-    exercises = {step.check: find_exercise(step.check, scratch) for step in request.steps if step.check}
-    session = _Session(settings, shell, exercises, str(pick_device()))
+    load_exercises(settings.lesson, scratch.parent)  # Only ours. A checks.py waits for the isolation.
+    ready = Ready(str(pick_device()))
     if sys.platform != "win32":
         import resource
 
@@ -107,8 +106,9 @@ def _enter(request: Request, shell: Shell) -> tuple[_Session, Ready]:
             raise OSError("it is turned off in nbgrader_config.py")
         isolate(scratch, settings.hidden)
     except OSError as error:
-        return session, Ready(session.device, not_isolated=str(error))
-    return session, Ready(session.device)
+        ready = Ready(ready.device, not_isolated=str(error))
+    exercises = {step.check: find_exercise(step.check, scratch) for step in request.steps if step.check}
+    return _Session(settings, shell, exercises, ready.device), ready
 
 
 def serve(shell: Shell, request: Request, replies: BinaryIO) -> NoReturn:

@@ -1,0 +1,117 @@
+"""Building lessons, finding drift, and an instructor's own lessons."""
+
+import json
+import re
+import shutil
+
+import pytest
+from typer.testing import CliRunner
+
+from autograder.authoring.build import build_contents, build_lesson, find_drift
+from autograder.classroom.grade import grade
+from autograder.classroom.simulation import with_answers
+from autograder.cli import app
+from autograder.errors import UserError
+from autograder.grading.one_notebook import check_notebook
+from tests.manual import ANSWERS, CHECKS, SOURCE, write_lesson
+from tests.notebooks import FULL, LESSON, RIGHT, cell_of, hand_in, save
+
+RIGHT_SUMS, WRONG_SUMS = "def row_sums(x): return x.sum(-1)", "def row_sums(x): return x.sum(0)"
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    root = tmp_path_factory.mktemp("built")
+    build_lesson(write_lesson(root))
+    build_contents(root)
+    return root
+
+
+def test_a_fresh_build_has_no_drift_and_releases_no_secret(built):
+    assert list(find_drift(built)) == []
+    assert sorted(path.name for path in (built / "notebooks/09_sums").iterdir()) == ["09_sums.ipynb", "checks.py"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "grade_id", "change", "problem"),
+    [
+        ("solutions", "row_sums", {"source": "edited by hand"}, "out of date"),
+        ("solutions", "row_sums_test", {"execution_count": None}, "was not executed"),
+        ("notebooks", "row_sums", {"source": "def row_sums(x):\n    return x.sum(dim=1)"}, "holds the solution"),
+        ("notebooks", "row_sums_test", {"source": "autograder.check('x', hidden=True)"}, "holds a hidden test"),
+        ("notebooks", "setup_1", {"outputs": [{"output_type": "stream", "name": "stdout", "text": "x"}]}, "an output"),
+    ],
+)
+def test_drift_and_leaks_are_found(built, tmp_path, kind, grade_id, change, problem):
+    root = shutil.copytree(built, tmp_path / "copy")
+    path = root / kind / "09_sums/09_sums.ipynb"
+    notebook = json.loads(path.read_bytes())
+    cell_of(notebook, grade_id).update(change)
+    save(path, notebook)
+    assert problem in " ".join(find_drift(root))
+
+
+def test_a_changed_source_makes_the_notebooks_out_of_date(built, tmp_path, monkeypatch):
+    monkeypatch.chdir(root := shutil.copytree(built, tmp_path / "copy"))
+    (root / "solutions/09_sums/09_sums.py").write_text(SOURCE.replace("points=3", "points=4"))
+    done = CliRunner().invoke(app, ["build", "--check"])
+    assert (done.exit_code, done.output.count("out of date")) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        ("BEGIN SOLUTION", "BEGIN SOLUTON", "misspelt marker"),
+        ("minutes=2 ", "", "minutes"),
+        ("def row_", "def ", "defines"),
+    ],
+)
+def test_a_slip_in_the_source_is_named(tmp_path, old, new, problem):
+    with pytest.raises(UserError, match=problem):
+        build_lesson(write_lesson(tmp_path, source=SOURCE.replace(old, new)))
+
+
+def command(*arguments):
+    done = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+
+
+def test_the_manuals_own_lesson_is_proved_built_and_graded(course, monkeypatch, quick):
+    monkeypatch.chdir(course)
+    write_lesson(course)
+    command("prove", "09_sums")
+    command("build", "09_sums")
+    released = course / "notebooks/09_sums/09_sums.ipynb"
+    hand_in(course, "right", with_answers(released, {"row_sums": RIGHT_SUMS}), "09_sums")
+    wrong = hand_in(course, "wrong", with_answers(released, {"row_sums": WRONG_SUMS}), "09_sums")
+    wrong.with_name("checks.py").write_text(CHECKS.replace("x @ x.new_ones(x.shape[1])", "answer(x)"))
+    results = grade(course, "09_sums")
+    assert (results["right"].score, results["wrong"].score) == (3, 0)
+    assert results["wrong"].tests[0].verdict.mistake.slug == "wrong-axis"
+
+    mine = save(course.parent / "student/09_sums.ipynb", with_answers(released, {"row_sums": RIGHT_SUMS}))
+    with pytest.raises(UserError, match="Put their checks.py in its folder"):
+        check_notebook(mine)
+    shutil.copy(released.with_name("checks.py"), mine.parent)
+    assert check_notebook(mine)[1].score == 3
+
+
+def test_an_instructor_drops_reweights_and_adds_exercises(course, monkeypatch, quick):
+    monkeypatch.chdir(course)
+    folder = course / "solutions" / LESSON
+    cells = re.split(r"^(?=# %%)", (folder / f"{LESSON}.py").read_text(encoding="utf-8"), flags=re.MULTILINE)
+    source = "".join(cell for cell in cells if '="gan_step"' not in cell.partition("\n")[0])
+    source = source.replace('"train_step" points=2', '"train_step" points=10')
+    source += "\n" + SOURCE[SOURCE.index("# %% [markdown] exercise") : SOURCE.index("# %% scoreboard")]
+    (folder / f"{LESSON}.py").write_text(source, encoding="utf-8")
+    (folder / "checks.py").write_text(CHECKS)
+    with (folder / "answers.py").open("a") as answers:
+        answers.write(ANSWERS.partition("Answers()")[2])
+    command("prove", f"{LESSON}/row_sums")
+    command("build", LESSON)
+
+    released = course / "notebooks" / LESSON / f"{LESSON}.ipynb"
+    mine = hand_in(course, "ada", with_answers(released, {"train_step": RIGHT, "row_sums": RIGHT_SUMS}))
+    shutil.copy(released.with_name("checks.py"), mine.parent)
+    for result in (grade(course, LESSON)["ada"], check_notebook(mine)[1]):
+        assert (result.score, result.max_score) == (10 + 3, FULL - 4 + 8 + 3)

@@ -1,0 +1,63 @@
+"""Imports point one way, and nothing heavy is imported before it is needed."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from autograder.paths import PACKAGE
+
+_BASE = {"errors", "paths"}
+_CHECKS = _BASE | {"checking", "lessons", "tensorflow_setup"}
+_NOTEBOOK = _CHECKS | {"display", "notebook"}
+MAY_IMPORT = {
+    "errors": set(),
+    "paths": {"errors"},
+    "checking": _BASE,
+    "tensorflow_setup": _BASE | {"checking"},
+    "lessons": _CHECKS,
+    "display": _BASE | {"checking", "tensorflow_setup"},
+    "proving": _CHECKS,
+    "notebook": _NOTEBOOK,
+    "__init__": {"notebook"},
+    "authoring": _NOTEBOOK,
+    "grading": _NOTEBOOK,
+    "classroom": _NOTEBOOK | {"authoring", "grading"},
+    "cli": _NOTEBOOK | {"authoring", "grading", "classroom", "proving"},
+}
+
+
+def imported(path):
+    """The dotted names that a file imports from our package, without "autograder"."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [(prefix + alias.name).split(".") for alias in node.names]
+            yield from (name[1:] for name in names if name[0] == "autograder" and name[1:] not in ([], ["__version__"]))
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        part = path.relative_to(PACKAGE).with_suffix("").parts[0]
+        assert {name[0] for name in imported(path)} <= MAY_IMPORT[part] | {part}, path
+
+
+def test_no_lesson_imports_another():
+    lessons = {path.parent.name for path in PACKAGE.glob("lessons/*/__init__.py")}
+    for path in PACKAGE.glob("lessons/*/*.py"):
+        assert {name[1] for name in imported(path) if name[0] == "lessons"} & lessons <= {path.parent.name}, path
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import autograder.cli; autograder.cli.app(['--help'], standalone_mode=False)", "torch nbgrader"),
+        ("import autograder; autograder.hint('01_zero_grad/train_step')", "nbgrader tensorflow"),
+        ("import autograder.proving.report", "IPython nbformat nbgrader jupytext typer"),
+    ],
+)
+def test_heavy_libraries_wait(code, absent):
+    loaded = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True)
+    assert not set(loaded.splitlines()[-1].split()) & set(absent.split())
