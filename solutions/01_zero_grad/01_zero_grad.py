@@ -55,7 +55,8 @@ plt.show()
 #
 # ## `backward()` adds
 #
-# Each parameter keeps its gradient in the attribute `.grad`.
+# The forward pass records how the loss was computed. That record is called the *graph*. `backward()` follows it back
+# to the parameters, and each parameter keeps its gradient in the attribute `.grad`.
 #
 # **Predict:** the gradient of `2 * w` is 2. What is in `w.grad` after each of three calls of `backward()`? Does
 # `step()` clear it?
@@ -80,12 +81,13 @@ print("after step:", w.grad)
 #
 # The next cell runs three loops and shows `.grad` after every call. *Fresh* is the gradient of the current batch alone.
 # *Used* means that `step()` has already applied it. *Stale* is the current gradient with used ones mixed in.
+# The middle loop clears with `set_to_none=False`, an option that the next section explains.
 
 # %%
 plot_gradient_states()
 
 # %% [markdown]
-# `step()` must always come just after a fresh gradient. So where may the clearing go?
+# `step()` should find a fresh gradient, never a stale one. So where may the clearing go?
 #
 # **Predict:** the gradient below is always 1, and so is the learning rate. Four correct steps take `w` from 0 to −4.
 # Which of these orders end there?
@@ -166,7 +168,7 @@ except TypeError as error:
 
 # %% [markdown] exercise="clear_gradients" points=2 minutes=8 difficulty="easy" core=true
 # Do the work of `zero_grad` by hand, without calling it. `parameters` is any iterable of parameters, such as
-# `model.parameters()`.
+# `model.parameters()`. They may have any shape, and some may have `requires_grad = False`.
 #
 # - If `set_to_none` is true, every `.grad` becomes `None`.
 # - Otherwise, fill each existing gradient tensor with zeros, in place. It may hold any values, even NaN.
@@ -191,7 +193,10 @@ def clear_gradients(parameters, set_to_none=True) -> None:
 # ## `None` and zeros are different to an optimizer
 #
 # To *freeze* a parameter is to stop training it. `requires_grad = False` tells `backward()` to give it no more
-# gradients. Below we take one step with momentum, which moves `w` to −1. Then we freeze `w` and step once more.
+# gradients.
+#
+# An optimizer with **momentum** repeats a part of its last move in each step. Below we take one such step, which
+# moves `w` to −1. Then we freeze `w`, set its `.grad` in one of three ways, and step once more.
 #
 # **Predict:** in which of the three runs does `w` stay at −1?
 
@@ -209,7 +214,8 @@ for label, gradient in [("None", None), ("zeros", torch.tensor(0.0)), ("the old 
 
 # %% [markdown]
 # The optimizer never looks at `requires_grad`. It skips a parameter only if `.grad` is `None`. A gradient of zeros is
-# still a gradient, so momentum goes on pushing. So does weight decay:
+# still a gradient, so momentum goes on pushing. So does **weight decay**, which pulls each weight a little
+# towards 0 in every step. Here it moves a frozen weight away from 1:
 
 # %%
 w = torch.tensor(1.0)  # frozen from the start
@@ -224,6 +230,7 @@ print(f"w = {w.item():.1f}")
 # - After the call, none of the layer's parameters requires a gradient, and none of them ever moves again.
 # - The call may come just after `zero_grad()`, or between `backward()` and `step()`.
 # - The optimizer may use momentum and weight decay, and the loop may clear with `set_to_none=False`.
+# - Some parameters may have `requires_grad = False` already.
 # - The parameters keep their values. Return nothing.
 #
 # Example: after `loss.backward(); freeze_mid_run(model[0]); optimizer.step()`, every layer has moved except `model[0]`.
@@ -242,6 +249,8 @@ def freeze_mid_run(layer) -> None:
 # ## Who clears what
 #
 # Modules have a `zero_grad()` too. It is often said that the optimizer's version just calls the model's.
+#
+# A *loose* parameter is one that belongs to no module.
 #
 # **Predict:** the optimizer below holds the layer's weight and a loose parameter, `scale`, but not the layer's bias.
 # Which gradients does each call leave?
@@ -288,7 +297,8 @@ def step_two_models(encoder, decoder, scale, optimizer, x) -> float:
 # Another popular rule says: with several optimizers, always clear through the model. That is safe only if they all
 # step together. Suppose that one layer should collect the gradients of three batches before its optimizer steps.
 #
-# **Predict:** each batch gives that layer a gradient of 1. How much has it collected after three?
+# **Predict:** each batch gives that layer a gradient of 1. A second optimizer, `fast`, steps after every batch. How
+# much has the slow layer collected after three batches, if we clear through the model? And through `fast`?
 
 # %%
 for label in ["model", "fast"]:
@@ -299,6 +309,9 @@ for label in ["model", "fast"]:
         (model.slow_weight + model.fast_weight).backward()
         fast.step()
     print(f"with {label}.zero_grad():", model.slow_weight.grad)
+
+# %% [markdown]
+# Clearing through the model also throws away what the slow layer has collected. An optimizer clears only its own part.
 
 # %% [markdown] exercise="step_two_optimizers" points=3 minutes=12 difficulty="medium" core=false
 # Two optimizers, `fast` and `slow`, hold different layers of one `model`. Train on `batches`, a list of `(x, y)` pairs.
@@ -354,7 +367,8 @@ for label, factors in [("no scaling", [1, 1]), ("1/2 and 1/2", [1 / 2, 1 / 2]), 
 #
 # - Leave in each `.grad` the gradient of the mean loss over **all** the samples. Do not change the weights.
 # - The model may hold gradients from earlier. They must not count.
-# - To save memory, run forward and backward on each micro-batch before you start the next.
+# - To save memory, run forward and backward on each micro-batch before you start the next. Let each
+#   `backward()` free its graph.
 # - Return the mean loss over all the samples, as a Python `float`.
 #
 # Example: micro-batches of 3 samples and 1 sample, with mean losses 1 and 5, return `2.0`.
@@ -378,7 +392,8 @@ def accumulate(model, loss_fn, micro_batches) -> float:
 # ### Clipping an accumulated gradient
 #
 # **Clipping** limits the size of an update. `nn.utils.clip_grad_norm_(parameters, max_norm)` treats all the gradients
-# as one long vector. If that vector is longer than `max_norm`, it scales them all down, in place.
+# as one long vector. The length of that vector is its *norm*. If the norm is above `max_norm`, the function scales
+# all the gradients down, in place, until the norm is `max_norm`.
 #
 # **Predict:** two batches add 4 and then −1 to the gradient, and `max_norm` is 1. The sum is 3, so the right update
 # moves `w` by −1. What do the other two places for clipping give?
@@ -446,7 +461,7 @@ for label in ["fake", "fake.detach()"]:
 #
 # There is a second trap. A graph remembers the weights that it was computed with, and `step()` changes them in place.
 # Below, the score is `d * g` with `d = 3`, so the gradient for `g` is 3. We step `d` first, and then use the old score.
-# We try it with the usual optimizer and with its faster `fused` version.
+# We try it with the usual optimizer and with `fused=True`, a faster version of the same update.
 
 # %%
 for fused in [False, True]:
@@ -463,7 +478,7 @@ for fused in [False, True]:
 
 # %% [markdown]
 # The usual optimizer makes `backward()` stop with an error. The fused one lets it mix the old graph with the new
-# weight, in silence. After a model's step, run that model again.
+# weight, and gives no warning. After a model's step, run that model again.
 
 # %% [markdown] exercise="gan_step" points=4 minutes=20 difficulty="hard" core=false
 # Write one round of GAN training. It is called once for each batch, starting with no gradients. The fakes are
@@ -546,12 +561,12 @@ if solved("01_zero_grad", "train_step", "accumulate"):
     plt.yscale("log")
     plt.xlabel("step")
     plt.ylabel("training loss (log scale)")
-    plt.legend()
+    plt.legend(loc="lower left")
     plt.show()
 
 # %% [markdown]
 # The first two curves lie on top of each other: accumulation gives the same updates with less memory. The loop that
-# never clears starts well, and then its growing gradients wreck the network.
+# never clears starts well, and then the old gradients in `.grad` push its loss up again.
 #
 # ### Written question
 #

@@ -110,6 +110,16 @@ def steps_twice(model, optimizer, loss_fn, x, y):
 
 
 @answers.wrong("train_step", None)
+def returns_the_method(model, optimizer, loss_fn, x, y):
+    return torch.tensor(clears_after_the_step(model, optimizer, loss_fn, x, y)).item
+
+
+@answers.wrong("train_step", "optimizer-not-used")
+def makes_its_own_optimizer(model, optimizer, loss_fn, x, y):
+    return clears_after_the_step(model, torch.optim.SGD(model.parameters(), lr=0.25), loss_fn, x, y)
+
+
+@answers.wrong("train_step", "loss-fn-not-used")
 def ignores_the_loss_function(model, optimizer, loss_fn, x, y):
     return clears_after_the_step(model, optimizer, F.mse_loss, x, y)
 
@@ -175,6 +185,25 @@ def makes_new_zeros(parameter):
         parameter.grad = torch.zeros_like(parameter)
 
 
+@answers.wrong("clear_gradients", "gradient-replaced")
+@_clearing
+def swaps_the_memory(parameter):
+    if parameter.grad is not None:
+        parameter.grad.data = torch.zeros_like(parameter)
+
+
+@answers.wrong("clear_gradients", "scalar-sliced")
+@_clearing
+def assumes_a_dimension(parameter):
+    if parameter.grad is not None:
+        parameter.grad[:] = 0
+
+
+@answers.wrong("clear_gradients", "frozen-skipped")
+def clears_only_trainable_parameters(parameters, set_to_none=True):
+    skips_none_first([p for p in parameters if p.requires_grad], set_to_none)
+
+
 @answers.wrong("clear_gradients", "weights-changed")
 @_clearing
 def zeroes_the_weights(parameter):
@@ -217,6 +246,14 @@ def clears_first_and_switches_mode(layer):
 @answers.wrong("freeze_mid_run", "old-gradient-kept")
 def only_sets_the_flag(layer):
     layer.requires_grad_(False)
+
+
+@answers.wrong("freeze_mid_run", "old-gradient-kept")
+def skips_what_looks_frozen(layer):
+    for parameter in layer.parameters():
+        if parameter.requires_grad:
+            parameter.requires_grad = False
+            parameter.grad = None
 
 
 @answers.wrong("freeze_mid_run", "zeros-not-none")
@@ -319,7 +356,18 @@ answers.wrong("step_two_optimizers", "fast-not-cleared")(partial(_two_rates, eac
 answers.wrong("step_two_optimizers", "fast-not-cleared")(partial(_two_rates, each=None, group="model"))
 answers.wrong("step_two_optimizers", "stale-gradients")(partial(_two_rates, each=None, group=None))
 answers.wrong("step_two_optimizers", "steps-too-early")(partial(_two_rates, start=0))
-answers.wrong("step_two_optimizers", None)(partial(_two_rates, flush=True))
+answers.wrong("step_two_optimizers", "leftovers-stepped")(partial(_two_rates, flush=True))
+answers.wrong("step_two_optimizers", None)(partial(_two_rates, each="model", start=0))
+
+
+@answers.wrong("step_two_optimizers", "loss-divided")
+def averages_for_both(model, fast, slow, loss_fn, batches, every):
+    _two_rates(model, fast, slow, lambda output, y: loss_fn(output, y) / every, batches, every)
+
+
+@answers.wrong("step_two_optimizers", "loss-fn-not-used")
+def two_rates_with_a_fixed_loss(model, fast, slow, loss_fn, batches, every):
+    _two_rates(model, fast, slow, F.mse_loss, batches, every)
 
 
 # accumulate
@@ -350,16 +398,26 @@ def passes_the_weight_to_backward(model, loss_fn, micro_batches):
     return total
 
 
-def _accumulating(model, loss_fn, micro_batches, weight="share", clear="once"):
+def _accumulating(model, loss_fn, micro_batches, weight="share", clear="once", **options):
     if clear == "once":
         model.zero_grad()
     samples, total = sum(len(x) for x, _ in micro_batches), 0.0
     for x, y in micro_batches:
         if clear == "each":
             model.zero_grad()
-        loss = loss_fn(model(x), y) * {"share": len(x) / samples, "equal": 1 / len(micro_batches), "one": 1}[weight]
-        loss.backward()
+        factors = {
+            "share": len(x) / samples,
+            "equal": 1 / len(micro_batches),
+            "one": 1,
+            "size": len(x),
+            "per sample": 1 / samples,
+            "counts pairs": len(x) / sum(map(len, micro_batches)),
+        }
+        loss = loss_fn(model(x), y) * factors[weight]
+        loss.backward(**options)
         total += loss.item()
+    if clear == "last":
+        model.zero_grad()
     return total
 
 
@@ -367,6 +425,42 @@ answers.wrong("accumulate", "only-last-counts")(partial(_accumulating, clear="ea
 answers.wrong("accumulate", "not-cleared-first")(partial(_accumulating, clear="never"))
 answers.wrong("accumulate", "not-averaged")(partial(_accumulating, weight="one"))
 answers.wrong("accumulate", "mean-of-means")(partial(_accumulating, weight="equal"))
+answers.wrong("accumulate", "sum-over-samples")(partial(_accumulating, weight="size"))
+answers.wrong("accumulate", "divided-twice")(partial(_accumulating, weight="per sample"))
+answers.wrong("accumulate", "graph-retained")(partial(_accumulating, retain_graph=True))
+answers.wrong("accumulate", None)(partial(_accumulating, weight="counts pairs"))
+answers.wrong("accumulate", None)(partial(_accumulating, clear="last"))
+
+
+@answers.wrong("accumulate", "only-first-counts")
+def returns_inside_the_loop(model, loss_fn, micro_batches):
+    model.zero_grad()
+    for x, y in micro_batches:
+        loss = loss_fn(model(x), y) * len(x) / sum(len(x) for x, _ in micro_batches)
+        loss.backward()
+        return loss.item()
+
+
+@answers.wrong("accumulate", "loss-divided-again")
+def averages_the_weighted_losses(model, loss_fn, micro_batches):
+    return _accumulating(model, loss_fn, micro_batches) / len(micro_batches)
+
+
+@answers.wrong("accumulate", "loss-mean-of-means")
+def weights_only_the_gradient(model, loss_fn, micro_batches):
+    _accumulating(model, loss_fn, micro_batches)
+    with torch.no_grad():
+        return sum(loss_fn(model(x), y).item() for x, y in micro_batches) / len(micro_batches)
+
+
+@answers.wrong("accumulate", "loss-fn-not-used")
+def accumulates_a_fixed_loss(model, loss_fn, micro_batches):
+    return _accumulating(model, F.mse_loss, micro_batches)
+
+
+@answers.wrong("accumulate", "loss-arguments-swapped")
+def passes_the_target_first(model, loss_fn, micro_batches):
+    return _accumulating(model, lambda output, y: loss_fn(y, output), micro_batches)
 
 
 @answers.wrong("accumulate", "all-at-once")
@@ -387,13 +481,14 @@ def joins_the_micro_batches(model, loss_fn, micro_batches):
 
 
 def _epoch(model, optimizer, loss_fn, batches, window, max_norm, slip=""):
+    once = model.parameters()
     if slip == "clears per epoch":
         optimizer.zero_grad()
     for i, (x, y) in enumerate(batches):
         if slip == "clears each batch":
             optimizer.zero_grad()
         size = min(window, len(batches) - i // window * window)
-        (loss_fn(model(x), y) / {"sums": 1, "full size": window}.get(slip, size)).backward()
+        (loss_fn(model(x), y) / {"sums": 1, "clips the sum": 1, "full size": window}.get(slip, size)).backward()
         if slip == "clips each batch":
             nn.utils.clip_grad_norm_(model.parameters(), max_norm)
         last = i + 1 == len(batches) and slip != "drops the rest"
@@ -401,10 +496,15 @@ def _epoch(model, optimizer, loss_fn, batches, window, max_norm, slip=""):
             continue
         if slip == "clips values":
             nn.utils.clip_grad_value_(model.parameters(), max_norm)
+        elif slip == "reuses the generator":
+            nn.utils.clip_grad_norm_(once, max_norm)
         elif slip != "never clips" and not (slip == "last not clipped" and size < window):
             nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+        if slip == "clips the sum":
+            for parameter in model.parameters():
+                parameter.grad /= size
         optimizer.step()
-        if slip not in ("never clears", "clears per epoch"):
+        if slip not in ("never clears", "clears per epoch") and not (slip == "last not cleared" and size < window):
             optimizer.zero_grad()
 
 
@@ -420,9 +520,36 @@ for _slip, _mistake in {
     "never clips": "not-clipped",
     "clips each batch": "clipped-each-batch",
     "clips values": "clipped-in-pieces",
-    "last not clipped": None,
+    "last not clipped": "last-window-not-clipped",
+    "last not cleared": "last-window-not-cleared",
+    "reuses the generator": "only-first-clipped",
+    "clips the sum": "clipped-before-mean",
 }.items():
     answers.wrong("train_epoch", _mistake)(partial(_epoch, slip=_slip))
+
+
+@answers.wrong("train_epoch", "loss-fn-not-used")
+def epoch_with_a_fixed_loss(model, optimizer, loss_fn, batches, window, max_norm):
+    _epoch(model, optimizer, F.mse_loss, batches, window, max_norm)
+
+
+@answers.wrong("train_epoch", "last-window-not-cleared")
+def divides_last_and_leaves_the_rest(model, optimizer, loss_fn, batches, window, max_norm):
+    for start in range(0, len(batches), window):
+        group = batches[start : start + window]
+        for x, y in group:
+            loss_fn(model(x), y).backward()
+        for parameter in model.parameters():
+            parameter.grad /= len(group)
+        nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+        optimizer.step()
+        if len(group) == window:
+            optimizer.zero_grad()
+
+
+@answers.wrong("train_epoch", None)
+def steps_after_every_batch(model, optimizer, loss_fn, batches, window, max_norm):
+    _epoch(model, optimizer, loss_fn, batches, 1, max_norm)
 
 
 @answers.right("train_epoch")
@@ -515,3 +642,20 @@ def clears_neither(generator, discriminator, g_optimizer, d_optimizer, real, noi
     fake = generator(noise)
     _update(d_optimizer, _d_loss(discriminator, real, fake.detach()), None)
     _update(g_optimizer, F.softplus(-discriminator(fake)).mean(), None)
+
+
+@answers.wrong("gan_step", "old-scores")
+def steps_both_at_the_end(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    g_optimizer.zero_grad()
+    d_optimizer.zero_grad()
+    fake = generator(noise)
+    _d_loss(discriminator, real, fake.detach()).backward()
+    F.softplus(-discriminator(fake)).mean().backward()
+    d_optimizer.step()
+    g_optimizer.step()
+
+
+@answers.wrong("gan_step", "no-graph")
+def leaves_the_discriminator_frozen(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    freezes_the_discriminator(generator, discriminator, g_optimizer, d_optimizer, real, noise)
+    discriminator.requires_grad_(False)

@@ -1,7 +1,7 @@
 """Adding gradients up on purpose."""
 
-import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -17,31 +17,22 @@ from autograder.checking import (
     expect,
     expect_close,
     expect_unchanged,
+    fail,
 )
-from autograder.lessons.zero_grad.mistakes import STALE_GRADIENTS, STEPS_TOO_EARLY, USED_TWICE
+from autograder.lessons.zero_grad.mistakes import (
+    GRAPH_ERRORS,
+    NOT_AVERAGED,
+    ONLY_LAST_COUNTS,
+)
 from autograder.lessons.zero_grad.training import (
     Problem,
     Weights,
-    added,
-    expect_a_real_step,
     expect_loss,
     gradients,
-    update,
+    watched_loss,
     weights,
 )
 
-ONLY_LAST_COUNTS = Mistake(
-    "only-last-counts",
-    "Only the last batch of the group counts.",
-    "That happens when you clear before every batch, or call `backward()` only on the last loss. The "
-    "gradients of a group must add up in `.grad`.",
-)
-NOT_AVERAGED = Mistake(
-    "not-averaged",
-    "The gradients of the batches are summed, not averaged.",
-    "`backward()` adds, so with k batches the total is k times too large. Scale each loss before you call "
-    "`backward()` on it.",
-)
 MEAN_OF_MEANS = Mistake(
     "mean-of-means",
     "Every micro-batch has the same weight, whatever its size.",
@@ -59,10 +50,40 @@ ALL_AT_ONCE = Mistake(
     "That needs as much memory as the full batch. Call `backward()` for each micro-batch, which frees its "
     "graph, before you run the next.",
 )
+GRAPH_RETAINED = Mistake(
+    "graph-retained",
+    "`backward()` does not free the graph of a micro-batch.",
+    "`retain_graph=True` keeps it in memory. You do not need that: each micro-batch has a graph of its own.",
+)
+ONLY_FIRST_COUNTS = Mistake(
+    "only-first-counts",
+    "Only the first micro-batch counts.",
+    "Is the `return` inside the loop?",
+)
+DIVIDED_TWICE = Mistake(
+    "divided-twice",
+    "Each loss is divided by a number of samples, and is not multiplied by its own.",
+    "`loss_fn` already gives a mean. Weight it by the micro-batch's share: its samples, divided by all the samples.",
+)
+SUM_OVER_SAMPLES = Mistake(
+    "sum-over-samples",
+    "This is the gradient of the sum over all the samples, not of their mean.",
+    "Multiplying a mean loss by `len(x)` gives a sum. It must still be divided by the number of all the samples.",
+)
+LOSS_DIVIDED_AGAIN = Mistake(
+    "loss-divided-again",
+    "The loss that you return is divided once too often.",
+    "If each loss is weighted by its share of the samples, their sum is already the mean.",
+)
+LOSS_MEAN_OF_MEANS = Mistake(
+    "loss-mean-of-means",
+    "In the loss that you return, every micro-batch has the same weight.",
+    "The returned loss needs the same weights as the gradient: each micro-batch's share of all the samples.",
+)
 
 accumulate = Exercise(
     "accumulate",
-    errors=USED_TWICE,
+    errors=GRAPH_ERRORS,
     hints=[
         "Write the full batch's mean loss as a weighted sum of the micro-batches' mean losses. What are the weights?",
         "A micro-batch with 3 of the 10 samples has weight 3/10. Count all the samples before the loop.",
@@ -84,8 +105,13 @@ def _expect_full_gradient(answer: Answer, draw: Draw, sizes: list[int], old: flo
     model, _ = problem.start()
     for parameter in model.parameters():
         parameter.grad = None if old is None else torch.full_like(parameter, old)
-    with expect_unchanged(model=model):
-        answer(model, mse_loss, list(problem.batches))
+    with expect_unchanged(model=model), watched_loss() as loss_fn:
+        answer(model, loss_fn, list(problem.batches))
+    expect(
+        any(parameter.grad is not None for parameter in model.parameters()),
+        "Every `.grad` is None after the call. Call `backward()`, and do not clear afterwards: the caller needs "
+        "the gradients for its `step()`.",
+    )
 
     x, y = (torch.cat(column) for column in zip(*problem.batches, strict=True))
     full = gradients(mse_loss(problem.model(x), y), problem.model.parameters())
@@ -97,7 +123,12 @@ def _expect_full_gradient(answer: Answer, draw: Draw, sizes: list[int], old: flo
         "the model",
         mistakes={
             ONLY_LAST_COUNTS: OneOf(*(partial(signature, [0] * (count - 1) + [s]) for s in (1, 1 / count, shares[-1]))),
+            ONLY_FIRST_COUNTS: partial(signature, [shares[0]] + [0] * (count - 1)),
             NOT_AVERAGED: partial(signature, [1] * count),
+            SUM_OVER_SAMPLES: partial(signature, sizes),
+            DIVIDED_TWICE: OneOf(
+                partial(signature, [1 / sum(sizes)] * count), partial(signature, [1 / size for size in sizes])
+            ),
             MEAN_OF_MEANS: partial(signature, [1 / count] * count),
             GRADIENTS_NOT_CLEARED_FIRST: partial(signature, shares, old or 0.0),
         },
@@ -117,13 +148,15 @@ def unequal_sizes(answer: Answer, draw: Draw) -> None:
 
 @accumulate.case("gradients from before the call do not count")
 def starts_clean(answer: Answer, draw: Draw) -> None:
-    _expect_full_gradient(answer, draw, [4, 4], old=draw.number(1, 2))
+    # Not [4, 4]: counting the two items of each pair as samples would then look like no scaling at all.
+    _expect_full_gradient(answer, draw, [3, 3], old=draw.number(1, 2))
 
 
 @accumulate.case("each micro-batch goes forward and backward before the next one starts")
 def one_graph_at_a_time(answer: Answer, draw: Draw) -> None:
     problem = Problem(draw, [2, 3, 2])
     waiting: list[int] = []
+    finished: list[Tensor] = []
 
     def forward(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         if output.requires_grad:
@@ -131,142 +164,25 @@ def one_graph_at_a_time(answer: Answer, draw: Draw) -> None:
             evidence = f"{sum(waiting)} samples went through the model before a `backward()`."
             expect(sum(waiting) <= 3, f"The micro-batches had sizes [2, 3, 2]. {evidence}", ALL_AT_ONCE)
             output.register_hook(lambda _: waiting.clear())
+            output.register_hook(lambda _: finished.append(output))
 
     problem.model.register_forward_hook(forward)
     answer(problem.model, mse_loss, list(problem.batches))
+    if finished:
+        with suppress(RuntimeError):  # A graph that was freed cannot be walked again.
+            gradients(finished[0].sum(), problem.model.parameters())
+            fail("The graph of the first micro-batch could still be used after its `backward()`.", GRAPH_RETAINED)
 
 
 @accumulate.case("it returns the full batch's mean loss, as a Python float")
 def returns_the_loss(answer: Answer, draw: Draw) -> None:
     problem = Problem(draw, draw.sizes(3, 1, 7))
+    # One loss far above the others, so that no wrong weighting comes close to the right one.
+    min(problem.batches, key=lambda batch: len(batch[0]))[1].add_(8)
     x, y = (torch.cat(column) for column in zip(*problem.batches, strict=True))
-    expect_loss(answer(problem.start()[0], mse_loss, list(problem.batches)), mse_loss(problem.model(x), y))
-
-
-CLEARED_PER_EPOCH = Mistake(
-    "cleared-per-epoch",
-    "The gradients are cleared once per epoch, not once per update.",
-    "Yours is exactly what comes out if they pile up through the epoch. Clear inside the loop, once for each `step()`.",
-)
-LAST_WINDOW_LOST = Mistake(
-    "last-window-lost",
-    "The last, shorter window gets no update.",
-    "If you step only when a window is full, the end of every epoch is never used as it should be.",
-)
-LAST_WINDOW_TOO_SMALL = Mistake(
-    "last-window-too-small",
-    "The last, shorter window is divided by the full window size.",
-    "Its mean needs the number of batches that it really has.",
-)
-NOT_CLIPPED = Mistake(
-    "not-clipped",
-    "The optimizer used gradients that were not clipped.",
-    "Clipping changes `.grad`, so it has an effect only after `backward()` and before `step()`.",
-)
-CLIPPED_EACH_BATCH = Mistake(
-    "clipped-each-batch",
-    "The gradients are clipped after every batch.",
-    "Clipping a partial sum shrinks the early batches more than the late ones, which turns the update's "
-    "direction. Clip the finished sum, once.",
-)
-CLIPPED_IN_PIECES = Mistake(
-    "clipped-in-pieces",
-    "Each value or each parameter is clipped by itself.",
-    "That turns the update's direction. Clip the norm of all the gradients together.",
-)
-
-train_epoch = Exercise(
-    "train_epoch",
-    errors=USED_TWICE,
-    hints=[
-        "Two loops are simpler than a counter: the outer one takes a slice of `window` batches, and the inner "
-        "one goes through the slice.",
-        "A slice that runs past the end of a list is just shorter. Divide each loss by the length of the slice.",
-        "For each slice: clear, run backward for each batch, call `torch.nn.utils.clip_grad_norm_`, step.",
-    ],
-)
-
-
-def _clipped(total: list[Tensor], limit: float) -> list[Tensor]:
-    norm = math.sqrt(sum(gradient.square().sum().item() for gradient in total))
-    return [gradient * min(1.0, limit / norm) for gradient in total]
-
-
-def _epoch_oracle(problem: Problem, window: int, limit: float, epochs: int, slip: str = "") -> Weights:
-    model, optimizer = problem.start()
-    batches = problem.batches
-    starts = [0, *range(1 if slip == "counts from 0" else window, len(batches), window)]
-    groups = [batches[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
-    total: list[Tensor] = []
-    for _ in range(epochs):
-        total = total if slip == "never cleared" else []
-        for group in groups:
-            if slip == "drops the rest" and len(group) < window:
-                break
-            total = total if slip in ("never cleared", "cleared per epoch") else []
-            size = {"summed": 1, "full size": window, "counts from 0": window}.get(slip, len(group))
-            for x, y in group[-1:] if slip == "last only" else group:
-                total = added(total, gradients(mse_loss(model(x), y) / size, model.parameters()))
-                total = _clipped(total, limit) if slip == "clips each" else total
-            if slip == "clips values":
-                total = [gradient.clamp(-limit, limit) for gradient in total]
-            elif slip == "clips parameters":
-                total = [_clipped([gradient], limit)[0] for gradient in total]
-            elif slip != "no clipping":
-                total = _clipped(total, limit)
-            update(optimizer, total)
-    return weights(model)
-
-
-def _expect_epochs(
-    answer: Answer, draw: Draw, batches: int, window: int, limit: float = 1000.0, epochs: int = 1
-) -> None:
-    problem = Problem(draw, [4] * batches)
-    model, optimizer = problem.start()
-    with expect_a_real_step(optimizer):
-        for _ in range(epochs):
-            answer(model, optimizer, mse_loss, list(problem.batches), window, limit)
-    oracle = partial(_epoch_oracle, problem, window, limit, epochs)
-    expect_close(
-        weights(model),
-        oracle(),
-        "the model" if epochs == 1 else f"the model after {epochs} epochs",
-        mistakes={
-            STALE_GRADIENTS: partial(oracle, "never cleared"),
-            CLEARED_PER_EPOCH: partial(oracle, "cleared per epoch"),
-            ONLY_LAST_COUNTS: partial(oracle, "last only"),
-            NOT_AVERAGED: partial(oracle, "summed"),
-            STEPS_TOO_EARLY: partial(oracle, "counts from 0"),
-            LAST_WINDOW_LOST: partial(oracle, "drops the rest"),
-            LAST_WINDOW_TOO_SMALL: partial(oracle, "full size"),
-            NOT_CLIPPED: partial(oracle, "no clipping"),
-            CLIPPED_EACH_BATCH: partial(oracle, "clips each"),
-            CLIPPED_IN_PIECES: OneOf(partial(oracle, "clips values"), partial(oracle, "clips parameters")),
-        },
-        given=f"There were {batches} batches, `window` was {window} and `max_norm` was {limit:g}.",
-    )
-
-
-@train_epoch.case("with `window=1`, each batch gives its own update, epoch after epoch")
-def window_of_one(answer: Answer, draw: Draw) -> None:
-    _expect_epochs(answer, draw, batches=2, window=1, epochs=2)
-
-
-@train_epoch.case("each window gives one update from the mean of its gradients")
-def full_windows(answer: Answer, draw: Draw) -> None:
-    _expect_epochs(answer, draw, batches=4, window=2)
-
-
-@train_epoch.case("a last, shorter window gives an update from its own mean")
-def short_last_window(answer: Answer, draw: Draw) -> None:
-    _expect_epochs(answer, draw, batches=5, window=3)
-
-
-@train_epoch.case("each window's gradient is clipped once, just before the step")
-def clips_once(answer: Answer, draw: Draw) -> None:
-    _expect_epochs(answer, draw, batches=4, window=2, limit=draw.number(0.2, 0.3))
-
-
-@train_epoch.case("a shorter window is clipped too, and leaves nothing behind for the next epoch")
-def all_together(answer: Answer, draw: Draw) -> None:
-    _expect_epochs(answer, draw, batches=3, window=2, limit=draw.number(0.2, 0.3), epochs=2)
+    loss = mse_loss(problem.model(x), y)
+    mistakes = {
+        LOSS_DIVIDED_AGAIN: OneOf(loss.item() / 3, loss.item() / len(x)),
+        LOSS_MEAN_OF_MEANS: lambda: sum(mse_loss(problem.model(x), y).item() for x, y in problem.batches) / 3,
+    }
+    expect_loss(answer(problem.start()[0], mse_loss, list(problem.batches)), loss, mistakes)

@@ -36,8 +36,8 @@ NONE_NOT_ZEROS = Mistake(
 )
 GRADIENT_REPLACED = Mistake(
     "gradient-replaced",
-    "You put a new tensor in `.grad`, and did not fill the old one.",
-    "Other code may hold the old tensor. Methods that end in `_` change a tensor in place.",
+    "You made a new tensor of zeros, and did not fill the old one.",
+    "Other code may still use the old tensor's memory. Methods that end in `_` change a tensor in place.",
 )
 WEIGHTS_CHANGED = Mistake(
     "weights-changed",
@@ -49,13 +49,26 @@ NAN_SURVIVES = Mistake(
     "A NaN or an infinity in the gradient survives your clearing.",
     "NaN times 0 is NaN, and so is inf minus inf. Write zeros over the values; do not compute them.",
 )
+FROZEN_SKIPPED = Mistake(
+    "frozen-skipped",
+    "Your code skips a parameter whose `requires_grad` is False.",
+    "Such a parameter can still hold a gradient from earlier, and an optimizer would go on applying it.",
+)
+SCALAR_SLICED = Mistake(
+    "scalar-sliced",
+    "Your code indexes a gradient that has no dimensions.",
+    "A parameter can be a single number, with shape `()`, and `[:]` does not work on that. Use a method that "
+    "fills a tensor of any shape.",
+)
 
 clear_gradients = Exercise(
     "clear_gradients",
     errors={
-        GRADIENT_IS_NONE: r"NoneType' (object has no attribute '(zero_|data|fill_|detach_?|mul_|copy_)'|and|object does)"
+        GRADIENT_IS_NONE: r"NoneType' (object has no attribute '(zero_|data|fill_|detach_?|mul_|copy_)'"
+        r"|and|object does)"
         r"|zeros_like.*not NoneType",
         TENSOR_AS_CONDITION: "Boolean value of Tensor",
+        SCALAR_SLICED: "IndexError: .*0-dim tensor",
     },
     hints=[
         "Loop over the parameters once. There are three situations: no gradient, a gradient to drop, and a "
@@ -78,13 +91,14 @@ def _by_hand(model: nn.Module) -> Iterator[None]:
     def refuse(*_: object, **__: object) -> None:
         fail("Your code called PyTorch's own `zero_grad`. This exercise asks you to do its work by hand.")
 
+    flags = [parameter.requires_grad for parameter in model.parameters()]
     with (
         mock.patch.object(Optimizer, "zero_grad", refuse),
         mock.patch.object(nn.Module, "zero_grad", refuse),
         expect_unchanged(WEIGHTS_CHANGED, model=model),
     ):
         yield
-    expect(all(p.requires_grad for p in model.parameters()), "A parameter no longer requires a gradient.")
+    expect([p.requires_grad for p in model.parameters()] == flags, "Your code changed a parameter's `requires_grad`.")
 
 
 def _expect_none(model: nn.Module, names: list[str], given: str) -> None:
@@ -106,14 +120,15 @@ def drops_gradients(answer: Answer, draw: Draw) -> None:
 @clear_gradients.case("with `set_to_none=False`, each gradient tensor stays and holds zeros")
 def fills_gradients(answer: Answer, draw: Draw) -> None:
     model = _with_gradients(draw)
-    before = [parameter.grad for parameter in model.parameters()]
+    # A view keeps the old memory, also if the answer assigns to `.grad.data`.
+    before = [None if p.grad is None else p.grad.detach() for p in model.parameters()]
     with _by_hand(model):
         answer(model.parameters(), set_to_none=False)
     for (name, parameter), old in zip(model.named_parameters(), before, strict=True):
         what, given = f"`{name}.grad`", "The check passed `set_to_none=False`."
         expect_close(parameter.grad, torch.zeros_like(parameter), what, mistakes={NONE_NOT_ZEROS: None}, given=given)
         kept = old is not None and not old.any()
-        expect(kept, f"The tensor that was in {what} before the call still holds its values.", GRADIENT_REPLACED)
+        expect(kept, f"The memory that {what} used before the call still holds the old values.", GRADIENT_REPLACED)
 
 
 @clear_gradients.case("a parameter that has no gradient keeps None, in both modes")
@@ -143,6 +158,20 @@ def clears_nan(answer: Answer, draw: Draw) -> None:
     )
 
 
+@clear_gradients.case("it clears any parameter: also a single number, and one that is no longer trained")
+def clears_any_parameter(answer: Answer, draw: Draw) -> None:
+    for set_to_none in (True, False):
+        model = nn.ParameterDict({"number": draw.normal(), "frozen": draw.normal(2)})
+        for parameter in model.values():
+            parameter.grad = torch.ones_like(parameter)
+        model["frozen"].requires_grad = False
+        with _by_hand(model):
+            answer(model.parameters(), set_to_none=set_to_none)
+        number, frozen = (model[name].grad is None or not model[name].grad.any() for name in ("number", "frozen"))
+        expect(number, "The gradient of a parameter of shape `()` was not cleared.")
+        expect(frozen, "A parameter with `requires_grad=False` still has its gradient.", FROZEN_SKIPPED)
+
+
 OLD_GRADIENT_KEPT = Mistake(
     "old-gradient-kept",
     "The frozen layer still has its last gradient.",
@@ -169,7 +198,7 @@ freeze_mid_run = Exercise(
 )
 
 
-def _expect_frozen(answer: Answer, draw: Draw, layer: nn.Module, *, has_gradients: bool) -> None:
+def _expect_frozen(answer: Answer, draw: Draw, layer: nn.Module, *, has_gradients: bool, flag_off: str = "") -> None:
     """Trains for a step, freezes `layer` in the middle of the next, and trains on."""
     problem = Problem(draw, [4] * 3, nn.Sequential(nn.Linear(3, 3), layer))
     model, (first, *later) = problem.model, problem.batches
@@ -179,6 +208,8 @@ def _expect_frozen(answer: Answer, draw: Draw, layer: nn.Module, *, has_gradient
     optimizer.zero_grad()
     if has_gradients:
         mse_loss(model(first[0]), first[1]).backward()
+    if flag_off:
+        layer.get_parameter(flag_off).requires_grad = False
 
     frozen = weights(layer)
     with expect_unchanged(WEIGHTS_CHANGED, layer=layer):
@@ -193,6 +224,8 @@ def _expect_frozen(answer: Answer, draw: Draw, layer: nn.Module, *, has_gradient
         optimizer.zero_grad(set_to_none=False)
         mse_loss(model(x), y).backward()
     given = "The check called your function, and went on training with momentum and weight decay."
+    if flag_off:
+        given = f"`{flag_off}` had a gradient, and its `requires_grad` was already False. {given}"
     moved = {mistake: weights(layer)} if left else {}
     expect_close(weights(layer), frozen, "the frozen layer", mistakes=moved, tolerance=0, given=given)
 
@@ -211,3 +244,8 @@ def freezes_before_step(answer: Answer, draw: Draw) -> None:
 def freezes_a_block(answer: Answer, draw: Draw) -> None:
     block = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Tanh(), nn.Sequential(nn.Linear(3, 2)))
     _expect_frozen(answer, draw, block, has_gradients=True)
+
+
+@freeze_mid_run.case("a parameter whose `requires_grad` is already False stops too")
+def freezes_a_half_frozen_layer(answer: Answer, draw: Draw) -> None:
+    _expect_frozen(answer, draw, nn.Linear(3, 2), has_gradients=True, flag_off="bias")

@@ -7,12 +7,13 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 from torch.optim import SGD
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, OneOf, expect_close
-from autograder.lessons.zero_grad.mistakes import STALE_GRADIENTS, USED_TWICE
+from autograder.checking import Answer, Draw, Exercise, Mistake, OneOf
+from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS, STALE_GRADIENTS
 from autograder.lessons.zero_grad.training import (
     Weights,
     added,
     expect_a_real_step,
+    expect_weights,
     gradients,
     update,
     weights,
@@ -34,7 +35,7 @@ GENERATOR_CUT_OFF = Mistake(
     "generator-cut-off",
     "No gradient reaches the generator.",
     "Its gradient has to flow back through the fakes. Fakes that are detached, or made under "
-    "`torch.no_grad()`, will do for the discriminator's loss only. And `g_loss.backward()` must come before "
+    "`torch.no_grad()`, are right for the discriminator's loss only. And `g_loss.backward()` must come before "
     "the generator's step.",
 )
 OLD_SCORES = Mistake(
@@ -45,7 +46,7 @@ OLD_SCORES = Mistake(
 
 gan_step = Exercise(
     "gan_step",
-    errors={OLD_SCORES: "modified by an inplace operation", **USED_TWICE},
+    errors={OLD_SCORES: "modified by an inplace operation", **GRAPH_ERRORS},
     hints=[
         "Write two ordinary training steps, one after the other. Each has its own clearing, loss, `backward()` "
         "and `step()`.",
@@ -82,6 +83,8 @@ def _oracle(game: _Game, *slips: str) -> Weights:
         if "d leaks" in slips:
             g_total = added(g_total, gradients(d_loss, g.parameters()))
         judge = copy.deepcopy(d) if "old scores" in slips else d
+        if "steps last" in slips:
+            d_total = added(d_total, gradients(softplus(-d(g(noise))).mean(), d.parameters()))
         update(d_optimizer, d_total)
         d_total = d_total if "d stale" in slips else []
 
@@ -105,14 +108,14 @@ def _expect_rounds(answer: Answer, draw: Draw, rounds: int, what: str) -> None:
             answer(g, d, g_optimizer, d_optimizer, real.clone(), noise.clone())
     oracle = partial(_oracle, game)
     stale = [("g stale",), ("d stale", "g leaks"), ("g stale", "d stale", "g leaks")]
-    expect_close(
+    expect_weights(
         _both(g, d),
         oracle(),
         what,
         mistakes={
             GENERATOR_LOSS_LEAKS: partial(oracle, "g leaks"),
             DISCRIMINATOR_LOSS_LEAKS: partial(oracle, "d leaks"),
-            OLD_SCORES: partial(oracle, "old scores"),
+            OLD_SCORES: OneOf(partial(oracle, "old scores"), partial(oracle, "old scores", "steps last")),
             STALE_GRADIENTS: OneOf(*(partial(oracle, *slips) for slips in stale)),
         },
     )
@@ -123,6 +126,6 @@ def one_round(answer: Answer, draw: Draw) -> None:
     _expect_rounds(answer, draw, 1, "the models after one call")
 
 
-@gan_step.case("no gradient is left over for a later call")
+@gan_step.case("later calls use no gradient from an earlier one")
 def later_rounds(answer: Answer, draw: Draw) -> None:
     _expect_rounds(answer, draw, 3, "the models after three calls")

@@ -16,7 +16,24 @@ CLEARED_BEFORE_STEP = Mistake(
 NO_STEP = Mistake(
     "no-step",
     "The optimizer's `step()` was never called.",
-    "`backward()` only fills `.grad`. The optimizer changes the weights when you call `step()`, with the parentheses.",
+    "`backward()` only fills `.grad`; `step()` changes the weights. If you wrote that call, check its parentheses, "
+    "and the condition of any `if` around it.",
+)
+OPTIMIZER_NOT_USED = Mistake(
+    "optimizer-not-used",
+    "The weights changed, but not through the optimizer that you were given.",
+    "That optimizer holds the learning rate and remembers earlier steps. Do not make a new one, and do not "
+    "update the weights by hand.",
+)
+LOSS_FN_NOT_USED = Mistake(
+    "loss-fn-not-used",
+    "Your code does not use `loss_fn`.",
+    "The caller chooses the loss, so it is not always the mean squared error.",
+)
+LOSS_ARGUMENTS_SWAPPED = Mistake(
+    "loss-arguments-swapped",
+    "The arguments of `loss_fn` are in the wrong order.",
+    "The model's output comes first, and the target second. For most losses the order matters.",
 )
 NO_BACKWARD = Mistake(
     "no-backward",
@@ -37,7 +54,19 @@ LOSS_AFTER_UPDATE = Mistake(
 STEPS_TOO_EARLY = Mistake(
     "steps-too-early",
     "The first step comes after one batch, not after a full group.",
-    "`enumerate` counts from 0, and 0 divides by anything, so `i % n == 0` is true for the very first batch.",
+    "`enumerate` counts from 0, and `0 % n` is 0, so `i % n == 0` is true for the very first batch.",
+)
+ONLY_LAST_COUNTS = Mistake(
+    "only-last-counts",
+    "Only the last of the batches counts.",
+    "That happens when you clear before every batch, or call `backward()` only on the last loss. The "
+    "gradients must add up in `.grad`.",
+)
+NOT_AVERAGED = Mistake(
+    "not-averaged",
+    "The gradients of the batches are summed, not averaged.",
+    "`backward()` adds, so with k batches the total is k times too large. Scale each loss before you call "
+    "`backward()` on it.",
 )
 GRAPH_USED_TWICE = Mistake(
     "graph-used-twice",
@@ -45,4 +74,13 @@ GRAPH_USED_TWICE = Mistake(
     "`backward()` frees the graph that it walks through. Give each call a loss from its own forward pass, "
     "or cut the shared part off with `.detach()`.",
 )
-USED_TWICE = {GRAPH_USED_TWICE: "backward through the graph a second time"}
+NO_GRAPH = Mistake(
+    "no-graph",
+    "`backward()` was called on a loss that has no path back to any trainable parameter.",
+    "`.detach()` and `torch.no_grad()` cut that path. So does freezing: a model stays frozen, also in the next "
+    "call, until you set `requires_grad` to True again.",
+)
+GRAPH_ERRORS = {
+    GRAPH_USED_TWICE: "backward through the graph a second time",
+    NO_GRAPH: "does not require grad and does not have a grad_fn",
+}

@@ -1,6 +1,7 @@
 """Clearing through the object that owns the parameters."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Collection
 from functools import partial
 from itertools import combinations
@@ -9,17 +10,19 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 from torch.optim import SGD
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, OneOf, expect_close
-from autograder.lessons.zero_grad.mistakes import STALE_GRADIENTS, STEPS_TOO_EARLY, USED_TWICE
+from autograder.checking import Answer, Draw, Exercise, Mistake, OneOf
+from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS, LOSS_AFTER_UPDATE, STALE_GRADIENTS, STEPS_TOO_EARLY
 from autograder.lessons.zero_grad.training import (
     Problem,
     Weights,
     added,
     expect_a_real_step,
     expect_loss,
+    expect_weights,
     gradients,
     parameters_of,
     update,
+    watched_loss,
     weights,
 )
 
@@ -31,14 +34,14 @@ LOOSE_PARAMETER_STALE = Mistake(
 )
 MODEL_STALE = Mistake(
     "model-stale",
-    "The gradients of one of the models are never cleared.",
+    "The gradients of at least one of the two models are never cleared.",
     "A module's `zero_grad()` clears that module's parameters only. Clear through something that holds every "
     "tensor that you train.",
 )
 
 step_two_models = Exercise(
     "step_two_models",
-    errors=USED_TWICE,
+    errors=GRAPH_ERRORS,
     hints=[
         "List every tensor that is trained here. Then ask which object holds all of them.",
         "`encoder.zero_grad()` knows only the encoder's parameters. The optimizer knows all that it was given.",
@@ -76,7 +79,7 @@ def _expect_autoencoder(answer: Answer, draw: Draw, sizes: list[int], what: str)
             answer(model.encoder, model.decoder, model.scale, optimizer, x.clone())
     parts = ("scale", "encoder", "decoder")
     some = [stale for count in (1, 2) for stale in combinations(parts, count) if stale != ("scale",)]
-    expect_close(
+    expect_weights(
         weights(model),
         _autoencoder_oracle(problem),
         what,
@@ -103,7 +106,7 @@ def returns_the_loss(answer: Answer, draw: Draw) -> None:
     problem = Problem(draw, [5], _Autoencoder(draw))
     (x, _), (model, optimizer) = problem.batches[0], problem.start()
     result = answer(model.encoder, model.decoder, model.scale, optimizer, x.clone())
-    expect_loss(result, problem.model(x), model(x))
+    expect_loss(result, problem.model(x), {LOSS_AFTER_UPDATE: model(x).item()})
 
 
 SLOW_GRADIENTS_LOST = Mistake(
@@ -122,10 +125,20 @@ FAST_NOT_CLEARED = Mistake(
     "The fast optimizer's gradients are not cleared at every batch.",
     "Each of its steps should use one batch. `slow.zero_grad()` does not reach its parameters.",
 )
+LEFTOVERS_STEPPED = Mistake(
+    "leftovers-stepped",
+    "The slow optimizer also steps for the batches that are left over at the end.",
+    "In this exercise it steps only when it has collected `every` batches.",
+)
+LOSS_DIVIDED = Mistake(
+    "loss-divided",
+    "Each loss is divided by `every`.",
+    "Then both optimizers get too little: `fast` needs the whole gradient of its batch, and `slow` needs the sum.",
+)
 
 step_two_optimizers = Exercise(
     "step_two_optimizers",
-    errors=USED_TWICE,
+    errors=GRAPH_ERRORS,
     hints=[
         "One `backward()` for each batch fills the gradients of both layers. Only the steps and the clearing differ.",
         "Each optimizer should clear its own gradients, right after its own step. Clearing through the model "
@@ -146,11 +159,11 @@ def _two_rates_oracle(problem: Problem, every: int, *slips: str) -> Weights:
     fast_total: list[Tensor] = []
     slow_total: list[Tensor] = []
     for count, (x, y) in enumerate(problem.batches, start=0 if "counts from 0" in slips else 1):
-        loss = mse_loss(model(x), y)
+        loss = mse_loss(model(x), y) / (every if "divided" in slips else 1)
         fast_total = added(fast_total, gradients(loss, parameters_of(fast)))
         slow_total = added([] if "slow lost" in slips else slow_total, gradients(loss, parameters_of(slow)))
         update(fast, fast_total)
-        if count % every == 0:
+        if count % every == 0 or ("leftovers" in slips and count == len(problem.batches)):
             update(slow, slow_total)
             slow_total = slow_total if "slow stale" in slips else []
         if "fast stale" not in slips and ("fast cleared late" not in slips or count % every == 0):
@@ -159,12 +172,25 @@ def _two_rates_oracle(problem: Problem, every: int, *slips: str) -> Weights:
 
 
 def _expect_two_rates(answer: Answer, draw: Draw, batches: int, every: int) -> None:
-    problem = Problem(draw, [4] * batches, nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 2)))
+    layers = OrderedDict(slow_layer=nn.Linear(3, 3), tanh=nn.Tanh(), fast_layer=nn.Linear(3, 2))
+    problem = Problem(draw, [4] * batches, nn.Sequential(layers))
     model, fast, slow = _two_optimizers(problem)
-    with expect_a_real_step(slow, "slow"), expect_a_real_step(fast, "fast"):
-        answer(model, fast, slow, mse_loss, list(problem.batches), every)
+    passes: list[None] = []
+    model.register_forward_hook(lambda *_: passes.append(None))
+    stepped: dict[str, list[int]] = {"fast": [], "slow": []}
+    fast.register_step_post_hook(lambda *_: stepped["fast"].append(len(passes)))
+    slow.register_step_post_hook(lambda *_: stepped["slow"].append(len(passes)))
+    with expect_a_real_step(slow, "slow"), expect_a_real_step(fast, "fast"), watched_loss() as loss_fn:
+        answer(model, fast, slow, loss_fn, list(problem.batches), every)
+
+    given = f"There were {batches} batches and `every` was {every}."
+    for name, gap in (("fast", 1), ("slow", every)):
+        due = list(range(gap, batches + 1, gap))
+        # Forward passes tell the batches apart only if there is one for each.
+        if stepped[name] != due and len(passes) == batches:
+            given += f" Counting from 1, `{name}` stepped after the batches {stepped[name]}; it should be {due}."
     oracle = partial(_two_rates_oracle, problem, every)
-    expect_close(
+    expect_weights(
         weights(model),
         oracle(),
         "the model",
@@ -174,8 +200,10 @@ def _expect_two_rates(answer: Answer, draw: Draw, batches: int, every: int) -> N
             FAST_NOT_CLEARED: OneOf(partial(oracle, "fast stale"), partial(oracle, "fast cleared late")),
             STALE_GRADIENTS: partial(oracle, "fast stale", "slow stale"),
             STEPS_TOO_EARLY: partial(oracle, "counts from 0"),
+            LEFTOVERS_STEPPED: partial(oracle, "leftovers"),
+            LOSS_DIVIDED: partial(oracle, "divided"),
         },
-        given=f"There were {batches} batches and `every` was {every}. `slow` holds layer 0, `fast` layer 2.",
+        given=given,
     )
 
 

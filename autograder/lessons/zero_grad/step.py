@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close, expect_unchanged
-from autograder.lessons.zero_grad.mistakes import STALE_GRADIENTS, USED_TWICE
+from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS, LOSS_AFTER_UPDATE, STALE_GRADIENTS
 from autograder.lessons.zero_grad.training import (
     LossFunction,
     Problem,
@@ -17,6 +17,7 @@ from autograder.lessons.zero_grad.training import (
     expect_loss,
     gradients,
     update,
+    watched_loss,
     weights,
 )
 
@@ -28,7 +29,7 @@ UPDATE_DOUBLED = Mistake(
 
 train_step = Exercise(
     "train_step",
-    errors=USED_TWICE,
+    errors=GRAPH_ERRORS,
     hints=[
         "A step has four parts: clear the old gradients, compute the loss, compute its gradients, update.",
         "The optimizer does the first part and the last. The loss tensor does the third.",
@@ -47,9 +48,9 @@ def _oracle(model: nn.Module, optimizer: torch.optim.Optimizer, losses: list, st
 
 def _expect_training(answer: Answer, problem: Problem, loss_fn: LossFunction, what: str) -> None:
     model, optimizer = problem.start()
-    with expect_a_real_step(optimizer):
+    with expect_a_real_step(optimizer), watched_loss(loss_fn) as watched:
         for x, y in problem.batches:
-            answer(model, optimizer, loss_fn, x.clone(), y.clone())
+            answer(model, optimizer, watched, x.clone(), y.clone())
     losses = [lambda model, x=x, y=y: loss_fn(model(x), y) for x, y in problem.batches]
     doubled = [lambda model, loss=loss: 2 * loss(model) for loss in losses]
     expect_close(
@@ -94,4 +95,4 @@ def returns_the_loss(answer: Answer, draw: Draw) -> None:
     (x, y), (model, optimizer) = problem.batches[0], problem.start()
     with expect_unchanged(x=x, y=y):
         result = answer(model, optimizer, mse_loss, x, y)
-    expect_loss(result, mse_loss(problem.model(x), y), mse_loss(model(x), y))
+    expect_loss(result, mse_loss(problem.model(x), y), {LOSS_AFTER_UPDATE: mse_loss(model(x), y).item()})

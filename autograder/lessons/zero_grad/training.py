@@ -4,24 +4,27 @@ The oracle takes gradients from `torch.autograd.grad` and does its own sums, so 
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import mse_loss
 from torch.optim import SGD, Optimizer
 
 from autograder.checking import Draw, Mistake, expect, expect_close, fail
 from autograder.lessons.zero_grad.mistakes import (
     CLEARED_BEFORE_STEP,
-    LOSS_AFTER_UPDATE,
+    LOSS_ARGUMENTS_SWAPPED,
+    LOSS_FN_NOT_USED,
     LOSS_IS_TENSOR,
     NO_BACKWARD,
     NO_STEP,
+    OPTIMIZER_NOT_USED,
 )
 
 Batch = tuple[Tensor, Tensor]
-LossFunction = Callable[[Tensor, Tensor], Tensor]
+LossFunction = Callable[..., Tensor]
 Weights = dict[str, Tensor]
 
 
@@ -62,11 +65,28 @@ def update(optimizer: Optimizer, given: Sequence[Tensor]) -> None:
 
 
 @contextmanager
+def watched_loss(loss_fn: LossFunction = mse_loss) -> Iterator[LossFunction]:
+    """Yields the loss function for an answer, which must call it, with the model's output first."""
+    called = False
+
+    def watched(input: Tensor, target: Tensor, **options: object) -> Tensor:  # PyTorch's names, for calls by keyword.
+        nonlocal called
+        called = True
+        swapped = getattr(target, "requires_grad", False) and not getattr(input, "requires_grad", True)
+        expect(not swapped, "`loss_fn` got the model's output as its second argument.", LOSS_ARGUMENTS_SWAPPED)
+        return loss_fn(input, target, **options)
+
+    yield watched
+    expect(called, "Your code returned without calling `loss_fn`.", LOSS_FN_NOT_USED)
+
+
+@contextmanager
 def expect_a_real_step(
     optimizer: Optimizer, name: str = "optimizer", no_gradient: Mistake = NO_BACKWARD
-) -> Iterator[None]:
-    """Tells apart the three ways in which the weights can fail to move."""
+) -> Iterator[Sequence[object]]:
+    """Tells apart the ways in which the optimizer can fail to move the weights. Yields one item for each step."""
     parameters = parameters_of(optimizer)
+    before = [parameter.detach().clone() for parameter in parameters]
     arrived: list[Tensor] = []
     steps: list[tuple[bool, bool]] = []
 
@@ -76,15 +96,27 @@ def expect_a_real_step(
     handles = [parameter.register_post_accumulate_grad_hook(arrived.append) for parameter in parameters]
     # A pre-hook would be too early for `step(closure)`, which computes the gradients inside the step.
     handles.append(optimizer.register_step_post_hook(stepped))
-    yield
+    yield steps
     for handle in handles:
         handle.remove()
-    expect(steps, f"Your code returned without calling `{name}.step()`.", NO_STEP)
+    if not steps:
+        unmoved = all(map(torch.equal, parameters, before))
+        expect(unmoved, f"The optimizer passed in as `{name}` never stepped.", OPTIMIZER_NOT_USED)
+        fail(f"Your code returned without calling `{name}.step()`.", NO_STEP)
     if not any(had_gradients for _, had_gradients in steps):
         mistake = CLEARED_BEFORE_STEP if any(after_backward for after_backward, _ in steps) else no_gradient
         fail(f"`{name}.step()` found no gradient to use, so the weights did not move.", mistake)
 
 
-def expect_loss(result: object, before: Tensor, after: Tensor | None = None) -> None:
+def expect_weights(
+    actual: Weights, expected: Weights, what: str, *, mistakes: Mapping[Mistake, object], given: str = ""
+) -> None:
+    """Shows the parameter that is furthest off: after a few steps, one mistake has moved all the others a little."""
+    names = sorted(expected, key=lambda name: -(actual[name] - expected[name]).abs().max().item())
+    expect_close(actual, {name: expected[name] for name in names}, what, mistakes=mistakes, given=given)
+
+
+def expect_loss(result: object, loss: Tensor, mistakes: Mapping[Mistake, object]) -> None:
     expect(not isinstance(result, Tensor), "The result should be a Python float.", LOSS_IS_TENSOR)
-    expect_close(result, before.item(), mistakes={} if after is None else {LOSS_AFTER_UPDATE: after.item()})
+    expect(not callable(result), "The result is a function or a method, not a float. Is a `()` missing?")
+    expect_close(result, loss.item(), mistakes=mistakes)
