@@ -141,8 +141,8 @@ def same_gradients(answer: Answer, draw: Draw) -> None:
     evidence = f"The twin has {len(parameters)} parameters, of which {count} train. Keras's model has {len(expected)}."
     expect(count == len(parameters) == len(expected), f"{evidence} Its first layer has no bias.")
     found = torch.autograd.grad((twin_output * y).sum(), list(parameters.values()), materialize_grads=True)
-    named = (dict(zip(parameters, gradients, strict=True)) for gradients in (found, expected))
-    expect_close(*named, what="the twin's gradients", tolerance=1e-3)  # type: ignore[misc]
+    yours, right = (dict(zip(parameters, gradients, strict=True)) for gradients in (found, expected))
+    expect_close(yours, right, "the twin's gradients", tolerance=1e-3)
 
     old, batch = original.weights["norm/moving_mean"], nets.dense(original.weights, "no_bias", original.x).mean(0)
     expect_close(
