@@ -561,7 +561,7 @@ if solved("01_zero_grad", "train_step", "accumulate"):
     plt.yscale("log")
     plt.xlabel("step")
     plt.ylabel("training loss (log scale)")
-    plt.legend(loc="lower left")
+    plt.legend(loc="lower left", bbox_to_anchor=(0, 1))
     plt.show()
 
 # %% [markdown]
