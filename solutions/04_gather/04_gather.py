@@ -68,7 +68,9 @@ def by_slicing(log_probs, labels):
 plot_accuracy({"F.nll_loss(log_probs, labels)": built_in, "-log_probs[:, labels].mean()": by_slicing})
 
 # %% [markdown]
-# The second model never gets far above 10%, which is what guessing gives. A small table shows why. In each of its
+# The second model jumps up and down, but it does not improve. Guessing gives 10%.
+#
+# A small table shows why. In each of its
 # numbers, the first digit marks the row and the second marks the column.
 #
 # **Predict:** we want column 2 of the first row and column 0 of the second, so `[12, 20]`. What do we get?
@@ -126,7 +128,7 @@ for label, dim, index in [
 
 # %% [markdown]
 # `gather` refuses an index with the wrong number of axes, an index of floats, and an index that is longer than `x`
-# along another axis than `dim`. It cannot know that you meant a column and passed a row, or that you meant the other
+# along an axis other than `dim`. It cannot know that you meant a column and passed a row, or that you meant the other
 # `dim`. Use `torch.int64` for an index: it is what `torch.arange(n)` and `argmax` give.
 #
 # You will often add an axis of size 1 to make an index, and remove it from the result.
@@ -231,9 +233,18 @@ print("gather, expand: ", cube.gather(2, index.expand(2, 1, 1)).tolist())
 print("take_along_dim: ", cube.take_along_dim(index, dim=2).tolist())
 
 # %% [markdown]
-# One index cell gives one value, so the second channel is lost in silence. `expand` repeats an axis of size 1.
+# One index cell gives one value, so the second channel is lost, with no error. `expand` repeats an axis of size 1.
 # `take_along_dim` is a `gather` that first expands the index along **all** the other axes, here the rows too. The tests
-# accept it wherever an exercise asks for `gather`.
+# accept it wherever an exercise asks for `gather`. But along those axes its index must have size 1 or the full size.
+# With 2 index rows for a matrix of 3 rows, only `gather` works:
+
+# %%
+x, index = torch.tensor([[10, 11], [20, 21], [30, 31]]), torch.tensor([[1], [1]])
+print("gather:        ", x.gather(1, index).tolist())
+try:
+    x.take_along_dim(index, dim=1)
+except RuntimeError as error:
+    print("take_along_dim:", type(error).__name__)
 
 # %% [markdown] exercise="diagonal_3d" points=3 minutes=15 difficulty="medium" core=true
 # `a` has shape (C, H, W). Return the diagonal of each channel, with shape (C, min(H, W)).
@@ -259,17 +270,16 @@ def diagonal_3d(a) -> torch.Tensor:
 # %% [markdown]
 # ## Positions that do not exist
 #
-# So far we made the indices ourselves. Labels come from data, and data can be wrong. There are three common ways to
-# read a position: `gather`, `take_along_dim`, and plain indexing with one tensor of rows and one of columns.
+# So far we made the indices ourselves. Labels come from data, and data can be wrong. We compare `gather` with plain
+# indexing, which takes one tensor of rows and one of columns: `x[rows, columns]` reads `x[rows[i], columns[i]]` for
+# each `i`.
 #
-# **Predict:** a row has three columns. Which ways refuse column −1? Which refuse column 9?
+# **Predict:** a row has three columns. Which way refuses column −1? Which refuses column 9?
 
 # %%
-# NBVAL_IGNORE_OUTPUT: what take_along_dim does here depends on the version of PyTorch.
 x = torch.tensor([[10, 11, 12]])
 ways = {
     "gather": lambda column: x.gather(1, torch.tensor([[column]])),
-    "take_along_dim": lambda column: x.take_along_dim(torch.tensor([[column]]), dim=1),
     "x[rows, columns]": lambda column: x[torch.tensor([0]), torch.tensor([column])],
 }
 for label, read in ways.items():
@@ -282,9 +292,13 @@ for label, read in ways.items():
 
 # %% [markdown]
 # Only `gather` refuses both. Plain indexing counts a negative position from the end, so a label of −1 that meant
-# "unknown" becomes the last class. In PyTorch 2.13, `take_along_dim` even wraps 9 round to column 0; other versions
-# may raise an error. This is all on the CPU. On a CUDA GPU, the error for a bad index is a *device-side assert*, and
-# after it you must restart the kernel. So test the range of the labels yourself.
+# "unknown" becomes the last class.
+#
+# Do not trust `take_along_dim` to refuse a position. In PyTorch 2.13, `x.take_along_dim(torch.tensor([[9]]), dim=1)`
+# gives 10 with no error: after the last column, it starts again at column 0. Try it in your version.
+#
+# This is all on the CPU. On a CUDA GPU, the error for a bad index is a *device-side assert*, and after it you must
+# restart the kernel. So test the range of the labels yourself, before you use them.
 #
 # `take_along_dim` has one more trap. **Predict:** we want `[12, 20]` again. What if we forget `dim`?
 
@@ -299,7 +313,7 @@ print(x.take_along_dim(torch.tensor([[2], [0]])))
 # `scores` is a float tensor of shape (N, C), and `labels` is an int64 tensor of shape (N,). Both sizes are at least 1.
 # Return each row's score at its own label, with shape (N,). From here on, use any way of indexing that you like.
 #
-# - If any label is outside 0 to C − 1, raise `ValueError`.
+# - If any label is outside 0 to C − 1, raise `ValueError`. Test this before you use the labels as positions.
 # - Gradients must flow back to `scores`.
 #
 # Example: `[[10., 11., 12.], [20., 21., 22.]]` with the labels `[2, 0]` gives `[12., 20.]`. The labels `[2, -1]` raise
@@ -334,7 +348,7 @@ for label, result in [
     print(f"{label}:", [round(value, 3) for value in result.flatten().tolist()])
 
 # %% [markdown]
-# A logit with no rivals has probability 1, whatever its value. Normalise first.
+# A logit that is normalised alone has probability 1, whatever its value. Normalise first.
 #
 # Sequences differ in length, so the short ones in a batch are filled up with *padding*. Its label is usually −100,
 # because PyTorch's classification losses skip that label.
@@ -393,7 +407,7 @@ print("the last column:  ", tokens[:, -1].tolist())
 print("the count minus 1:", tokens.gather(1, mask.sum(dim=1, keepdim=True) - 1).flatten().tolist())
 
 # %% [markdown]
-# Neither. Each works for one side only, so the code breaks in silence on the day that somebody changes the padding.
+# Neither. Each works for one side only, so the code reads the wrong token when somebody changes the padding.
 
 # %% [markdown] exercise="last_token" points=3 minutes=12 difficulty="medium" core=false
 # `hidden` has shape (B, T, D): a vector of D features at each position. `mask` is an int64 tensor of ones and zeros,
@@ -457,8 +471,8 @@ for label, ordered in [("index.argsort()", index.argsort()), ("index.sort().valu
 # start of the row.
 
 # %% [markdown] exercise="top_k_and_back" points=3 minutes=15 difficulty="hard" core=false
-# Some models save time by sending only the most important items through an expensive layer. `x` has shape (B, T), the
-# values in a row are all different, and `k` is between 1 and T.
+# Some models save time by sending only the most important items through an expensive layer. `x` is a float tensor of
+# shape (B, T), the values in a row are all different, and `k` is from 1 to T.
 #
 # 1. Take the `k` largest values of each row, **in the order that they have in the row**.
 # 2. Call `layer` once, on that tensor of shape (B, k). It returns a tensor of the same shape.
@@ -577,7 +591,8 @@ print("padding removed:   ", torch.zeros(3).scatter(0, index[real], 1.0).tolist(
 
 # %% [markdown]
 # The index does not broadcast here either. And clamping is more dangerous than it was for reading: the padding lands on
-# position 0 and erases a real entry, which no mask can repair afterwards. Remove the padding before you write.
+# position 0 and can erase a real entry, which no mask can repair afterwards. Remove the padding before you write.
+# The last line also shows that `scatter` accepts a single number, which it writes at every position in the index.
 
 # %% [markdown] exercise="segment_mean" points=3 minutes=15 difficulty="medium" core=false
 # `values` is a float32 tensor of shape (N, D). `segments` is an int64 tensor of shape (N,) that puts each row in one of

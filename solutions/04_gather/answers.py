@@ -62,7 +62,15 @@ wrong(
     ignores_its_gather=lambda a: (a.gather(1, count_to(a)[:, None]), a.diagonal())[1],
 )
 wrong("diagonal_2d", "wrong-device", cpu_index=lambda a: a.gather(1, torch.arange(min(a.shape))[:, None])[:, 0])
-wrong("diagonal_2d", None, other_diagonal=lambda a: a.flip(1).gather(1, count_to(a)[:, None])[:, 0])
+wrong(
+    "diagonal_2d", "flat-step-from-height", steps_by_height=lambda a: a.flatten().gather(0, count_to(a) * (len(a) + 1))
+)
+wrong(
+    "diagonal_2d",
+    None,
+    other_diagonal=lambda a: a.flip(1).gather(1, count_to(a)[:, None])[:, 0],
+    adds_them_up=lambda a: a.gather(1, count_to(a)[:, None]).sum(),
+)
 
 
 # diagonal_3d
@@ -120,6 +128,8 @@ wrong(
     index_is_a_row=lambda a: a.gather(2, count_to(a).repeat(len(a), 1, 1))[:, 0],
     column_on_dim_one=lambda a: a.gather(1, columns(a))[..., 0],
 )
+wrong("diagonal_3d", "index-not-expanded", expands_the_result=lambda a: diagonals(a[:1]).expand(len(a), -1))
+wrong("diagonal_3d", "flat-step-from-height", steps_by_height=lambda a: a.flatten(1).gather(1, flat_positions(a.mT)))
 wrong("diagonal_3d", "extra-axis", keeps_the_column=lambda a: a.gather(2, columns(a)))
 wrong("diagonal_3d", "squeezed-too-much", bare_squeeze=lambda a: a.gather(2, columns(a)).squeeze())
 wrong("diagonal_3d", "view-needs-contiguous", views=lambda a: a.view(len(a), -1).gather(1, flat_positions(a)))
@@ -202,10 +212,32 @@ wrong("pick_labels", "graph-cut", through_a_list=validated(lambda s, y: s.new_te
 wrong("pick_labels", "wrong-device", cpu_identity=validated(lambda s, y: (s * torch.eye(s.shape[1])[y]).sum(1)))
 wrong(
     "pick_labels",
-    None,
+    "valid-label-refused",
     refuses_class_zero=validated(picks, too_low=1),
-    takes_the_largest=validated(lambda s, y: s.amax(1)),
+    refuses_the_last_class=validated(picks, too_high=-1),
+    compares_with_the_rows=lambda s, y: validated(picks, too_high=len(s) - s.shape[1])(s, y),
 )
+wrong("pick_labels", "tensor-as-condition", no_any=lambda s, y: None if y < 0 else picks(s, y))
+wrong(
+    "pick_labels",
+    None,
+    takes_the_largest=validated(lambda s, y: s.amax(1)),
+    another_value_error=validated(lambda s, y: torch.tensor([row[y] for row in s])),
+)
+
+
+@answers.wrong("pick_labels", "label-checked-late")
+def catches_the_error(scores, labels):
+    try:
+        return picks(scores, labels)
+    except RuntimeError:
+        raise ValueError("a label is out of range") from None
+
+
+@answers.wrong("pick_labels", None)
+def asserts(scores, labels):
+    assert 0 <= labels.min() <= labels.max() < scores.shape[1]
+    return picks(scores, labels)
 
 
 # sequence_log_probs
@@ -245,6 +277,12 @@ wrong("sequence_log_probs", "no-logarithm", probabilities=lambda x, y: total(x.s
 wrong("sequence_log_probs", "wrong-sign", loss=lambda x, y: F.cross_entropy(x.mT, y, reduction="none").sum(1))
 wrong("sequence_log_probs", "mean-not-sum", mean=lambda x, y: total(x.log_softmax(2), y) / (y >= 0).sum(1))
 wrong("sequence_log_probs", "token-zero-dropped", above_zero=lambda x, y: (at(x.log_softmax(2), y) * (y > 0)).sum(1))
+wrong(
+    "sequence_log_probs",
+    "summed-over-batch",
+    no_dim=lambda x, y: total(x.log_softmax(2), y).sum(),
+    axis_zero=lambda x, y: (at(x.log_softmax(2), y) * (y >= 0)).sum(0),
+)
 wrong("sequence_log_probs", "not-finite", log_of_softmax=lambda x, y: total(x.softmax(2).log(), y))
 wrong("sequence_log_probs", "graph-cut", detaches=lambda x, y: total(x.detach().log_softmax(2), y))
 wrong("sequence_log_probs", "squeezed-too-much", bare_squeeze=lambda x, y: total(x.log_softmax(2), y).squeeze())
@@ -257,6 +295,7 @@ wrong(
     "sequence_log_probs",
     None,
     keeps_only_the_padding=lambda x, y: (at(x.log_softmax(2), y) * (y == -100)).sum(1),
+    mean_of_the_totals=lambda x, y: total(x.log_softmax(2), y).mean(),
     shifts_the_labels=lambda x, y: total(x[:, :-1].log_softmax(2), y[:, 1:]),
     adds_an_epsilon=lambda x, y: total((x.softmax(2) + 1e-12).log(), y),
     constant_normaliser=lambda x, y: total(x - x.logsumexp(2, keepdim=True).detach(), y),
@@ -296,7 +335,12 @@ wrong("last_token", "index-out-of-range", one_too_far=lambda h, m: read(h, m.sum
 wrong("last_token", "squeezed-too-much", bare_squeeze=lambda h, m: read(h, last(m)).squeeze())
 wrong("last_token", "graph-cut", detaches=lambda h, m: read(h.data, last(m)))
 wrong("last_token", "wrong-device", cpu_positions=lambda h, m: read(h, (m * torch.arange(m.shape[1])).argmax(1)))
-wrong("last_token", None, assumes_no_gap=lambda h, m: read(h, m.argmax(1) + m.sum(1) - 1))
+wrong(
+    "last_token",
+    None,
+    assumes_no_gap=lambda h, m: read(h, m.argmax(1) + m.sum(1) - 1),
+    first_sequence_only=lambda h, m: h[0, last(m)[0]],
+)
 
 
 # top_k_and_back
@@ -346,6 +390,9 @@ def drops_the_result(x, k, layer):
 TOP = "top_k_and_back"
 wrong(TOP, "order-not-restored", unsorted_positions=lambda x, k, f: x.scatter(1, x.topk(k)[1], output(x, k, f)))
 wrong(TOP, "ordered-by-size", as_topk_gives_them=lambda x, k, f: through(x.topk(k).indices, x, f))
+wrong(TOP, "ordered-by-size", backwards=lambda x, k, f: through(places(x, k).flip(1), x, f))
+wrong(TOP, "smallest-selected", ascending=lambda x, k, f: through(x.argsort()[:, :k].sort().values, x, f))
+wrong(TOP, "pair-as-tensor", no_values=lambda x, k, f: through(x.topk(k).indices.sort(), x, f))
 wrong(TOP, "ranks-as-positions", argsort=lambda x, k, f: through(x.topk(k).indices.argsort(), x, f))
 wrong(TOP, "rest-lost", into_zeros=lambda x, k, f: torch.zeros_like(x).scatter(1, places(x, k), output(x, k, f)))
 wrong(TOP, "added-not-replaced", adds=lambda x, k, f: x.scatter_add(1, places(x, k), output(x, k, f)))
@@ -355,6 +402,7 @@ wrong(TOP, "wrong-device", through_a_list=lambda x, k, f: through(torch.tensor(p
 wrong(
     TOP,
     None,
+    sorts_across_the_rows=lambda x, k, f: through(x.topk(k).indices.sort(0).values, x, f),
     by_magnitude=lambda x, k, f: through(places(x.abs(), k), x, f),
     detaches_the_rest=lambda x, k, f: x.detach().scatter(1, places(x, k), output(x, k, f)),
 )
@@ -425,6 +473,12 @@ wrong(
     with_vjp=lambda g, d, i, s: torch.func.vjp(lambda x: x.gather(d, i), g.new_zeros(s))[1](g)[0],
 )
 wrong(BACK, "repeats-overwritten", scatters=lambda g, d, i, s: g.new_zeros(s).scatter(d, i, g))
+wrong(
+    BACK,
+    "other-axis",
+    always_dim_one=lambda g, d, i, s: g.new_zeros(s).scatter_add(1, i, g),
+    drops_the_sign=lambda g, d, i, s: g.new_zeros(s).scatter_add(abs(d), i, g),
+)
 wrong(BACK, "counted-reads", sends_ones=lambda g, d, i, s: g.new_zeros(s).scatter_add(d, i, torch.ones_like(g)))
 wrong(BACK, "destination-dtype", float32=lambda g, d, i, s: torch.zeros(s, device=g.device).scatter_add(d, i, g))
 wrong(BACK, "index-out-of-range", always_dim_zero=lambda g, d, i, s: g.new_zeros(s).scatter_add(0, i, g))
@@ -496,6 +550,7 @@ right(
 )
 wrong(MEAN, "zero-in-the-mean", the_default=lambda v, s, n: reduced(*real(v, s), n, include_self=True))
 wrong(MEAN, "sum-not-mean", sums=lambda v, s, n: reduced(*real(v, s), n, "sum"))
+wrong(MEAN, "group-zero-dropped", above_zero=lambda v, s, n: reduced(v[s > 0], s[s > 0], n))
 wrong(MEAN, "empty-is-nan", divides_by_zero=lambda v, s, n: reduced(*real(v, s), n, "sum") / sizes(s, n))
 wrong(MEAN, "padding-as-index", keeps_only_the_padding=lambda v, s, n: reduced(v[s < 0], s[s < 0], n))
 wrong(MEAN, "padding-as-index", scatters_the_marker=lambda v, s, n: reduced(v, s, n))
@@ -553,6 +608,11 @@ wrong(
 )
 wrong("q_loss", "done-ignored", always_goes_on=dqn(going_on=lambda done: 1))
 wrong("q_loss", "done-inverted", multiplies_by_done=dqn(going_on=lambda done: done))
+wrong("q_loss", "last-reward-lost", masks_the_reward=lambda q, a, r, n, done, g: dqn()(q, a, r * ~done, n, done, g))
+wrong("q_loss", "no-discount", forgets_gamma=lambda q, a, r, n, done, g: dqn()(q, a, r, n, done, 1.0))
+wrong("q_loss", "position-as-value", argmax=dqn(best=lambda n: n.argmax(1)))
+wrong("q_loss", "pair-as-tensor", no_values=dqn(best=lambda n: n.max(1).detach()))
+wrong("q_loss", "tensor-as-condition", python_not=dqn(going_on=lambda done: not done))
 wrong("q_loss", "best-not-taken", largest_q=dqn(predict=lambda q, a: q.amax(1)))
 wrong("q_loss", "batch-maximum", no_dim=dqn(best=lambda n: n.detach().max()))
 wrong("q_loss", "sum-not-mean", sums=dqn(loss=lambda a, b: (a - b).square().sum()))

@@ -23,6 +23,11 @@ COUNTED_READS = Mistake(
     "Your result counts how often each cell was read.",
     "That is the gradient only if `grad_output` is all ones. Send back the values of `grad_output`.",
 )
+OTHER_AXIS = Mistake(
+    "other-axis",
+    "The gradients went back along an axis that is not `dim`.",
+    "Use the `dim` that you are given. A negative one counts from the last axis, and PyTorch accepts it as it is.",
+)
 ZEROS_DTYPE = Mistake(
     "destination-dtype",
     "The tensor that you scatter into has another dtype than the values.",
@@ -38,7 +43,7 @@ gather_backward = IndexingExercise(
     "gather_backward",
     errors=INDEX_ERRORS | {ZEROS_DTYPE: r"Expected self.dtype to be equal to src.dtype"},
     hints=[
-        "A cell of the source that was never read has the gradient 0. So start from zeros.",
+        "A cell of `x` that was never read has the gradient 0. So start from zeros.",
         "Each value of `grad_output` goes back along its arrow, with the same `dim` and the same `index`. "
         "Values that meet must add up.",
         "`new_zeros` makes zeros with another tensor's dtype and device. Then use the adding form of `scatter`.",
@@ -64,7 +69,7 @@ def _expect_gradient(
     result = call(answer, grad_output=grad, dim=dim, index=index, shape=shape)
     given = f"`dim` is {dim}, `shape` is {shape} and `index` has shape {tuple(index.shape)}."
     if index.dim() <= 2:
-        given = f"`dim` is {dim}, `index` is {index.tolist()} and `grad_output` is {grad.tolist()}."
+        given = f"`dim` is {dim}, `shape` is {shape}, `index` is {index.tolist()} and `grad_output` is {grad.tolist()}."
     expect_picked(result, _sent_back(grad, dim, index, shape), mistakes, given=given)
 
 
@@ -98,6 +103,13 @@ def repeats_add_up(answer: Answer, draw: Draw) -> None:
 
 @gather_backward.case("it works for any number of axes and any dim, also a negative one")
 def any_dim(answer: Answer, draw: Draw) -> None:
+    # Equal sizes first, so that a wrong axis gives values to recognise and not an error.
+    cube = draw.integers(3, 3, 3, below=3)
+    grad = _gradients(draw, cube)
+    mistakes: Signatures = {OTHER_AXIS: lambda: [_sent_back(grad, axis, cube, (3, 3, 3)) for axis in range(3)]}
+    for dim in (0, -1):
+        _expect_gradient(answer, grad, dim, cube, (3, 3, 3), mistakes)
+
     sizes = draw.sizes(3, high=4)
     for axes, dim in [(1, 0), (2, 0), (3, 0), (3, 1), (3, -1), (3, -2)]:
         shape = tuple(sizes[:axes])
@@ -107,7 +119,7 @@ def any_dim(answer: Answer, draw: Draw) -> None:
         _expect_gradient(answer, _gradients(draw, index), dim, index, shape)
 
 
-@gather_backward.case("the index may be smaller than the source along every axis")
+@gather_backward.case("the index may be smaller than x along every axis")
 def small_index(answer: Answer, draw: Draw) -> None:
     shape = (draw.integer(3, 4), draw.integer(5, 6))
     for dim in (1, 0):

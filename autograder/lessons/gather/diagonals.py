@@ -20,7 +20,14 @@ ONE_LINE = Mistake(
     "one-row-or-column",
     "You read along the first row or the first column, not along the diagonal.",
     "The index changes only the position along `dim`. To move along the other axis too, the index must be "
-    "long in that other axis: a column for the last `dim`, or a row for the one before it.",
+    "long in that other axis: a column for the last `dim`, or a row for the one before it. If you "
+    "flattened the matrix, look at the step between your positions.",
+)
+FLAT_STEP = Mistake(
+    "flat-step-from-height",
+    "You read the flattened matrix in steps of H + 1.",
+    "That works only for a square. The next cell of the diagonal is one row and one column further, and a "
+    "row holds W values.",
 )
 NO_GATHER = Mistake(
     "no-gather",
@@ -56,8 +63,18 @@ def _diagonal(a: Tensor) -> Tensor:
 
 def _signatures(a: Tensor) -> Signatures:
     n = min(a.shape[-2:])
-    signatures = {ONE_LINE: lambda: [a[..., 0, :n], a[..., :n, 0]]}
-    return signatures | ({NOT_EXPANDED: lambda: [_diagonal(a[0])]} if a.dim() == 3 else {})
+    signatures = {
+        ONE_LINE: lambda: [a[..., 0, :n], a[..., :n, 0]],
+        FLAT_STEP: lambda: [a.flatten(-2)[..., :: a.shape[-2] + 1][..., :n]],
+    }
+    if a.dim() == 3:
+        signatures[NOT_EXPANDED] = lambda: [_diagonal(a[0]), _diagonal(a[0]).expand(len(a), n)]
+    return signatures
+
+
+def _sides(draw: Draw) -> tuple[int, int]:
+    """At least 2 apart. If W is H + 1, flat steps of H + 1 look like a walk down the first column."""
+    return draw.integer(3, 4), draw.integer(6, 7)
 
 
 def _expect_diagonal(answer: Answer, a: Tensor, given: str = "", diagnose: bool = True) -> None:
@@ -98,7 +115,7 @@ def square(answer: Answer, draw: Draw) -> None:
 
 @diagonal_2d.case("the matrix may be wide or tall")
 def rectangles(answer: Answer, draw: Draw) -> None:
-    short, long = sorted(draw.sizes(2))
+    short, long = _sides(draw)
     _expect_diagonal(answer, draw.distinct(short, long))
     _expect_diagonal(answer, draw.distinct(long, short))
 
@@ -106,7 +123,7 @@ def rectangles(answer: Answer, draw: Draw) -> None:
 @diagonal_2d.case("a single row or column gives shape (1,)")
 def single_line(answer: Answer, draw: Draw) -> None:
     size = draw.integer(2, 5)
-    for shape in [(1, size), (size, 1), (1, 1)]:
+    for shape in [(size, size), (1, size), (size, 1), (1, 1)]:
         _expect_diagonal(answer, draw.distinct(*shape), diagnose=False)
 
 
@@ -129,15 +146,15 @@ def every_channel(answer: Answer, draw: Draw) -> None:
 
 @diagonal_3d.case("the channels may be wide or tall")
 def rectangular_channels(answer: Answer, draw: Draw) -> None:
-    small, middle, large = sorted(draw.sizes(3))
-    for shape in [(small, middle, large), (small, large, middle), (large, small, middle), (middle, large, small)]:
+    short, long = _sides(draw)
+    for shape in [(2, short, long), (2, long, short), (long, 2, short + 1), (short, long, 2)]:
         _expect_diagonal(answer, draw.distinct(*shape))
 
 
 @diagonal_3d.case("any size may be 1")
 def sizes_of_one(answer: Answer, draw: Draw) -> None:
     c, h, w = draw.sizes(3)
-    for shape in [(1, h, w), (c, 1, w), (c, h, 1), (1, 1, 1)]:
+    for shape in [(c, h, w), (1, h, w), (c, 1, w), (c, h, 1), (1, 1, 1)]:
         _expect_diagonal(answer, draw.distinct(*shape), diagnose=False)
 
 

@@ -1,11 +1,21 @@
 """One entry from each row."""
 
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from autograder.checking import Answer, Draw, Mistake, expect_follows_device, expect_gradient, expect_raises, fail
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    expect,
+    expect_follows_device,
+    expect_gradient,
+    expect_raises,
+    fail,
+)
 from autograder.lessons.gather.mistakes import ALL_PAIRS, INDEX_ERRORS
 from autograder.lessons.gather.picking import IndexingExercise, Signatures, call, expect_picked
 
@@ -23,8 +33,18 @@ WRONG_DIM = Mistake(
 NOT_VALIDATED = Mistake(
     "label-not-checked",
     "A label that is out of range does not raise `ValueError`.",
-    "Test both ends of the range yourself, before you index. Some ways of indexing wrap round in silence, "
-    "and on CUDA a bad index breaks the whole process.",
+    "Test both ends of the range yourself, before you index. Some ways of indexing read another column with "
+    "no error, and on CUDA you must restart the kernel after a bad index.",
+)
+VALID_REFUSED = Mistake(
+    "valid-label-refused",
+    "A label that is in range raises `ValueError`.",
+    "Both 0 and C - 1 are valid labels. C is the number of columns of `scores`, not the number of rows.",
+)
+CHECKED_LATE = Mistake(
+    "label-checked-late",
+    "You raise `ValueError` only after PyTorch has refused the label.",
+    "On a CUDA GPU that is too late: after a bad index you must restart the kernel. Test the range first.",
 )
 
 pick_labels = IndexingExercise(
@@ -33,8 +53,7 @@ pick_labels = IndexingExercise(
     hints=[
         "This is the diagonal again, except that `labels` says which column each row needs.",
         "The index must have one row for each row of `scores`, and one column.",
-        "For the range test, compare `labels` with 0 and with the number of columns, and ask whether `any` "
-        "comparison fails.",
+        "For the range test, look at the smallest label and the largest. Which is the last column that exists?",
     ],
 )
 
@@ -52,7 +71,14 @@ def _labels(draw: Draw, rows: int, classes: int) -> Tensor:
 
 def _expect_picks(answer: Answer, scores: Tensor, labels: Tensor, mistakes: Signatures | None = None) -> None:
     given = f"`scores` has shape {tuple(scores.shape)} and `labels` is {labels.tolist()}."
-    result = call(answer, scores=scores, labels=labels)
+    try:
+        result = call(answer, scores=scores, labels=labels)
+    except ValueError:
+        # Other faults raise ValueError too. The range test is to blame only if other labels get through.
+        with suppress(Exception):
+            answer(scores, torch.full_like(labels, min(1, scores.shape[1] - 1)))
+            fail(given, VALID_REFUSED)
+        raise
     expect_picked(result, _picked(scores, labels), mistakes, given=given, tolerance=0)
 
 
@@ -87,11 +113,15 @@ def refuses_bad_labels(answer: Answer, draw: Draw) -> None:
         labels[draw.integer(1, rows - 2)] = bad
         what = f"with {classes} classes, `labels` = {labels.tolist()}"
         try:
-            expect_raises(ValueError, partial(answer, scores, labels), what, NOT_VALIDATED)
+            refusal = expect_raises(ValueError, partial(answer, scores, labels), what, NOT_VALIDATED)
+        except AssertionError:
+            fail(f"The label {bad} raised AssertionError. `assert` cannot raise ValueError; use `if` and `raise`.")
         except (RuntimeError, IndexError) as error:
             if f"index {bad} is out of bounds" not in str(error):
                 raise
             fail(f"The label {bad} reached PyTorch, which raised {type(error).__name__}: {error}", NOT_VALIDATED)
+        late = f"index {bad} is out of bounds" in str(refusal.__context__)
+        expect(not late, f"The label {bad} reached PyTorch, and your code caught the error.", CHECKED_LATE)
 
 
 @pick_labels.case("the gradient flows back to the picked entries")

@@ -40,6 +40,11 @@ MEAN_NOT_SUM = Mistake(
     "You took the mean over the positions, not the sum.",
     "The log-probability of a sequence is the sum of those of its tokens.",
 )
+SUMMED_BATCH = Mistake(
+    "summed-over-batch",
+    "You added different sequences together.",
+    "Each sequence needs its own total. Add up along the axis of the positions only.",
+)
 TOKEN_ZERO_DROPPED = Mistake(
     "token-zero-dropped",
     "Real tokens with the label 0 are missing from the sum.",
@@ -86,6 +91,7 @@ def _signatures(logits: Tensor, labels: Tensor) -> Signatures:
         NO_LOG: lambda: [_at(logits.softmax(-1), labels).sum(1)],
         WRONG_SIGN: lambda: [-right],
         MEAN_NOT_SUM: lambda: [right / real.sum(1), right / labels.shape[1]],
+        SUMMED_BATCH: lambda: [right.sum(), _at(logits.log_softmax(-1), labels).sum(0)],
         TOKEN_ZERO_DROPPED: lambda: [_total(logits, labels.masked_fill(labels == 0, PADDING))],
         PADDING_COUNTED: lambda: [_total(logits, labels.masked_fill(~real, token)) for token in range(tokens)],
     }
@@ -127,11 +133,11 @@ def only_padding(answer: Answer, draw: Draw) -> None:
 @sequence_log_probs.case("there may be just one sequence, or one position")
 def sizes_of_one(answer: Answer, draw: Draw) -> None:
     logits, labels = _batch(draw)
-    _expect_totals(answer, logits[:1].clone(), labels[:1].clone(), diagnose=False)
-    _expect_totals(answer, logits[:, :1].clone(), labels[:, :1].clone(), diagnose=False)
+    for rows, length in [(None, None), (1, None), (None, 1)]:
+        _expect_totals(answer, logits[:rows, :length].clone(), labels[:rows, :length].clone(), diagnose=False)
 
 
-@sequence_log_probs.case("logits in the hundreds give a finite result")
+@sequence_log_probs.case("logits in the hundreds give the right result")
 def large_logits(answer: Answer, draw: Draw) -> None:
     logits, labels = _batch(draw)
     logits[:, 1, 0] -= 300  # The label here is 0, so each total is far from 0 and rounding does not matter.

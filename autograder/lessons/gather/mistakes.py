@@ -34,7 +34,8 @@ PADDING_COUNTED = Mistake(
     "padding-counted",
     "The padding counts in your result.",
     "Turning the marker into a valid position stops the error, but then the padding looks like real data. "
-    "Make a mask before you replace the marker, and use it to leave those entries out.",
+    "Make a mask before you replace the marker, and use it to leave those entries out of every sum and "
+    "every count.",
 )
 VIEW_FAILS = Mistake(
     "view-needs-contiguous",
@@ -69,6 +70,17 @@ RESULT_DROPPED = Mistake(
     "Nothing was written into your result.",
     "`scatter` and `scatter_add` return a new tensor and leave the old one as it was. Keep what they return.",
 )
+TENSOR_AS_CONDITION = Mistake(
+    "tensor-as-condition",
+    "A tensor with several values was used as one True or False.",
+    "`if`, `and`, `or` and `not` need a single value. `.any()` and `.all()` turn many values into one. "
+    "`torch.where` makes a separate choice for each value.",
+)
+PAIR_AS_TENSOR = Mistake(
+    "pair-as-tensor",
+    "A pair of tensors was used as one tensor.",
+    "`sort`, `topk` and `max(dim)` return both values and positions. Choose one with `.values` or `.indices`.",
+)
 
 _OUTSIDE = r"is out of bounds for dim"
 INDEX_ERRORS = {
@@ -77,6 +89,8 @@ INDEX_ERRORS = {
     INDEX_TOO_LONG: r"Size does not match at dimension",
     OUT_OF_RANGE: rf"index -?\d+ {_OUTSIDE}",
     VIEW_FAILS: r"view size is not compatible",
+    TENSOR_AS_CONDITION: r"Boolean value of Tensor with more than one value",
+    PAIR_AS_TENSOR: r"torch\.return_types\.(sort|topk|max)\b",
 }
 
 

@@ -53,7 +53,11 @@ def expect_picked(
     given: str = "",
     tolerance: float | None = None,
 ) -> None:
-    """`expect_close`, where a mistake is recognised whichever axes of size 1 the result has."""
+    """`expect_close`, where a mistake is recognised whichever axes of size 1 the result has.
+
+    Give a case an ordinary input before those with a size of 1. On a batch of one, other faults, such as
+    a sum over the batch, look just like a bare `squeeze()`.
+    """
 
     def shaped_like_result(results: Callable[[], list[Tensor]]) -> Callable[[], Tensor | None]:
         def signature() -> Tensor | None:

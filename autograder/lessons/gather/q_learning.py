@@ -36,6 +36,21 @@ DONE_INVERTED = Mistake(
     "The future counts only where the game has ended.",
     "It should be the other way round. `~done` is true where the game goes on.",
 )
+LAST_REWARD_LOST = Mistake(
+    "last-reward-lost",
+    "Where the game has ended, your target is 0.",
+    "The last reward still counts. Remove only the value of the next state.",
+)
+NO_DISCOUNT = Mistake(
+    "no-discount",
+    "Your target does not use `gamma`.",
+    "Multiply the best value of the next state by `gamma` before you add the reward.",
+)
+POSITION_AS_VALUE = Mistake(
+    "position-as-value",
+    "Your target uses the number of the best action, not its value.",
+    "`argmax` says where the largest value is. `amax` gives the value itself.",
+)
 BEST_NOT_TAKEN = Mistake(
     "best-not-taken",
     "Your prediction is the value of the best action, not of the action that was taken.",
@@ -62,7 +77,8 @@ q_loss = IndexingExercise(
     errors=INDEX_ERRORS,
     hints=[
         "Compute the prediction and the target separately, and print their shapes. Both should be (B,).",
-        "`amax(dim=1)` gives each row's largest value. A bool tensor has no `1 - done`; its opposite is `~done`.",
+        "`amax(dim=1)` gives each row's largest value; `max(dim=1)` gives a pair of values and positions. "
+        "A bool tensor has no `1 - done`; its opposite is `~done`.",
         "The target is a constant, so cut it off from the graph before you compare the two.",
     ],
 )
@@ -99,19 +115,22 @@ class _Batch(NamedTuple):
             ALL_PAIRS_LOSS: self.broadcast_losses(),
             DONE_IGNORED: [self._replace(done=torch.zeros_like(self.done)).loss()],
             DONE_INVERTED: [self._replace(done=~self.done).loss()],
+            LAST_REWARD_LOST: [self._replace(rewards=self.rewards * ~self.done).loss()],
+            NO_DISCOUNT: [self._replace(gamma=1.0).loss()],
+            POSITION_AS_VALUE: [self._replace(next_q=self.next_q.argmax(1, keepdim=True)).loss()],
             BEST_NOT_TAKEN: [self._replace(actions=self.q.argmax(1)).loss()],
             BATCH_MAXIMUM: [self._replace(next_q=self.next_q.max().expand_as(self.next_q)).loss()],
             SUM_NOT_MEAN: [self.loss() * len(self.q)],
         }
 
 
-def _batch(draw: Draw, done: list[bool], choices: int = 3, centre: float = 0.0) -> _Batch:
+def _batch(draw: Draw, done: list[bool], choices: int = 3) -> _Batch:
     rows = len(done)
     return _Batch(
         q=draw.uniform(rows, choices, low=-3, high=3),
         actions=draw.integers(rows, below=choices),
         rewards=draw.uniform(rows, low=-2, high=2),
-        next_q=draw.uniform(rows, choices, low=centre - 3, high=centre + 3),
+        next_q=draw.uniform(rows, choices, low=-3, high=3),
         done=torch.tensor(draw.shuffled(done), device=draw.device),
         gamma=draw.number(0.5, 0.85),
     )
@@ -128,20 +147,26 @@ def _telling_batch(draw: Draw) -> tuple[_Batch, dict[Mistake, list[Tensor]]]:
             return batch, wrong
 
 
+# First, because a failure with no named mistake is then shown on numbers that can be checked by hand.
+@q_loss.case("the batch may have one row, and the values may all be negative")
+def small_batches(answer: Answer, draw: Draw) -> None:
+    for done in [[False], [True], [True, False, False]]:
+        batch = _batch(draw, done, choices=4)._replace(
+            q=draw.distinct(len(done), 4) - 100,  # Far from every target, so rounding does not matter.
+            rewards=draw.integers(len(done), below=4) + 1.0,
+            next_q=-draw.distinct(len(done), 4),
+        )
+        inputs = batch._asdict()
+        shown = (f"`{name}` is {value.tolist()}" for name, value in inputs.items() if name != "gamma")
+        given = f"{', '.join(shown)} and `gamma` is {batch.gamma}."
+        expect_close(call(answer, **inputs), batch.loss(), "the loss", given=given)
+
+
 @q_loss.case("it is the mean squared distance between each prediction and its own target")
 def mean_squared_error(answer: Answer, draw: Draw) -> None:
     batch, wrong = _telling_batch(draw)
     mistakes = {mistake: OneOf(*losses) for mistake, losses in wrong.items()}
     expect_close(call(answer, **batch._asdict()), batch.loss(), "the loss", mistakes=mistakes)
-
-
-@q_loss.case("the values may all be negative, and the batch may have one row")
-def other_batches(answer: Answer, draw: Draw) -> None:
-    for done in [[True, False, False], [False], [True]]:
-        batch = _batch(draw, done, choices=4, centre=-6)
-        batch = batch._replace(q=batch.q - 20)  # Far from every target, so rounding does not matter.
-        given = f"`done` is {batch.done.tolist()}, and all of `q` and `next_q` is negative."
-        expect_close(call(answer, **batch._asdict()), batch.loss(), "the loss", given=given)
 
 
 @q_loss.case("the gradient flows back to q")

@@ -17,12 +17,17 @@ ZERO_IN_MEAN = Mistake(
 )
 SUM_NOT_MEAN = Mistake(
     "sum-not-mean",
-    "You returned the sum of each segment, not its mean.",
-    "Divide each sum by the number of rows in that segment.",
+    "You returned the sum of each group, not its mean.",
+    "Divide each sum by the number of rows in that group.",
+)
+GROUP_ZERO_DROPPED = Mistake(
+    "group-zero-dropped",
+    "Group 0 gets zeros, although it has rows.",
+    "0 is a valid group. Only the rows marked -1 are padding.",
 )
 EMPTY_IS_NAN = Mistake(
     "empty-is-nan",
-    "An empty segment gives NaN.",
+    "An empty group gives NaN.",
     "Its sum and its count are both 0, and 0 / 0 is NaN. Do not let a count of 0 reach the division.",
 )
 
@@ -51,6 +56,7 @@ def _signatures(values: Tensor, ids: list[int], count: int) -> Signatures:
     return {
         ZERO_IN_MEAN: lambda: [_means(values, ids, count, extra=1)],
         SUM_NOT_MEAN: lambda: [right * sizes],
+        GROUP_ZERO_DROPPED: lambda: [torch.cat([0 * right[:1], right[1:]])],
         EMPTY_IS_NAN: lambda: [right * sizes / sizes],
         # With no padding, a mask that is the wrong way round gives zeros too.
         RESULT_DROPPED: lambda: [0 * right] if PADDING in ids else [],
@@ -69,17 +75,17 @@ def _expect_means(answer: Answer, draw: Draw, ids: list[int], count: int, featur
     expect_picked(result, _means(values, ids, count), mistakes, given=f"`segments` is {ids} and `count` is {count}.")
 
 
-@segment_mean.case("each segment gets the mean of its rows")
+@segment_mean.case("each group gets the mean of its rows")
 def means(answer: Answer, draw: Draw) -> None:
     _expect_means(answer, draw, [2, *draw.shuffled([0, 0, 0, 1, 2])], 3, draw.choice([2, 4]))
 
 
-@segment_mean.case("an empty segment gets zeros, even the last one")
+@segment_mean.case("an empty group gets zeros, even the last one")
 def empty_segments(answer: Answer, draw: Draw) -> None:
     _expect_means(answer, draw, draw.shuffled([1, 1, 3, 3, 3, 1, 3]), 5, draw.integer(2, 4))
 
 
-@segment_mean.case("rows marked -1 belong to no segment")
+@segment_mean.case("rows marked -1 belong to no group")
 def padding(answer: Answer, draw: Draw) -> None:
     _expect_means(answer, draw, draw.shuffled([0, 0, 1, 2, 2, PADDING, PADDING]), 3, draw.choice([2, 4]))
 

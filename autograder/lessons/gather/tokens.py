@@ -55,7 +55,7 @@ def _expect_last(answer: Answer, draw: Draw, rows: list[list[int]], features: in
         COUNTED_MASK: lambda: [_read(hidden, [sum(row) - 1 for row in rows])],
         LAST_COLUMN: lambda: [hidden[:, -1]],
         FIRST_TOKEN: lambda: [_read(hidden, [row.index(1) for row in rows])],
-        NOT_EXPANDED: lambda: [expected[:, 0]],
+        NOT_EXPANDED: lambda: [expected[:, 0], expected[:, :1].expand_as(expected)],
         ALL_PAIRS: lambda: [hidden[:, _last(rows)], hidden[:, [sum(row) - 1 for row in rows]]],
     }
     result = call(answer, hidden=hidden, mask=mask)
@@ -87,7 +87,9 @@ def any_padding(answer: Answer, draw: Draw) -> None:
 
 @last_token.case("any size may be 1")
 def sizes_of_one(answer: Answer, draw: Draw) -> None:
-    _expect_last(answer, draw, _mixed(draw)[:1], diagnose=False)
+    rows = _mixed(draw)
+    _expect_last(answer, draw, rows, diagnose=False)
+    _expect_last(answer, draw, rows[:1], diagnose=False)
     _expect_last(answer, draw, _mixed(draw), features=1, diagnose=False)
     _expect_last(answer, draw, [[1], [1], [1]], diagnose=False)
 

@@ -7,7 +7,6 @@ from autograder.checking import (
     Answer,
     Draw,
     Mistake,
-    OneOf,
     expect,
     expect_close,
     expect_follows_device,
@@ -20,8 +19,13 @@ from autograder.lessons.gather.picking import IndexingExercise, Signatures, call
 
 BY_SIZE = Mistake(
     "ordered-by-size",
-    "`layer` got the right values, but ordered by size.",
+    "`layer` got the right values, but not in the order of the row.",
     "`topk` puts the largest value first. To keep the order of the row, sort the positions that it returns.",
+)
+SMALLEST = Mistake(
+    "smallest-selected",
+    "`layer` got the k smallest values of each row, not the largest.",
+    "`sort` and `argsort` put the smallest value first. `topk` gives the largest.",
 )
 RANKS_AS_POSITIONS = Mistake(
     "ranks-as-positions",
@@ -63,6 +67,10 @@ def _layer(selected: Tensor) -> Tensor:
     return -selected.cumsum(-1)
 
 
+def _given(x: Tensor, k: int) -> str:
+    return f"`x` is {x.tolist()} and `k` is {k}. This `layer` turns a row [a, b, ...] into [-a, -a - b, ...]."
+
+
 def _positions(x: Tensor, k: int) -> list[list[int]]:
     return [sorted(sorted(range(len(row)), key=row.__getitem__)[-k:]) for row in x.tolist()]
 
@@ -87,6 +95,7 @@ def _rows(draw: Draw, count: int, length: int, k: int) -> Tensor:
         for place, value in zip(places, top[1:] + top[:1], strict=True):
             rest.insert(place, value)
         rows.append(rest)
+    rows[1].append(rows[1].pop(0))  # Rows 0 and 1 now need different positions, so mixing them up shows.
     return torch.tensor(rows, device=draw.device)
 
 
@@ -102,7 +111,8 @@ def _expect_selection(answer: Answer, x: Tensor, k: int, diagnose: bool = True) 
     expect(len(seen) == 1, f"`layer` was called {len(seen)} times; it should be called once.")
     expected = _selected(x, k)
     mistakes: dict[Mistake, object] = {
-        BY_SIZE: OneOf(lambda: expected.sort().values, lambda: expected.sort(descending=True).values),
+        BY_SIZE: lambda: _if_reordered(seen[0], expected),
+        SMALLEST: lambda: _if_reordered(seen[0], x.sort().values[:, :k]),
         RANKS_AS_POSITIONS: lambda: _if_reordered(seen[0], x[:, :k]),
     }
     given = f"`x` is {x.tolist()} and `k` is {k}."
@@ -130,7 +140,7 @@ def puts_back(answer: Answer, draw: Draw) -> None:
         REST_LOST: lambda: [_put_back(x, k, 0 * x)],
         ADDED: lambda: [x + _put_back(x, k, 0 * x)],
     }
-    expect_picked(result, expected, mistakes, given=f"`x` is {x.tolist()}, `k` is {k}, and `layer` is `-cumsum`.")
+    expect_picked(result, expected, mistakes, given=_given(x, k))
 
 
 @top_k_and_back.case("k may be 1 or the whole row, and the values may be negative")
@@ -139,7 +149,7 @@ def extremes(answer: Answer, draw: Draw) -> None:
     for count, k in [(2, 1), (2, length), (1, 2)]:
         x = draw.distinct(count, length) - 40
         result = _expect_selection(answer, x, k, diagnose=False)
-        expect_picked(result, _put_back(x, k, x), given=f"`x` is {x.tolist()}, `k` is {k}, and `layer` is `-cumsum`.")
+        expect_picked(result, _put_back(x, k, x), given=_given(x, k))
 
 
 @top_k_and_back.case("the gradient flows back to x, through layer and around it")
