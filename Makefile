@@ -4,13 +4,16 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 .DEFAULT_GOAL := help
-.PHONY: help lab setup test test-full lint notebooks bench
+.PHONY: help lab setup test test-full lint notebooks bench demo
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-10s %s\n", $$1, $$2 }'
 
 lab: $(VENV)/.course ## Open the course in JupyterLab; your work is kept in gradschool-work/
 	"$(BIN)/gradschool" start
+
+demo: $(VENV)/.course ## See an instructor's week with a simulated class, in gradschool-demo/
+	"$(BIN)/python" -m autograder.classroom.demo gradschool-demo
 
 setup: $(VENV)/.tools ## Only install, into .venv
 

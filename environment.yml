@@ -16,7 +16,10 @@ dependencies:
   - matplotlib-base
   - msgspec
   - nbval
+  - nh3
+  - openpyxl
   - psutil
+  - python-tzdata
   - rich
   - scikit-learn
   - typer

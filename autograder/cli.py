@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -90,6 +91,43 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folde
 
 @app.command(rich_help_panel="For instructors")
 @_plain_errors()
+def roster(file: Annotated[Path, typer.Argument(help="CSV or xlsx: a list, or an LMS's gradebook export.")]) -> None:
+    """Add the students in FILE to the course, or bring them up to date. Nobody is removed."""
+    from autograder.classroom.roster import import_roster
+
+    import_roster(Path.cwd(), file)
+
+
+@app.command(rich_help_panel="For instructors")
+@_plain_errors()
+def due(
+    lesson: Lesson,
+    when: Annotated[str | None, typer.Argument(help='Such as "2026-01-30 23:59 America/New_York", or none.')] = None,
+    student: Annotated[str | None, typer.Option(metavar="ID", help="Give this student an extension.")] = None,
+) -> None:
+    """Show or set a due date or an extension. Penalties follow, with no need to grade again."""
+    from autograder.classroom.due import due
+
+    due(Path.cwd(), lesson, when, student)
+
+
+@app.command(rich_help_panel="For instructors")
+@_plain_errors()
+def collect(
+    lesson: Lesson,
+    archive: Annotated[Path, typer.Argument(help="The zip from Canvas, Moodle or Blackboard, or a folder.")],
+    worksheet: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Moodle's grading worksheet, or a table of ids and times.")
+    ] = None,
+) -> None:
+    """File each student's work under submitted/. Exit 1 if a file could not be matched or read."""
+    from autograder.classroom.collect import collect
+
+    raise typer.Exit(0 if collect(Path.cwd(), lesson, archive, worksheet) else 1)
+
+
+@app.command(rich_help_panel="For instructors")
+@_plain_errors()
 def grade(
     lesson: Lesson,
     jobs: Annotated[int | None, typer.Option(min=1, help="Submissions at a time. Default: one for each core.")] = None,
@@ -101,17 +139,46 @@ def grade(
     from autograder.classroom.grade import grade
 
     grade(Path.cwd(), lesson, jobs=jobs, force=force, device=device, scheduler=scheduler)
+    from autograder.classroom.due import store_penalties  # Only now, so that the grader starts its workers first.
+
+    store_penalties(Path.cwd(), lesson)
+
+
+@app.command(rich_help_panel="For instructors")
+@_plain_errors()
+def feedback(lesson: Lesson) -> None:
+    """Write a page for each student into feedback/, and a zip of them for the LMS into reports/."""
+    from autograder.classroom.feedback import write_feedback
+
+    write_feedback(Path.cwd(), lesson)
+
+
+@app.command(rich_help_panel="For instructors")
+@_plain_errors()
+def report(lesson: Lesson) -> None:
+    """Write one page on the class: its marks, its commonest mistakes, and who needs you."""
+    from autograder.classroom.report import write_report
+
+    print(f"Wrote {write_report(Path.cwd(), lesson)}")
+
+
+class _Format(StrEnum):
+    csv = "csv"
+    canvas = "canvas"
+    moodle = "moodle"
+    blackboard = "blackboard"
 
 
 @app.command(rich_help_panel="For instructors")
 @_plain_errors()
 def export(
+    form: Annotated[_Format, typer.Option("--format", help="Plain, or for this LMS's gradebook.")] = _Format.csv,
     to: Annotated[Path | None, typer.Option(metavar="FILE", help="Write to this file, not to the screen.")] = None,
 ) -> None:
-    """Export the marks of every graded lesson as CSV."""
+    """Export the marks of every graded lesson as CSV, with manual marks and late penalties."""
     from autograder.classroom.export import export
 
-    table = export(Path.cwd())
+    table = export(Path.cwd(), form)
     if to:
         to.write_text(table, encoding="utf-8", errors="replace", newline="")
     else:

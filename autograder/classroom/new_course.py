@@ -26,6 +26,11 @@ c.CourseDirectory.course_id = "{course_id}"
 # nbgrader hands work out and collects it here. If students share this machine, name a folder that all can write to.
 c.Exchange.root = str(root / "exchange")
 
+# For due dates, and for an LMS's times, that name no zone.
+# c.Grading.timezone = "America/New_York"
+# Late work loses this share of the lesson's points for each day or part of a day.
+# c.Grading.late_percent_per_day = 10
+
 # The limits of `gradschool grade`, with their defaults.
 {limits}
 '''

@@ -1,6 +1,6 @@
 """Writes the autograded notebook, which formgrader shows and stock nbgrader can read.
 
-Outputs are plain text, or HTML that we render from a verdict. No HTML from a student's code is kept.
+Outputs are plain text, or HTML that we render from a verdict. No HTML from a student's code or text is kept.
 """
 
 import json
@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from autograder.display import html, text
+from autograder.display import html, student_text, text
 from autograder.grading.job import StepResult
 from autograder.grading.master import Master
 from autograder.grading.repair import Slot
@@ -50,11 +50,16 @@ def _cell(place: int, slot: Slot, outputs: list[Json]) -> Json:
     cell: Json = {
         "id": slot.master.blank.id if slot.master and slot.master.blank.id else f"own-{place}",
         "cell_type": slot.cell.kind,
-        "metadata": slot.master.metadata if slot.master else {},
+        "metadata": slot.master.metadata if slot.master else {"gradschool": {"own": True}},
         "source": slot.cell.source,
     }
     if slot.cell.kind == "code":
         return cell | {"execution_count": None, "outputs": outputs}
+    if slot.master is None or slot.master.role == "written":
+        safe = student_text.as_markdown(slot.cell.kind, slot.cell.source, slot.cell.images)
+        # The words as they were typed stay in the metadata, for the feedback page.
+        ours = cell["metadata"].get("gradschool", {}) | {"typed": slot.cell.source}
+        cell |= {"cell_type": "markdown", "source": safe, "metadata": cell["metadata"] | {"gradschool": ours}}
     return cell | ({"attachments": slot.cell.images} if slot.cell.images else {})
 
 

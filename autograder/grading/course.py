@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, fields
+from datetime import tzinfo
 from pathlib import Path
 
 import filelock
@@ -16,8 +17,25 @@ from autograder.checking.devices import DEVICE_VARIABLE
 from autograder.errors import UserError
 from autograder.grading.job import Limits, Settings
 from autograder.grading.master import Master, load_master
+from autograder.grading.timestamps import find_zone
 
 CONFIG = "nbgrader_config.py"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The `c.Grading` settings about time. They change no automatic score."""
+
+    timezone: str = ""
+    late_percent_per_day: float = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.late_percent_per_day <= 100:
+            raise ValueError("late_percent_per_day must be from 0 to 100")
+
+    @property
+    def zone(self) -> tzinfo | None:
+        return find_zone(self.timezone) if self.timezone else None
 
 
 class Course:
@@ -62,12 +80,26 @@ class Course:
         source, release = (self._path(step, ".", lesson) for step in steps)
         return load_master(source, release, lesson)
 
-    def settings(self, lesson: str, device: str | None = None) -> Settings:
-        """From the `c.Grading` lines of the course's configuration."""
+    def _given(self) -> dict:
         given = dict(self.config.Grading)
-        known = [*asdict(Limits()), "fork", "isolate"]
+        known = [*asdict(Limits()), "fork", "isolate", *(field.name for field in fields(Policy))]
         if unknown := sorted(set(given) - set(known)):
             raise UserError(f"{self._config_file}: there is no c.Grading.{unknown[0]}. There are: {', '.join(known)}.")
+        return given
+
+    def policy(self) -> Policy:
+        given = self._given()
+        try:
+            policy = msgspec.convert(given, Policy)
+            find_zone(policy.timezone or "UTC")
+        except (msgspec.ValidationError, UserError) as error:
+            raise UserError(f"{self._config_file}: a c.Grading setting is wrong. {error}") from None
+        return policy
+
+    def settings(self, lesson: str, device: str | None = None) -> Settings:
+        """From the `c.Grading` lines of the course's configuration."""
+        self.policy()  # A wrong one is better named before the class is graded than after.
+        given = self._given()
         limits = {name: given.pop(name) for name in asdict(Limits()) if name in given}
         folders = [self.root, self.root / self.directory.submitted_directory, self.config.Exchange.get("root")]
         given |= {"lesson": lesson, "limits": limits, "hidden": [str(folder) for folder in folders if folder]}

@@ -8,7 +8,9 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from typing import Generic, TypeVar
 
+import msgspec
 from nbgrader import api
 from sqlalchemy import Column, MetaData, String, Table, Text, select
 from sqlalchemy.exc import SQLAlchemyError
@@ -26,13 +28,23 @@ _RESULTS = Table(
     Column("student_id", String(128), primary_key=True),
     Column("result", Text(2**24), nullable=False),
 )
+_RECORDS = Table(
+    "gradschool_record",
+    MetaData(),
+    Column("kind", String(32), primary_key=True),
+    Column("lesson", String(128), primary_key=True),
+    Column("student_id", String(128), primary_key=True),
+    Column("record", Text(2**24), nullable=False),
+)
+T = TypeVar("T")
 
 
 @contextmanager
 def open_gradebook(course: Course) -> Iterator[api.Gradebook]:
     try:
         with api.Gradebook(course.directory.db_url, course.directory.course_id) as gradebook:
-            _RESULTS.create(gradebook.engine, checkfirst=True)
+            for table in (_RESULTS, _RECORDS):
+                table.create(gradebook.engine, checkfirst=True)
             yield gradebook
     except SQLAlchemyError as error:
         raise UserError(
@@ -55,6 +67,31 @@ def graded_lessons(gradebook: api.Gradebook) -> set[str]:
     ours = gradebook.db.execute(select(_RESULTS.c.lesson).distinct()).scalars()
     theirs = gradebook.db.execute(select(api.Assignment.name).join(api.SubmittedAssignment).distinct()).scalars()
     return {*ours, *theirs}
+
+
+def find_lesson(gradebook: api.Gradebook, lesson: str) -> api.Assignment:
+    try:
+        return gradebook.find_assignment(lesson)
+    except api.MissingEntry:
+        names = ", ".join(sorted(assignment.name for assignment in gradebook.assignments))
+        raise UserError(f"The gradebook has no lesson {lesson!r}. Its lessons are: {names}.") from None
+
+
+class Records(Generic[T]):
+    """Facts of one kind about each student, for which nbgrader has no column. The caller commits."""
+
+    def __init__(self, gradebook: api.Gradebook, kind: str, form: type[T], lesson: str = "") -> None:
+        self._db, self._form, self._key = gradebook.db, form, {"kind": kind, "lesson": lesson}
+
+    def read(self) -> dict[str, T]:
+        rows = self._db.execute(select(_RECORDS).filter_by(**self._key))
+        return {row.student_id: msgspec.json.decode(row.record, type=self._form) for row in rows}
+
+    def write(self, student: str, record: T | None) -> None:
+        self._db.execute(_RECORDS.delete().filter_by(student_id=student, **self._key))
+        if record is not None:
+            text = msgspec.json.encode(record).decode()
+            self._db.execute(_RECORDS.insert().values(student_id=student, record=text, **self._key))
 
 
 class LessonBook:

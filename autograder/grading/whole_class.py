@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from pathlib import Path
 
 from autograder.display import text
 from autograder.errors import UserError
@@ -11,7 +12,7 @@ from autograder.grading import fingerprint
 from autograder.grading.autograded import notebook_bytes, write_atomically
 from autograder.grading.course import Course
 from autograder.grading.executor import Executor
-from autograder.grading.finding import Missing, find_notebook
+from autograder.grading.finding import Missing, find_notebook, submitted_files
 from autograder.grading.gradebook import LessonBook
 from autograder.grading.job import Limits, Outcome
 from autograder.grading.master import Master
@@ -34,7 +35,7 @@ class ClassRun:
     def survey(self, limits: Limits, *, force: bool = False) -> None:
         lesson, lesson_print = self.master.lesson, fingerprint.of_lesson(self.master, limits)
         for student in sorted(self.book.students() | self.course.students_with_folders()):
-            mark = fingerprint.of_submission(self.course.submitted(student, lesson), lesson_print)
+            mark = f"{lesson_print}/{_work(self.course.submitted(student, lesson))}"
             stored = None if force else self.book.current(student, mark)
             notebook = self.course.autograded(student, lesson) / f"{lesson}.ipynb"
             if stored and (stored.score is None or notebook.is_file()):
@@ -97,8 +98,20 @@ class ClassRun:
             write_atomically(folder / f"{lesson}.ipynb", notebook_bytes(self.master, replace(scored, result=result)))
             if timestamp:
                 write_atomically(folder / TIMESTAMP, f"{timestamp} UTC".encode())
+            else:
+                (folder / TIMESTAMP).unlink(missing_ok=True)
         self.book.commit(student, result, timestamp)
         self.results[student] = result
+
+
+def _work(folder: Path) -> str:
+    return fingerprint.of_submission(folder, "")
+
+
+def is_outdated(result: Result, folder: Path) -> bool:
+    """Whether other work has come into `folder` since it gave this result. Work that was filed away has not."""
+    graded = result.fingerprint.partition("/")[2]
+    return bool(graded and submitted_files(folder)) and graded != _work(folder)
 
 
 def _insist_on_full_marks(solution: Submission, outcome: Outcome) -> None:

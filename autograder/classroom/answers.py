@@ -1,0 +1,110 @@
+"""One student's answers, as that student may see them: nothing of a hidden test or of the solution is left."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autograder.checking.verdict import CaseResult, Finding, Status, Verdict
+from autograder.classroom.marks import Mark
+from autograder.classroom.outline import Question
+from autograder.display import text
+from autograder.display.student_text import Images
+from autograder.errors import UserError
+from autograder.grading.master import MasterCell
+
+_ON_OTHER_INPUTS = "Your answer passes on the inputs in the notebook, but not on the others that grading uses."
+
+
+@dataclass(frozen=True)
+class Work:
+    is_code: bool
+    source: str
+    images: Images
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`score` is None while the answer awaits a manual mark."""
+
+    name: str
+    section: str
+    score: float | None
+    max_score: float
+    by_hand: bool
+    untouched: bool
+    verdicts: list[Verdict]
+    work: list[Work]
+    comment: str
+
+    @property
+    def is_full(self) -> bool:
+        return self.score is not None and self.score >= self.max_score
+
+    @property
+    def status(self) -> Status:
+        return "passed" if self.is_full else "not_attempted" if self.untouched or self.score is None else "failed"
+
+    @property
+    def summary(self) -> str:
+        if self.score is None:
+            return "Not marked yet."
+        if self.by_hand:
+            return "Marked by your instructor."
+        if self.is_full or self.untouched:
+            return "Passed." if self.is_full else "Not attempted."
+        failed = [verdict for verdict in self.verdicts if verdict.status == "failed"]
+        named = [verdict.mistake.headline for verdict in failed if verdict.mistake]
+        return next(iter(named or [f"{text.outcome(one).capitalize()}." for one in failed if one.cases]), "Not passed.")
+
+
+def read_work(path: Path) -> tuple[dict[str, Work], list[Work]]:
+    """The answer cells of an autograded notebook by their id, and the cells that the student added."""
+    try:
+        cells = json.loads(path.read_bytes())["cells"]
+    except (OSError, ValueError, KeyError):
+        raise UserError(f"{path} is missing or damaged. Run `gradschool grade {path.stem} --force`.") from None
+    answers, own = {}, []
+    for cell in cells:
+        grading, ours = cell["metadata"].get("nbgrader", {}), cell["metadata"].get("gradschool", {})
+        source = ours.get("typed", "".join(cell["source"]))
+        work = Work(cell["cell_type"] == "code", source, cell.get("attachments", {}))
+        if grading.get("solution"):
+            answers[grading["grade_id"]] = work
+        elif ours.get("own"):
+            own.append(work)
+    return answers, own
+
+
+def answer_to(question: Question, mark: Mark, work: Work | None = None, comment: str = "") -> Answer:
+    tests = {test.grade_id: test.verdict for test in mark.result.tests} if mark.result else {}
+    verdicts = [_for_student(tests[cell.grade_id], cell) for cell in question.graded if cell.grade_id in tests]
+    points = [mark.points.get(cell.grade_id) for cell in question.graded]
+    left_alone = mark.result is not None and question.name in mark.result.unanswered
+    untouched = left_alone or (bool(verdicts) and all(one.status == "not_attempted" for one in verdicts))
+    return Answer(
+        question.name,
+        question.section,
+        None if None in points else sum(point or 0.0 for point in points),
+        sum(cell.points or 0.0 for cell in question.graded),
+        any(cell.grade_id in mark.by_hand for cell in question.graded),
+        untouched and not any(points),
+        verdicts,
+        [work] if work and not left_alone else [],
+        comment,
+    )
+
+
+def _for_student(verdict: Verdict, test: MasterCell) -> Verdict:
+    if verdict.status == "not_attempted":
+        return Verdict(verdict.key, "not_attempted", note="Not attempted.")
+    if not test.check and verdict.status == "failed" and test.source != test.blank.source:
+        # An instructor's own test has a hidden part, and its error may quote the expected value.
+        return Verdict(verdict.key, "failed", note="This test does not pass.")
+    if not verdict.hidden:
+        return verdict
+    # The evidence, the picture and what was printed would all show the hidden inputs.
+    cases = [
+        CaseResult(case.title, case.finding and Finding(_ON_OTHER_INPUTS, case.finding.mistake), case.not_checked)
+        for case in verdict.cases
+    ]
+    return replace(verdict, cases=tuple(cases), printed="")

@@ -1,0 +1,178 @@
+"""`gradschool collect`: from an LMS's download to submitted/<student>/<lesson>/."""
+
+import hashlib
+import itertools
+import re
+import shutil
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime, tzinfo
+from pathlib import Path
+
+from autograder.classroom.archive import open_archive, unpack
+from autograder.classroom.layouts import Parcel, sort_into_parcels
+from autograder.classroom.receipts import Receipt, may_hold_work, receipts
+from autograder.classroom.senders import match_senders
+from autograder.classroom.students import Directory, read_students
+from autograder.classroom.worksheet import Worksheet, read_worksheet
+from autograder.display.terminal import printable
+from autograder.errors import UserError
+from autograder.grading.course import Course
+from autograder.grading.finding import find_notebook, submitted_files
+from autograder.grading.gradebook import open_gradebook
+from autograder.grading.master import Master
+from autograder.grading.timestamps import TIMESTAMP, parse_time, read_timestamp
+
+REPLACED = "replaced"
+Files = dict[str, bytes]
+
+
+def collect(folder: Path, lesson: str, archive: Path, worksheet: Path | None = None) -> bool:
+    """Returns whether every file was matched and read."""
+    course = Course(folder)
+    master, zone = course.master(lesson), course.policy().zone
+    with course.locked(), open_gradebook(course) as gradebook, open_archive(archive) as entries:
+        directory = Directory(read_students(gradebook).values())
+        if not directory.students:
+            raise UserError("This course has no students yet. Run `gradschool roster FILE` first.")
+        if not entries:
+            raise UserError(f"{archive} holds no files. Download the submissions again.")
+        sheet = read_worksheet(worksheet, directory, zone) if worksheet else Worksheet()
+        matched, problems = match_senders(sort_into_parcels(entries, lesson, directory), directory, sheet)
+        book, notes = receipts(gradebook, lesson), list(sheet.notes)
+        earlier, outcomes = book.read(), Counter[str]()
+        for student, parcels in sorted(matched.items()):
+            parcel = _one_parcel(parcels)
+            files, receipt = _open(parcel, sheet.times.get(student) or _attempt_time(parcel, zone))
+            problems += [f"{student}: {problem}" for problem in receipt.problems]
+            try:
+                outcome, receipt = _store(course, master, student, files, receipt, earlier.get(student))
+            except (OSError, UserError) as error:
+                problems.append(f"{student}: nothing was collected. {error}")
+                continue
+            if outcome != "older":
+                book.write(student, receipt)
+                gradebook.db.commit()
+            outcomes[outcome] += 1
+            notes += _notes(student, lesson, outcome, parcel, len(parcels))
+
+    layouts = sorted({parcels[0].layout for parcels in matched.values()})
+    if "blackboard" in layouts and not zone:
+        notes.append("Blackboard's times name no zone. To use them, set c.Grading.timezone and collect again.")
+    counts = ", ".join(f"{outcomes[name]} {name}" for name in ("new", "replaced", "unchanged"))
+    print(f"{lesson} ({', '.join(layouts) or 'no known'} layout): {counts}.")
+    if absent := [one for one in sorted(directory.students) if not course.submitted(one, lesson).is_dir()]:
+        notes.append(f"Nothing from: {', '.join(absent)}.")
+    for line in [*notes, *(["Not collected:"] if problems else []), *(f"  {problem}" for problem in problems)]:
+        print(printable(line))
+    return not problems
+
+
+def _notes(student: str, lesson: str, outcome: str, parcel: Parcel, count: int) -> list[str]:
+    notes = {
+        "replaced": [f"{student}: new work. The earlier work is in {REPLACED}/{student}/{lesson}/."],
+        "older": [f"{student}: the work in this archive is older than what was collected, which was kept."],
+    }.get(outcome, [])
+    if parcel.layout == "blackboard" and count > 1:
+        notes.append(f"{student}: of {count} attempts, that of {parcel.version} counts.")
+    return notes
+
+
+def _one_parcel(parcels: list[Parcel]) -> Parcel:
+    """Of Blackboard's attempts, the last that holds a notebook. Otherwise everything that the student sent."""
+    if parcels[0].layout == "blackboard":
+        return max(parcels, key=lambda one: (any(may_hold_work(entry.path) for entry in one.entries), one.version))
+    newest = sorted(parcels, key=lambda one: int(one.version or 0), reverse=True)
+    return replace(newest[0], entries=[entry for parcel in newest for entry in parcel.entries])
+
+
+def _attempt_time(parcel: Parcel, zone: tzinfo | None) -> datetime | None:
+    if parcel.layout == "blackboard" and zone:
+        with suppress(UserError):
+            return parse_time(f"{parcel.version[:10]} {parcel.version[11:].replace('-', ':')}", zone, earliest=True)
+    return None
+
+
+def _open(parcel: Parcel, time: datetime | None) -> tuple[Files, Receipt]:
+    unpacked, problems = unpack(parcel.entries)
+    # nbgrader trusts these two files, so a student must not supply them. A plain folder is the instructor's own.
+    taken = {"submission_secret.txt", *([TIMESTAMP] if time or parcel.layout != "plain" else [])}
+    files: Files = {}
+    for parts, content in unpacked:
+        *folders, name = map(_safe_name, parts)
+        while (path := "/".join([*folders, name])).casefold() in taken:
+            name = f"other-{name}"
+        taken.add(path.casefold())
+        files[path] = content
+    return files, Receipt(
+        parcel.layout, parcel.who, parcel.lms_id, parcel.version, parcel.late, _digest(files), time, problems
+    )
+
+
+def _safe_name(name: str) -> str:
+    """One that every file system takes, and that the grader does not pass over as hidden."""
+    name = re.sub(r'[\x00-\x1f\x7f\\<>:"|?*]|^\.', "_", name)
+    return name.encode()[-150:].decode(errors="ignore")
+
+
+def _digest(files: Files) -> str:
+    return hashlib.sha256(repr(sorted((n, hashlib.sha256(c).digest()) for n, c in files.items())).encode()).hexdigest()
+
+
+def _store(
+    course: Course, master: Master, student: str, files: Files, new: Receipt, old: Receipt | None
+) -> tuple[str, Receipt]:
+    """Returns what happened, and the receipt to keep. Work that is replaced is moved, never deleted."""
+    target = course.submitted(student, master.lesson)
+    submitted = (course.root / course.directory.submitted_directory).resolve()
+    if target.is_symlink() or not target.resolve().is_relative_to(submitted):
+        raise UserError(f"{target} leads out of the course. Remove the link.")
+    exists = target.is_dir() and any(target.iterdir())
+    if exists and _is_older(new, old, target) and _holds_work(target, master):
+        return "older", new
+    # By the receipt, so that a repair which the instructor has made to the files is left alone.
+    if exists and (old.digest if old else _digest_on_disk(target)) == new.digest:
+        if new.time and (not old or new.time != old.time):
+            (target / TIMESTAMP).write_text(f"{new.time} UTC", encoding="utf-8")
+        return "unchanged", replace(new, time=new.time or (old.time if old else None))
+    if exists and new.problems and not any(map(may_hold_work, files)):
+        raise UserError("The work that was there before was kept.")
+
+    staging = submitted / ".collecting"
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    for name, content in (files | ({TIMESTAMP: f"{new.time} UTC".encode()} if new.time else {})).items():
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).write_bytes(content)
+    if exists:
+        shelf = course.root / REPLACED / student / master.lesson
+        shelf.mkdir(parents=True, exist_ok=True)
+        shutil.move(target, next(shelf / str(n) for n in itertools.count(1) if not (shelf / str(n)).exists()))
+    elif target.is_dir():
+        target.rmdir()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staging.rename(target)
+    return "replaced" if exists else "new", new
+
+
+def _digest_on_disk(folder: Path) -> str:
+    paths = [path for path in submitted_files(folder) if path != folder / TIMESTAMP]
+    return _digest({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
+
+
+def _holds_work(folder: Path, master: Master) -> bool:
+    """False after the download of another lesson was collected by mistake, which the right one must replace."""
+    with suppress(UserError):
+        return bool(find_notebook(folder, master))
+    return False
+
+
+def _is_older(new: Receipt, old: Receipt | None, folder: Path) -> bool:
+    if old and old.digest == new.digest and old.version == new.version:
+        return False
+    if old and old.layout == new.layout and old.version and new.version:
+        return (len(new.version), new.version) < (len(old.version), old.version)
+    with suppress(UserError):
+        return bool(new.time and (time := read_timestamp(folder)) and new.time < time)
+    return False
