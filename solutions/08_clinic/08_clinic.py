@@ -192,6 +192,7 @@ print(recorded)
 #
 # - Train for `epochs` epochs (at least one), in training mode. In each epoch, every `(x, y)` in `batches` gives one
 #   update with `optimizer`, from the cross-entropy of that batch alone.
+# - Each epoch starts where the one before it ended.
 # - After each epoch, call `validate(model)` in evaluation mode. It returns the validation loss as a `float`.
 # - Leave `model` with the parameters and buffers that it had after the epoch with the lowest validation loss.
 # - Return the list of validation losses.
@@ -607,8 +608,9 @@ show_distil()
 #   the same image twice, with target 0. `model` has no buffers, and it works the same in both modes.
 # - During a batch, and only then, the output of `layer`, a submodule of `model`, is multiplied by that batch's `keep`.
 #   The model ends with the hooks that it began with.
-# - The distance of pair `i` is the Euclidean distance between `model(a)[i]` and `model(b)[i]`. Where it is 0, you may
-#   use a tiny number, up to 0.001. The loss is the mean of `(distance[i] - target[i]) ** 2` over the N pairs.
+# - The distance of pair `i` is the Euclidean distance between `model(a)[i]` and `model(b)[i]`. You may use an epsilon,
+#   if it changes no distance by more than 0.001.
+# - The loss is the mean of `(distance[i] - target[i]) ** 2` over the N pairs.
 # - A batch with a NaN pixel is *damaged*. Skip it: it has no effect on the model or on the optimizer's state.
 # - Every other batch gives one update with `optimizer`, from that batch alone.
 # - Return the list of the positions of the skipped batches, counted from 0.

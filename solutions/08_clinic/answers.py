@@ -58,6 +58,7 @@ def keep_best_with(model, optimizer, batches, validate, epochs, clear="batch", s
         loss = validate(model)
         better = {
             "lowest": all(loss < old for old in history),
+            "going back": all(loss < old for old in history),
             "highest": all(loss > old for old in history),
             "improved": not history or loss < history[-1],
             "not the first": epoch and all(loss < old for old in history[1:]),
@@ -68,6 +69,8 @@ def keep_best_with(model, optimizer, batches, validate, epochs, clear="batch", s
         elif better:
             copier = {"deep": torch.clone, "detach": torch.detach}[save]
             best = {name: copier(tensor) for name, tensor in model.state_dict().items()}
+        if keep == "going back":
+            model.load_state_dict(best)
     model.load_state_dict(best, strict=False)
     return history
 
@@ -79,6 +82,7 @@ add_broken("keep_best", keep_best_with, {"clear": "never"}, {"keep": "highest"},
 answers.wrong("keep_best/2", "buffers-not-kept")(partial(keep_best_with, save="parameters"))
 answers.wrong("keep_best/2", "last-epoch-kept")(partial(keep_best_with, keep="improved"))
 answers.wrong("keep_best/2", "last-epoch-kept")(partial(keep_best_with, keep="not the first"))
+answers.wrong("keep_best/2", "training-goes-back")(partial(keep_best_with, keep="going back"))
 
 
 @answers.right("keep_best")
@@ -118,6 +122,9 @@ def fine_tune_with(model, init, batches, lr, reset="head", frozen="all", clear="
     for module in model.backbone.modules():
         if frozen == "all" or (frozen == "batch norm" and isinstance(module, nn.BatchNorm1d)):
             module.eval()
+    if frozen == "children's flags":
+        for child in model.backbone.children():
+            child.training = False
     losses = []
     for x, y in batches:
         if clear != "late":
@@ -143,10 +150,11 @@ add_every_state(
     ],
 )
 add_broken("fine_tune", fine_tune_with, {"reset": "top"}, {"frozen": "head too"}, {"clear": "late"}, {"momentum": 0})
-answers.wrong("fine_tune/2", None)(partial(fine_tune_with, frozen="batch norm"))
+answers.wrong("fine_tune/2", "backbone-in-training-mode")(partial(fine_tune_with, frozen="batch norm"))
+answers.wrong("fine_tune/2", "backbone-statistics-drift")(partial(fine_tune_with, frozen="children's flags"))
 # Putting the backbone back at the end hides the symptom, but the head has learned from the wrong features.
 answers.wrong("fine_tune/1", None)(partial(fine_tune_with, reset="model", undo=True))
-answers.wrong("fine_tune/2", None)(partial(fine_tune_with, frozen="nothing", undo=True))
+answers.wrong("fine_tune/2", "backbone-in-training-mode")(partial(fine_tune_with, frozen="nothing", undo=True))
 answers.wrong("fine_tune/3", None)(partial(fine_tune_with, clear="head", undo=True))
 
 
@@ -184,7 +192,7 @@ def messy_with(model, optimizer, batches, max_norm, damage="restore", labels="ma
         known = y > 0 if labels == "not zero" else y >= 0
         if labels == "on the CPU":
             each = each * torch.ones(len(y))
-        loss = (each if labels == "clamp" else each * known).sum() / (len(y) if labels == "mean" else known.sum())
+        loss = (each if "clamp" in labels else each * known).sum() / (len(y) if "mean" in labels else known.sum())
         optimizer.zero_grad(set_to_none=False)
         if loss.isnan():
             if damage == "restore":
@@ -223,6 +231,7 @@ add_broken(
 answers.wrong("train_on_messy_data", "wrong-device")(partial(messy_with, labels="on the CPU"))
 answers.wrong("train_on_messy_data/1", None)(partial(messy_with, damage="reset"))
 answers.wrong("train_on_messy_data/2", "mean-counts-missing-labels")(partial(messy_with, labels="mean"))
+answers.wrong("train_on_messy_data/2", "missing-label-is-zero")(partial(messy_with, labels="clamp and mean"))
 answers.wrong("train_on_messy_data/2", "input-changed")(partial(messy_with, labels="in place"))
 
 
@@ -261,6 +270,8 @@ def distil_with(student, adapter, teacher, layer, optimizer, batches, k, pick="t
     for x in batches:
         with torch.no_grad():
             wanted = teacher(x)
+            if more.get("calls_layer"):
+                layer(x.flatten(1))
         features = student.body(x)
         scores = student.head(features)
         theirs, mine = wanted.topk(k).indices, scores.topk(k).indices
@@ -290,6 +301,7 @@ add_broken(
     distil_with,
     {"clear": "adapter"},
     {"weight": 0},
+    {"calls_layer": True},
     {"leaves_hook": True},
     {"teacher_trains": True},
     {"student_trains": False},
@@ -327,6 +339,9 @@ def asks_the_teacher_first(student, adapter, teacher, layer, optimizer, batches,
 
 ROOTS = {
     "epsilon inside": lambda squares: (squares + 1e-6).sqrt(),
+    "1e-5": lambda squares: (squares + 1e-5).sqrt(),
+    "1e-4": lambda squares: (squares + 1e-4).sqrt(),
+    "high clamp": lambda squares: squares.clamp(min=1e-5).sqrt(),
     "clamp": lambda squares: squares.clamp(min=1e-12).sqrt(),
     "plain": torch.sqrt,
     "epsilon outside": lambda squares: squares.sqrt() + 1e-8,
@@ -355,7 +370,11 @@ def distances_with(model, layer, optimizer, batches, column=False, root="epsilon
             for parameter in model.parameters():
                 parameter.grad.nan_to_num_(0)
         bad = not all(parameter.grad.isfinite().all() for parameter in model.parameters())
+        if more.get("looks_at_loss"):
+            bad = loss.isnan()
         if a.isnan().any() if more.get("looks_at_a") else bad:
+            if remove == "all hooks on a skip":
+                layer._forward_hooks.clear()
             skipped.append(number)
             continue
         optimizer.step()
@@ -384,8 +403,28 @@ answers.right("learn_distances")(partial(distances_with, root="clamp"))
 answers.wrong("learn_distances", "wrong-device")(partial(distances_with, root="on the CPU"))
 answers.wrong("learn_distances/2", "good-batch-skipped")(partial(distances_with, root="epsilon outside"))
 answers.wrong("learn_distances/2", "good-batch-skipped")(partial(distances_with, root="where"))
+for root in ["1e-5", "1e-4", "high clamp"]:
+    answers.wrong("learn_distances/2", "epsilon-too-large")(partial(distances_with, root=root))
+answers.wrong("learn_distances/2", "good-batch-gives-nan")(partial(distances_with, root="plain", looks_at_loss=True))
+answers.wrong("learn_distances/3", "other-hooks-removed")(partial(distances_with, remove="all hooks on a skip"))
 answers.wrong("learn_distances/2", None)(partial(distances_with, root="plain", hides_nan=True))
 answers.wrong("learn_distances/2", None)(partial(distances_with, root="plain", drops_equal_pairs=True))
+
+
+@answers.right("learn_distances")
+def splits_one_output(model, layer, optimizer, batches):
+    skipped = []
+    for number, (a, b, target, keep) in enumerate(batches):
+        with layer.register_forward_hook(lambda module, inputs, output, keep=keep: output * keep):
+            first, second = model(torch.cat([a, b])).chunk(2)
+        loss = ((first - second).norm(dim=1) - target).square().mean()
+        if loss.isnan():
+            skipped.append(number)
+            continue
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return skipped
 
 
 @answers.right("learn_distances")

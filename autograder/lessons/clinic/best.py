@@ -27,12 +27,17 @@ EARLIER_BATCHES_COUNT = Mistake(
 LAST_EPOCH_KEPT = Mistake(
     "last-epoch-kept",
     "The model ends as it was after the last epoch, which was not the best one.",
-    "The training itself is right: every value equals the one from the last epoch.",
+    "In this run every update was right, and every value equals the one from the last epoch.",
 )
 EPOCHS_MIXED = Mistake(
     "buffers-not-kept",
     "The model ends as a mixture of two epochs.",
     "Some of its tensors have their values from the best epoch, and the others from the last.",
+)
+TRAINING_GOES_BACK = Mistake(
+    "training-goes-back",
+    "After an epoch that is not the best, training goes back to the best model so far.",
+    "Each epoch should start where the one before it ended, even if that one made the model worse.",
 )
 
 updates = Exercise(
@@ -83,18 +88,20 @@ class _Problem:
 
         return model, answer(model, optimizer, copies(self.batches), validate, len(self.losses))
 
-    def states(self, stale: bool = False) -> list[State]:
+    def states(self, stale: bool = False, goes_back: bool = False) -> list[State]:
         """The model after each epoch."""
         model = copy.deepcopy(self.model).train()
         optimizer = sgd(self.rate, model)
         found = []
-        for _ in self.losses:
+        for epoch in range(len(self.losses)):
             total: list[Tensor] = []
             for x, y in self.batches:
                 new = gradients(cross_entropy(model(x), y), optimizer)
                 total = [a + b for a, b in zip(total, new, strict=True)] if stale and total else new
                 update(optimizer, total)
             found.append(state(model))
+            if goes_back:
+                model.load_state_dict(found[self.losses.index(min(self.losses[: epoch + 1]))])
         return found
 
 
@@ -119,17 +126,22 @@ def several_batches(answer: Answer, draw: Draw) -> None:
 def _expect_best(answer: Answer, draw: Draw, ranks: list[int]) -> None:
     problem = _Problem(draw, [8], ranks)
     model, history = problem.run(answer)
+    expect_close(history, problem.losses, given=problem.given)
     states = problem.states()
     best, last = states[ranks.index(0)], states[-1]
     mixed = last | {name: best[name] for name, _ in problem.model.named_parameters()}
-    expect_state(model, best, problem.given, {LAST_EPOCH_KEPT: last, EPOCHS_MIXED: mixed})
-    expect_close(history, problem.losses)
+    mistakes = {
+        LAST_EPOCH_KEPT: last,
+        EPOCHS_MIXED: mixed,
+        TRAINING_GOES_BACK: lambda: problem.states(goes_back=True)[ranks.index(0)],
+    }
+    expect_state(model, best, problem.given, mistakes)
 
 
 @choice.case("a run that is best in the middle")
 def best_in_the_middle(answer: Answer, draw: Draw) -> None:
-    # The last epoch beats the one before it, but not the best.
-    _expect_best(answer, draw, [2, 0, 3, 1])
+    # The best epoch follows a bad one. The last epoch beats the one before it, but not the best.
+    _expect_best(answer, draw, [2, 3, 0, 4, 1])
 
 
 @choice.case("a run that is best after its first epoch")

@@ -6,9 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
-from torch.utils._python_dispatch import _disable_current_modes
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close, expect_follows_device
+from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close
 from autograder.checking.exercise import CaseFunction
 from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.checking.verdict import CaseFailed
@@ -44,19 +43,6 @@ def still_works(parts: Sequence[Exercise], title: str) -> Callable[[CaseFunction
         return function
 
     return add
-
-
-def expect_training_follows_device(call: Callable[[torch.device], object]) -> None:
-    """Training needs `view`, which the second device cannot run under the checker's dispatch mode.
-
-    Without that mode the device still refuses to compute with a CPU tensor.
-    """
-
-    def unwatched(device: torch.device) -> object:
-        with _disable_current_modes():
-            return call(device)
-
-    expect_follows_device(unwatched)
 
 
 def images(draw: Draw, count: int) -> Tensor:
@@ -112,6 +98,15 @@ def update(optimizer: Optimizer, given: Sequence[Tensor]) -> None:
     optimizer.step()
 
 
+def _miscounted_passes(actual: State, expected: State) -> str:
+    """A wrong mode or an extra forward pass is hard to see in the weights, but BatchNorm counts its passes."""
+    for name, count in expected.items():
+        if name.endswith("num_batches_tracked") and name in actual and int(actual[name]) != int(count):
+            found, wanted = int(actual[name]), int(count)
+            return f" BatchNorm's count of forward passes in training mode is {found}; it should be {wanted}."
+    return ""
+
+
 def expect_state(
     model: nn.Module,
     expected: State,
@@ -119,4 +114,7 @@ def expect_state(
     mistakes: Mapping[Mistake, object] | None = None,
     what: str = "the model",
 ) -> None:
-    expect_close(state(model), expected, f"{what} after the run", mistakes=mistakes, tolerance=TOLERANCE, given=given)
+    actual = state(model)
+    if not mistakes:  # In a case that looks for one of the program's faults, the count would give the fault away.
+        given += _miscounted_passes(actual, expected)
+    expect_close(actual, expected, f"{what} after the run", mistakes=mistakes, tolerance=TOLERANCE, given=given)

@@ -5,6 +5,7 @@ batch that switches units off.
 """
 
 import copy
+from collections import OrderedDict
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
+    expect_follows_device,
     expect_no_hooks_left,
     matches,
 )
@@ -29,7 +31,6 @@ from autograder.lessons.clinic.common import (
     copies,
     damaged,
     expect_state,
-    expect_training_follows_device,
     gradients,
     images,
     sgd,
@@ -47,6 +48,16 @@ GOOD_BATCH_SKIPPED = Mistake(
     "good-batch-skipped",
     "A batch was skipped although it was not damaged.",
     "A skip is silent, so it can hide a fault in the program.",
+)
+GOOD_BATCH_POISONS = Mistake(
+    "good-batch-gives-nan",
+    "A batch that was not damaged put NaN into the weights.",
+    "The batch is no longer skipped, but its gradient is still not finite.",
+)
+CLOSE_PAIRS_STAY = Mistake(
+    "epsilon-too-large",
+    "Two points that are very close are pushed apart too weakly.",
+    "This happens when an epsilon is too large. Under a square root, 1e-4 turns a distance of 0 into 0.01.",
 )
 SKIP_HAS_EFFECT = Mistake(
     "hook-outlives-skip",
@@ -67,9 +78,9 @@ equal_images = Exercise(
     "learn_distances",
     part=2,
     hints=[
-        "Take a batch that is skipped but has no NaN pixel. Is its loss finite? Halve it until one pair is left.",
+        "Take a skipped batch that has no NaN pixel. Is its loss finite? Halve the batch until one pair is left.",
         "Run that pair inside `torch.autograd.detect_anomaly()`. Which operation makes the NaN?",
-        "Lesson 3: the slope of a square root is infinite at 0. Use a built-in norm, or add a tiny number first.",
+        "Lesson 3: the slope of a square root is infinite at 0. Put an epsilon under it, or use a built-in norm.",
     ],
 )
 after_a_skip = Exercise(
@@ -95,19 +106,19 @@ class _Problem:
     """Batch number n switches off unit n, and all its pairs have one target."""
 
     def __init__(self, draw: Draw, count: int) -> None:
-        layers = [nn.Flatten(), nn.Linear(PIXELS, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 4)]
-        self.model = draw.module(nn.Sequential(*layers))
-        self.rate = draw.number(0.05, 0.1)
+        layers = OrderedDict(flat=nn.Flatten(), layer=nn.Linear(PIXELS, WIDTH), tanh=nn.Tanh(), out=nn.Linear(WIDTH, 4))
+        self.model = draw.module(nn.Sequential(layers))
+        self.rate = draw.number(0.05, 0.1) / 100
         self.bad: list[int] = []
         self.batches = []
         for number, size in enumerate(draw.sizes(count, low=6, high=10)):
             a, b = images(draw, size), images(draw, size)
             keep = a.new_ones(WIDTH)
             keep[number] = 0
-            self.batches.append(_Pairs(a, b, a.new_full((size,), draw.number(0.8, 1.2)), keep))
+            self.batches.append(_Pairs(a, b, a.new_full((size,), draw.number(8, 12)), keep))
         with torch.no_grad():
-            # Larger distances, so that a tiny number under the square root makes no difference.
-            self.model[3].get_parameter("weight").mul_(4)
+            # Large distances, so that an epsilon makes no difference. Only `close_points` judges its size.
+            self.model[3].get_parameter("weight").mul_(40)
 
     def damage(self, draw: Draw, number: int, side: str) -> None:
         batch = self.batches[number]
@@ -133,8 +144,8 @@ class _Problem:
     def expect_training(self, answer: Answer, given: str, mistakes: dict[Mistake, object] | None = None) -> None:
         model = copy.deepcopy(self.model)
         result = self.run(answer, model)
-        expect_state(model, self.oracle(), given, mistakes)
         expect_close(result, self.bad, given=given)
+        expect_state(model, self.oracle(), given, mistakes)
 
 
 def _points(model: nn.Sequential, x: Tensor, keep: Tensor) -> Tensor:
@@ -171,7 +182,7 @@ def follows_device(answer: Answer, draw: Draw) -> None:
         problem.batches = [_Pairs(*(tensor.to(device) for tensor in batch)) for batch in problem.batches]
         return problem.run(answer, problem.model.to(device))
 
-    expect_training_follows_device(call)
+    expect_follows_device(call)
 
 
 @own_targets.case("batches in which the targets differ")
@@ -194,8 +205,29 @@ def paired_with_itself(answer: Answer, draw: Draw) -> None:
     result = problem.run(answer, model)
     given = "There was one batch. It had no NaN pixel, and every target was 0."
     expect(not matches(result, [0]), f"{given} The result is [0]; it should be [].", GOOD_BATCH_SKIPPED)
-    expect_state(model, problem.oracle(), given)
+    for name, parameter in model.named_parameters():
+        expect(not parameter.isnan().any(), f"{given} After the run, `{name}` holds NaN.", GOOD_BATCH_POISONS)
+    expect_state(model, problem.oracle(), f"{given} Two of its pairs were the same image twice.")
     expect_close(result, [], given=given)
+
+
+@equal_images.case("a small distance is right too")
+def close_points(answer: Answer, draw: Draw) -> None:
+    problem = _Problem(draw, 1)
+    a, b, target, keep = problem.batches[0]
+    a, b = a[:1].repeat(2, 1, 1, 1), b[:1].repeat(2, 1, 1, 1)
+    problem.batches, problem.rate = [_Pairs(a, b, torch.ones_like(target[:2]), keep)], 0.1
+    weight = problem.model.get_parameter("out.weight")
+    with torch.no_grad():
+        problem.model.get_parameter("out.bias").zero_()
+        weight.mul_(0.002 / (_points(problem.model, a, keep) - _points(problem.model, b, keep))[0].norm())
+    model = copy.deepcopy(problem.model)
+    problem.run(answer, model)
+    moved = (model.get_parameter("out.weight") - weight).norm().item()
+    share = moved / (problem.oracle()["out.weight"] - weight).norm().item()
+    # The largest epsilon allowed, 1e-6, gives a share of 0.89. 1e-5 gives 0.53.
+    evidence = f"Each pair had the distance 0.002 and the target 1. The update had {share:.0%} of the right length."
+    expect(not share < 0.75, evidence, CLOSE_PAIRS_STAY)
 
 
 @after_a_skip.case("training goes on as usual after a damaged batch")
@@ -211,6 +243,7 @@ def model_after_a_skip(answer: Answer, draw: Draw) -> None:
     problem = _Problem(draw, 1)
     problem.damage(draw, 0, "b")
     model, x, keep = copy.deepcopy(problem.model), images(draw, 3), problem.batches[0].keep
+    model[1].register_forward_hook(lambda *_: None)
     with expect_no_hooks_left(model):
         problem.run(answer, model)
         expect_close(

@@ -57,7 +57,7 @@ adapter_updates = Exercise(
     "distil",
     part=2,
     hints=[
-        "Measure the gradients of the student and of the adapter apart. Which one makes the big waves?",
+        "Measure the gradients of the student and of the adapter separately. Which one makes the big waves?",
         "Just before `backward()`, list the parameters of the optimizer whose `.grad` is not `None`.",
         "Lesson 1: a module clears its own parameters. This optimizer holds those of two modules.",
     ],
@@ -66,7 +66,7 @@ targets = Exercise(
     "distil",
     part=3,
     hints=[
-        "In the right-hand plot, which values does the adapter fail to learn? What in the teacher treats them so?",
+        "In the right-hand plot, which values does the adapter fail to learn? What in the teacher changes them?",
         "Print the smallest value of the layer's output inside the hook, and again where the loss uses it.",
         "Lesson 5: a detached tensor shares its memory with the original, and later layers may work in place.",
     ],
@@ -96,8 +96,15 @@ class _Problem:
         self, draw: Draw, batches: int, adapter: bool = True, agree: bool = True, after: nn.Module | None = None
     ) -> None:
         order = draw.shuffled(range(CLASSES))
-        middle = [nn.Linear(PIXELS, WIDTH), after or nn.Identity(), nn.BatchNorm1d(WIDTH), nn.Tanh()]
-        self.teacher = draw.module(nn.Sequential(nn.Flatten(), *middle, _head(draw, order)))
+        parts = OrderedDict[str, nn.Module](
+            # The layer does not get the pixels themselves, so calling it on them gives another output.
+            first=nn.Sequential(nn.Flatten(), nn.Linear(PIXELS, PIXELS)),
+            layer=nn.Linear(PIXELS, WIDTH),
+            after=after or nn.Identity(),
+            norm=nn.BatchNorm1d(WIDTH),
+            head=nn.Sequential(nn.Tanh(), _head(draw, order)),
+        )
+        self.teacher = draw.module(nn.Sequential(parts))
         with torch.no_grad():
             # Some outputs of the layer are then negative for every image, and some positive.
             self.teacher[1].get_parameter("bias").copy_(torch.linspace(-2, 2, WIDTH))
@@ -120,7 +127,7 @@ class _Problem:
         used: list[Tensor] = []
         for x in self.batches:
             with torch.no_grad():
-                wanted, target = teacher(x), teacher[1](x.flatten(1))
+                wanted, target = teacher(x), teacher[1](teacher[0](x))
                 target = teacher[2](target) if late else target
             features = body(x)
             scores = head(features)

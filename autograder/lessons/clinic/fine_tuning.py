@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close
+from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, fail, matches
 from autograder.lessons.clinic.common import (
     CLASSES,
     TOLERANCE,
@@ -32,6 +32,11 @@ BUFFERS_MOVED = Mistake(
     "backbone-statistics-drift",
     "The backbone's parameters stay, but other tensors in it follow the new data.",
     "No optimizer holds those tensors, and yet they change with every batch.",
+)
+FEATURES_DIFFER = Mistake(
+    "backbone-in-training-mode",
+    "The backbone ends as it began, but a layer in it ran in training mode.",
+    "In that mode the layer gives other outputs, so the head learned from the wrong features.",
 )
 BACKBONE_DRIFTS = Mistake(
     "frozen-weights-move",
@@ -73,10 +78,10 @@ _HIDDEN = 4
 
 
 class _Problem:
-    """The backbone is a convolution, which `init` leaves alone, and then `extra`."""
+    """The backbone is a convolution, which `init` leaves alone, and then `extra`, one level further down."""
 
     def __init__(self, draw: Draw, *extra: nn.Module, training: bool = False, old_gradients: bool = False) -> None:
-        backbone = nn.Sequential(nn.Conv2d(1, WIDTH, 8), nn.Flatten(), *extra, nn.Tanh())
+        backbone = nn.Sequential(nn.Conv2d(1, WIDTH, 8), nn.Flatten(), nn.Sequential(*extra, nn.Tanh()))
         first = nn.Sequential(nn.Linear(WIDTH, _HIDDEN), nn.BatchNorm1d(_HIDDEN), nn.Tanh())
         head = nn.Sequential(first, nn.Linear(_HIDDEN, CLASSES))
         self.model = draw.module(nn.Sequential(OrderedDict(backbone=backbone, head=head))).train(training)
@@ -129,9 +134,29 @@ class _Problem:
         model = copy.deepcopy(self.model)
         for name, gradient in self.old_gradients.items():
             model.get_parameter(name).grad = gradient.clone()
-        result = answer(model, self.init, copies(self.batches), self.rate)
+        visited: list[nn.Module] = []
+        in_training: list[str] = []
+
+        def init(module: nn.Module) -> None:
+            visited.append(module)
+            self.init(module)
+
+        def note_mode(module: nn.Module, _: object) -> None:
+            if module.training:
+                in_training.append(type(module).__name__)
+
+        for module in model[0].modules():
+            if isinstance(module, nn.BatchNorm1d | nn.Dropout):
+                module.register_forward_pre_hook(note_mode)
+        result = answer(model, init, copies(self.batches), self.rate)
         expect_state(model[0], state(self.model[0]), given, mistakes, "the backbone")
         head, losses = self._head()
+        if not matches(state(model[1]), head, TOLERANCE):
+            for name, module in model[1].named_modules(prefix="head"):
+                missed = isinstance(module, nn.Linear) and module not in visited
+                expect(not missed, f"The head has several layers. `init` was never called on `{name}`, a linear layer.")
+            if in_training:
+                fail(f"{given} Its {in_training[0]} layer ran in training mode.", FEATURES_DIFFER)
         expect_state(model[1], head, f"{given} The backbone ends as it began.", what="the head")
         expect_close(result, losses, tolerance=TOLERANCE)
 
@@ -165,5 +190,5 @@ def dropout(answer: Answer, draw: Draw) -> None:
 @drift.case("a model that comes straight from training")
 def straight_from_training(answer: Answer, draw: Draw) -> None:
     problem = _Problem(draw, training=True, old_gradients=True)
-    given = "The model was as a training loop leaves it."
+    given = "The model came straight from a training loop."
     problem.expect_fine_tuning(answer, given, {BACKBONE_DRIFTS: lambda: problem.backbone_after_old_gradients()})

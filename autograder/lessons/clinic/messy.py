@@ -11,14 +11,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close, expect_unchanged
+from autograder.checking import (
+    Answer,
+    Draw,
+    Exercise,
+    Mistake,
+    OneOf,
+    expect_close,
+    expect_follows_device,
+    expect_unchanged,
+)
 from autograder.lessons.clinic.common import (
     State,
     classifier,
     copies,
     damaged,
     expect_state,
-    expect_training_follows_device,
     gradients,
     labelled,
     sgd,
@@ -40,7 +48,7 @@ LEARNS_ZERO = Mistake(
 UPDATE_TOO_SMALL = Mistake(
     "mean-counts-missing-labels",
     "The gradient has the right direction, but it is too short.",
-    "It is too short by exactly the share of the images that have a label.",
+    "Your weights are exactly what comes out if the images with no label count in the mean, each with a loss of 0.",
 )
 LIMIT_HOLDS_ONCE = Mistake(
     "clips-only-once",
@@ -92,6 +100,10 @@ def _as_zeros(scores: Tensor, y: Tensor) -> Tensor:
     return cross_entropy(scores, y.clamp(min=0), reduction="sum") / (y != _NO_LABEL).sum()
 
 
+def _as_zeros_in_the_mean(scores: Tensor, y: Tensor) -> Tensor:
+    return cross_entropy(scores, y.clamp(min=0))
+
+
 def _mean_over_all(scores: Tensor, y: Tensor) -> Tensor:
     return cross_entropy(scores, y, ignore_index=_NO_LABEL, reduction="sum") / len(y)
 
@@ -127,8 +139,8 @@ class _Problem:
         model, batches = copy.deepcopy(self.model), copies(self.batches)
         with expect_unchanged(batches=batches):
             result = answer(model, sgd(self.rate, model), batches, self.max_norm)
-        expect_state(model, self.oracle(), given, mistakes)
         expect_close(result, self.bad, given=given)
+        expect_state(model, self.oracle(), given, mistakes)
 
 
 @still_works(PARTS, "clean batches")
@@ -157,7 +169,7 @@ def follows_device(answer: Answer, draw: Draw) -> None:
         model = problem.model.to(device)
         return answer(model, sgd(0.1, model), [(x.to(device), y.to(device)) for x, y in problem.batches], 1.0)
 
-    expect_training_follows_device(call)
+    expect_follows_device(call)
 
 
 @damage.case("damaged batches, with a model that has BatchNorm")
@@ -173,7 +185,7 @@ def missing_labels(answer: Answer, draw: Draw) -> None:
     for _, y in problem.batches:
         y[draw.shuffled(range(2, len(y)))[: draw.integer(3, 4)]] = _NO_LABEL
     mistakes: dict[Mistake, object] = {
-        LEARNS_ZERO: partial(problem.oracle, _as_zeros),
+        LEARNS_ZERO: OneOf(partial(problem.oracle, _as_zeros), partial(problem.oracle, _as_zeros_in_the_mean)),
         UPDATE_TOO_SMALL: partial(problem.oracle, _mean_over_all),
     }
     problem.expect_training(answer, "There were two batches, each with some labels missing.", mistakes)
