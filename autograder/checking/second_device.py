@@ -23,6 +23,8 @@ MISMATCH = re.compile(
     r"to be on the same device|not a lazy tensor|Expected tensor to have \S+ Device|but got \w+ is on"
     r"|can't convert \S+ device type tensor to numpy|should be the same.*(cuda|mps)|Placeholder storage"
     r"|indices should be either on cpu"
+    # PyTorch's words alone also fit right answers, so `_WritesToCpuTensors` adds a sentence to the wrong ones.
+    r"|incompatible tensor type\. You set"
     # The answer names a device that this machine lacks. Where it exists, the answer mixes devices instead.
     r"|not compiled with CUDA|no NVIDIA driver|not linked with support for mps"
 )
@@ -77,6 +79,11 @@ class _WritesToCpuTensors(TorchFunctionMode):
         try:
             return func(*args, **(kwargs or {}))
         except RuntimeError as error:
+            # `lazy` refuses `a.data = b` across devices. A GPU moves `a`, which is a fault only if it goes to the CPU.
+            if "incompatible tensor type" in str(error) and [t.device.type for t in _tensors(args)] == ["lazy", "cpu"]:
+                raise RuntimeError(
+                    "incompatible tensor type. You set the `.data` of a tensor on another device to a CPU tensor."
+                ) from error
             into_cpu = args and isinstance(args[0], Tensor) and args[0].device.type == "cpu"
             if not (into_cpu and "mutating a non-functional tensor" in str(error)):
                 raise

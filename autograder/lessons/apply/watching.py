@@ -125,13 +125,7 @@ def expect_same_parameters(model: nn.Module) -> Iterator[None]:
 def expect_model_follows_device(answer: Answer, model: nn.Module, *arguments: object) -> None:
     def call(device: torch.device) -> None:
         model.cpu().to(device)
-        try:
-            answer(model, *arguments)
-        except RuntimeError as error:
-            # A GPU accepts `parameter.data = cpu_tensor`, and so moves the parameter. The stand-in refuses it.
-            if "incompatible tensor type" not in str(error):
-                raise
-            fail("The model was on another device, and you set a parameter's `.data` to a CPU tensor.", WRONG_DEVICE)
+        answer(model, *arguments)
         for name, parameter in parameters(model).items():
             text = f"The model was on another device, but `{name}` is on {parameter.device}."
             expect(parameter.device == device, text, WRONG_DEVICE)
