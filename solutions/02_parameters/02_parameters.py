@@ -121,6 +121,7 @@ plot_module_tree(model)
 print("parameters():", len(list(model.parameters())))
 print("buffers():   ", len(list(model.buffers())))
 print("state_dict():", len(model.state_dict()))
+print("\nthe first buffers:", [name for name, _ in model.named_buffers()][:3])
 
 name, parameter = next(model.named_parameters())
 print(f"\n{name} has shape {list(parameter.shape)}, so {parameter.numel()} values")
@@ -250,20 +251,22 @@ def find_layers(model, kind) -> dict:
 # %%
 model = ToyNet()
 print(model.get_submodule("head"))
+print(model.get_submodule("") is model)
 print(model.get_parameter("head.weight") is model.head.weight)
+print(model.get_buffer("block1.1.running_mean") is model.block1[1].running_mean)
 try:
     model.get_parameter("head")
 except AttributeError as error:
     print("AttributeError:", error)
 
 # %% [markdown]
-# No: it needs the full name of one parameter. Now we try to change a weight from 1 to 7 in four ways, and then take one
+# No: it needs the full name of one parameter. Now we try to change a weight from 1 to 7 in five ways, and then take one
 # training step that should subtract 1.
 #
 # **Predict:** which ways change the layer? After which does it still train?
 
 # %%
-for way in ["assign to a key", "write into an entry", "assign a new Parameter", "write into the weight"]:
+for way in ["assign to a key", "write into an entry", "assign a new Parameter", "write into the weight", "copy_"]:
     layer = nn.Linear(1, 1, bias=False)
     nn.init.ones_(layer.weight)
     optimizer = torch.optim.SGD(layer.parameters(), lr=1.0)
@@ -274,9 +277,12 @@ for way in ["assign to a key", "write into an entry", "assign a new Parameter", 
         layer.state_dict()["weight"][0, 0] = 7.0
     elif way == "assign a new Parameter":
         layer.weight = nn.Parameter(torch.tensor([[7.0]]))
-    else:
+    elif way == "write into the weight":
         with torch.no_grad():
             layer.weight[0, 0] = 7.0
+    else:
+        with torch.no_grad():
+            layer.weight.copy_(torch.tensor([[7.0]]))
 
     edited = layer.weight.item()
     layer(torch.ones(1)).backward()
@@ -322,6 +328,7 @@ for way in ["plain", "no_grad", ".data"]:
 # %% [markdown] exercise="set_weight" points=2 minutes=8 difficulty="medium" core=true
 # Overwrite the parameter at the dotted `name` with `value`, a tensor of the same shape. Return nothing.
 #
+# - The parameter may have any shape, also `()`: a single number.
 # - The `Parameter` object stays, and it still trains. (If it was frozen, it stays frozen.)
 # - It shares no memory with `value`.
 # - Nothing else changes.
@@ -380,7 +387,8 @@ print("a step later:", state["state"])
 # A copy can also be incomplete. Below, a BatchNorm sees data with a mean of 10, and we copy its parameters to a new
 # one.
 #
-# **Predict:** in evaluation mode, do the two give the same output?
+# **Predict:** in evaluation mode, do the two give the same output? And can we halve every entry of a `state_dict()`,
+# as we would to average two models?
 
 # %%
 source, target = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
@@ -404,8 +412,8 @@ except RuntimeError:
 # Return a new dict, `{"model": ..., "optimizer": ...}`, with the contents of the two `state_dict()`s at this moment.
 #
 # - Later training must not change anything in it, on any device.
-# - It must work for any optimizer.
-# - The model and the optimizer stay as they were.
+# - It must work for any optimizer. Some keep numbers and lists in their state, and not only tensors.
+# - The model and the optimizer stay as they were, on the same device.
 #
 # Example: `saved = snapshot(model, optimizer)`, then train, then `model.load_state_dict(saved["model"])`. The model is
 # now exactly as it was at the snapshot.
@@ -444,10 +452,11 @@ report = layer.load_state_dict(checkpoint, strict=False)
 print(f"strict=False: no error, and the weight is {layer.weight.item():.0f}")
 print("  missing:", report.missing_keys, " unexpected:", report.unexpected_keys)
 
-try:
-    layer.load_state_dict({"weight": torch.ones(2, 1)}, strict=False)
-except RuntimeError as error:
-    print("strict=False with a wrong shape: RuntimeError:", str(error).splitlines()[1].strip().partition(":")[0])
+for strict in [True, False]:
+    try:
+        layer.load_state_dict({"weight": torch.ones(2, 1)}, strict=strict)
+    except RuntimeError as error:
+        print(f"a wrong shape, {strict=}: RuntimeError:", str(error).splitlines()[1].strip().partition(":")[0])
 
 # %% [markdown]
 # `strict=False` repairs nothing. It skips the keys that do not match and tells you so only in its result, so always
@@ -507,6 +516,7 @@ box.register_buffer("buffer", torch.ones(2))
 
 box.to(torch.float64).eval()
 print("saved:       ", list(box.state_dict()))
+print("parameters:  ", [name for name, _ in box.named_parameters()])
 print("plain_list:  ", box.plain_list[0].weight.dtype, "training =", box.plain_list[0].training)
 print("module_list: ", box.module_list[0].weight.dtype, "training =", box.module_list[0].training)
 print("plain_tensor:", box.plain_tensor.dtype)
@@ -598,12 +608,13 @@ class TiedStack(nn.Module):
 # **Predict:** none of these four lines gives an error. Which of them freeze the layer?
 
 # %%
-layers = [nn.Linear(1, 1, bias=False) for _ in range(4)]
+layers = [nn.Linear(1, 1) for _ in range(4)]
 layers[0].requires_grad = False
 layers[1].weight.require_grad = False
 layers[2].eval()
 layers[3].requires_grad_(False)
-print("frozen:", [not layer.weight.requires_grad for layer in layers])
+print("weight frozen:", [not layer.weight.requires_grad for layer in layers])
+print("bias frozen:  ", [not layer.bias.requires_grad for layer in layers])
 
 # %% [markdown]
 # The first two only make a new attribute: a module has no such flag, and the second is misspelt. `eval()` has nothing
@@ -679,9 +690,28 @@ print("children:  ", [name for name, _ in model.named_children()])
 
 # %% [markdown]
 # `setattr` does not follow dots. It made a second child with the odd name `body.0`, which never runs, and which hides
-# the real layer in `state_dict()`. Set the attribute on the layer's **parent**. (The method `set_submodule` finds the
-# parent for you.)
+# the real layer in `state_dict()`. Inside a loop over `named_modules()`, adding that child raises an error.
 #
+# Set the attribute on the layer's **parent**, or let the method `set_submodule` find the parent for you:
+
+# %%
+for way in ["setattr on the parent", "set_submodule", "dotted setattr"]:
+    model = nn.ModuleDict({"body": nn.Sequential(multiply_by(2.0))})
+    try:
+        for name, module in model.named_modules():
+            if not isinstance(module, nn.Linear):
+                continue
+            if way == "setattr on the parent":
+                setattr(model.body, "0", multiply_by(7.0))
+            elif way == "set_submodule":
+                model.set_submodule(name, multiply_by(7.0))
+            else:
+                setattr(model, name, multiply_by(7.0))
+        print(f"{way:22} output = {model.body(torch.ones(1)).item():.0f}")
+    except RuntimeError as error:
+        print(f"{way:22} RuntimeError:", error)
+
+# %% [markdown]
 # **Predict:** is it safer to delete the old layer first?
 
 # %%
@@ -713,11 +743,21 @@ for label in ["as it was", "after add_param_group"]:
 
 # %% [markdown]
 # A new group gets the settings that the optimizer was built with. Building a new optimizer also works, but it forgets
-# the momentum of all the other layers.
+# the momentum of all the other layers:
+
+# %%
+optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+optimizer.step()
+model.append(multiply_by(3.0))
+optimizer.add_param_group({"params": [model[1].weight]})
+print("the new group:", {key: optimizer.param_groups[1][key] for key in ["lr", "momentum"]})
+print("tensors with momentum in this optimizer:", len(optimizer.state))
+print("tensors with momentum in a new one:     ", len(torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9).state))
 
 # %% [markdown] exercise="replace_layer" points=3 minutes=15 difficulty="hard" core=false
 # In the middle of training, put the module `layer` in the place of the one at the dotted `name`. Return the old module.
 #
+# - `name` may have any number of dots, or none.
 # - `layer` itself runs where the old one ran. The other modules, and all the values, stay as they are.
 # - `optimizer` trains the new parameters, with the settings that it was built with. It holds no parameter twice.
 # - The other parameters keep their optimizer state. Those of the old layer may stay in the optimizer.
@@ -746,15 +786,16 @@ def replace_layer(model, name, layer, optimizer) -> nn.Module:
 # %% [markdown]
 # ## Pruning
 #
-# To *prune* a weight is to set it to zero for good. *Magnitude pruning* chooses the weights with the smallest absolute
-# values. The share of zeros is the *sparsity*. A **mask** is a tensor that says which weights stay. After pruning, we
-# fine-tune so that the remaining weights can make up for the loss.
+# To *prune* a weight is to set it to zero and keep it there. *Magnitude pruning* chooses the weights with the
+# smallest absolute values. The share of zeros is the *sparsity*. A **mask** is a tensor that says which weights stay.
+# After pruning, we fine-tune so that the remaining weights can repair the damage.
 #
-# **Predict:** we take one step with momentum, prune `w`, and take another. In which runs is `w` still 0?
+# **Predict:** the loss is `w` itself, so its gradient is always 1. We take one step with momentum, prune `w`, and take
+# another. In which runs is `w` still 0?
 
 # %%
 for way in ["prune once", "mask the gradient", "mask the weight"]:
-    w = nn.Parameter(torch.tensor(1.0))
+    w = nn.Parameter(torch.tensor(5.0))
     optimizer = torch.optim.SGD([w], lr=1.0, momentum=0.9)
     w.backward()
     optimizer.step()
@@ -785,6 +826,11 @@ print("layer.weight:", model[0].weight.tolist())
 print("parameters():", [p.tolist() for p in model.parameters()])
 print("keys:        ", list(model.state_dict()))
 
+with torch.no_grad():
+    model[0].weight_orig.mul_(10)
+model(torch.ones(4))
+print("layer.weight, after weight_orig *= 10 and a forward pass:", model[0].weight.tolist())
+
 for label, call in [
     ("copy.deepcopy(model)", lambda: copy.deepcopy(model)),
     ('prune.remove(model, "0.weight")', lambda: prune.remove(model, "0.weight")),
@@ -798,19 +844,26 @@ prune.remove(model[0], "weight")
 print("after prune.remove on the layer:", {name: p.tolist() for name, p in model.named_parameters()})
 
 # %% [markdown]
-# None. While it is pruned in this way, a module is not an ordinary one: it has other keys, and copying it can fail.
+# `parameters()` had no zeros. A module that is pruned in this way has other keys, and copying it can fail.
 # `prune.remove`, called on each layer, makes the zeros real and drops the mask. The tensor is no smaller than before.
+#
+# To make your own masks you need to rank values. `argsort` gives their *positions*, from the smallest to the largest:
+
+# %%
+values = torch.tensor([30, 10, 40, 20])
+print("positions:", values.argsort().tolist())
+print("values:   ", values[values.argsort()].tolist())
 
 # %% [markdown] exercise="magnitude_prune" points=4 minutes=25 difficulty="hard" core=false
 # Prune `model` in place, and then fine-tune it. Return nothing.
 #
-# - The candidates are the values in the `weight` of every `nn.Conv2d` and `nn.Linear`. Biases and BatchNorm are not
+# - The candidates are the values in the `weight` of every `nn.Conv2d` and `nn.Linear`. Biases and other layers are not
 #   pruned.
 # - Rank all the candidates **together**, and prune exactly the `count` smallest in absolute value. Among equal ones,
 #   choose any. `count` is between 0 and the number of candidates, both included.
 # - Then make one update for each `(x, y)` in the list `batches`, which may be empty. The loss is
-#   `loss_fn(model(x), y)`. The model starts with no gradients. `optimizer` may have momentum from earlier, and the
-#   weights that stay keep theirs.
+#   `loss_fn(model(x), y)`. The model starts in training mode, with no gradients.
+#   `optimizer` may have momentum from earlier, and the weights that stay keep theirs.
 # - The pruned weights are zero in every forward pass, and at the end.
 # - The model may be on any device. It ends as an ordinary model, with the same keys and `Parameter` objects, and
 #   nothing extra attached.
@@ -860,6 +913,7 @@ nn.init.constant_(norm.bias, 0.5)  # as it might be after training
 x = digits.test_x[:1]
 print("channel 0 after the convolution:", conv(x)[0, 0].abs().max().item())
 print("channel 0 after the block:      ", model.block1(x)[0, 0].abs().max().item())
+print("bytes in the weight, and in a new one:", conv.weight.nbytes, ToyNet().block1[0].weight.nbytes)
 print("tensors that have an axis for these 16 channels:")
 for name, tensor in model.state_dict().items():
     if 16 in tensor.shape:

@@ -71,8 +71,10 @@ variants(
     ("buffers-missing", {"tensors": lambda model: model.named_parameters()}),
     ("frozen-mislabelled", {"kind": lambda tensor: "trainable" if tensor.requires_grad else "buffer"}),
     ("tied-counted-twice", {"tensors": lambda model: model.state_dict(keep_vars=True).items()}),
+    ("nothing-trainable", {"kind": lambda tensor: "frozen" if tensor.grad is None else "trainable"}),
     (None, {"whole": 100}),
 )
+answers.wrong("parameter_table", None)(lambda model: {k: row[:2] for k, row in table_in_two_passes(model).items()})
 
 
 # find_layers
@@ -117,6 +119,11 @@ def compares_types(model, kind):
 @answers.wrong("find_layers", "root-missed")
 def skips_the_empty_name(model, kind):
     return {name: module for name, module in model.named_modules() if name and isinstance(module, kind)}
+
+
+@answers.wrong("find_layers", "containers-missed")
+def looks_only_at_leaves(model, kind):
+    return {name: module for name, module in looks_names_up(model, kind).items() if not list(module.children())}
 
 
 @answers.wrong("find_layers", None)
@@ -193,6 +200,14 @@ def gets_a_dotted_attribute(model, name, value):
     getattr(model, name).data.copy_(value)
 
 
+answers.wrong("set_weight", "dotted-attribute")(lambda model, name, value: setattr(model, name, value))
+
+
+@answers.wrong("set_weight", "scalar-sliced")
+def writes_into_a_slice(model, name, value):
+    model.get_parameter(name).data[:] = value.detach()
+
+
 @answers.wrong("set_weight", "others-changed")
 def matches_a_part_of_the_name(model, name, value):
     for key, parameter in model.named_parameters():
@@ -225,9 +240,23 @@ def copies_each_part(model, optimizer, of_model=cloned, of_optimizer=copy.deepco
     return {"optimizer": of_optimizer(optimizer.state_dict()), "model": of_model(model)}
 
 
+def each_entry(state, copied):
+    return state | {"state": {i: {k: copied(v) for k, v in entry.items()} for i, entry in state["state"].items()}}
+
+
+def clone_if_tensor(value):
+    return value.clone() if torch.is_tensor(value) else value
+
+
+answers.right("snapshot")(partial(copies_each_part, of_optimizer=partial(each_entry, copied=copy.deepcopy)))
+answers.right("snapshot")(partial(copies_each_part, of_model=lambda model: copy.deepcopy(model).cpu().state_dict()))
 variants(
     "snapshot",
     copies_each_part,
+    ("not-all-tensors", {"of_optimizer": partial(each_entry, copied=lambda value: value.clone())}),
+    ("optimizer-aliased", {"of_optimizer": partial(each_entry, copied=clone_if_tensor)}),
+    ("tied-name-missing", {"of_model": lambda model: {k: t.detach().clone() for k, t in tensors_of(model)}}),
+    ("model-moved", {"of_model": lambda model: cloned(model.cpu())}),
     ("model-aliased", {"of_model": lambda model: model.state_dict().copy()}),
     ("model-aliased", {"of_model": lambda model: {k: t.detach().cpu() for k, t in model.state_dict().items()}}),
     ("buffers-missing", {"of_model": lambda model: {k: p.detach().clone() for k, p in model.named_parameters()}}),
@@ -369,9 +398,9 @@ variants(
     ("tied-by-copying", {"fault": "copies"}),
     ("tied-by-memory", {"fault": "rewraps"}),
     ("wrong-device", {"fault": "cpu"}),
-    (None, {"fault": "does not tie"}),
+    ("not-tied", {"fault": "does not tie"}),
     (None, {"fault": "not saved"}),
-    (None, {"fault": "no scale"}),
+    ("scale-unused", {"fault": "no scale"}),
     (None, {"fault": "cuts"}),
 )
 
@@ -390,7 +419,7 @@ def sets_each_flag_by_name(model, names, end="."):
 
 
 @answers.right("freeze_backbone")
-def stops_only_batch_norm(model, names, norms=(nn.BatchNorm1d, nn.BatchNorm2d), flag="requires_grad"):
+def stops_only_batch_norm(model, names, norms=(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), flag="requires_grad"):
     model.train()
     for name in names:
         for module in model.get_submodule(name).modules():
@@ -406,6 +435,7 @@ variants(
     stops_only_batch_norm,
     ("statistics-drift", {"norms": ()}),
     ("statistics-drift", {"norms": nn.BatchNorm2d}),
+    ("statistics-drift", {"norms": (nn.BatchNorm1d, nn.BatchNorm2d)}),
     ("flag-misspelt", {"flag": "require_grad"}),
 )
 
@@ -451,9 +481,9 @@ def unfreezes_the_rest(model, names):
 # replace_layer
 
 
-def add_the_new_ones(optimizer, layer):
-    held = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
-    optimizer.add_param_group({"params": [p for p in layer.parameters() if id(p) not in held]})
+def add_the_new_ones(optimizer, layer, groups=None, **settings):
+    held = [id(parameter) for group in optimizer.param_groups[:groups] for parameter in group["params"]]
+    optimizer.add_param_group({"params": [p for p in layer.parameters() if id(p) not in held], **settings})
 
 
 @answers.right("replace_layer")
@@ -502,6 +532,8 @@ variants(
     ("new-layer-not-trained", {"tell": lambda optimizer, layer: None}),
     ("held-twice", {"tell": lambda optimizer, layer: optimizer.add_param_group({"params": layer.parameters()})}),
     ("held-twice", {"tell": lambda optimizer, layer: optimizer.param_groups[0]["params"].extend(layer.parameters())}),
+    ("held-twice", {"tell": partial(add_the_new_ones, groups=1)}),
+    ("other-settings", {"tell": partial(add_the_new_ones, lr=0.001)}),
     ("momentum-lost", {"tell": start_again}),
     ("compared-by-value", {"tell": search_a_list}),
     (None, {"place": lambda model, name, layer: model.set_submodule(name, copy.deepcopy(layer))}),
@@ -538,16 +570,19 @@ def prunes_with_topk(
         for weight, kept in zip(weights, masks, strict=True):
             if moment == "start" or moment in when:
                 (weight.grad if moment == "gradient" else weight.data).mul_(kept.reshape(weight.shape))
-            if moment == "start" and "momentum" in when:
+            if moment == "start" and "momentum" in when and (weight in optimizer.state or "always" in when):
                 optimizer.state[weight]["momentum_buffer"].mul_(kept.reshape(weight.shape))
 
     mask("start")
+    if "clears the state" in when:
+        optimizer.state.clear()
     for x, y in batches:
         mask("before forward")
         loss_fn(model(x), y).backward()
         mask("gradient")
         optimizer.step()
-        optimizer.zero_grad()
+        if "keeps .grad" not in when:
+            optimizer.zero_grad()
         mask("after step")
     mask("end")
 
@@ -628,7 +663,13 @@ variants(
     ("others-pruned", {"kinds": (*PRUNABLE, nn.BatchNorm2d)}),
     ("model-unchanged", {"choose": lambda sizes, count: torch.ones_like(sizes)}),
     ("threshold-miscounts", {"choose": above_a_threshold}),
-    ("threshold-miscounts", {"choose": lambda sizes, count: sizes >= sizes.sort().values[count - 1]}),
+    ("others-pruned", {"kinds": (*PRUNABLE, nn.Embedding)}),
+    (None, {"when": "gradient, momentum always"}),
+    ("kind-missed", {"kinds": nn.Linear}),
+    ("gradients-add-up", {"when": "after step, keeps .grad"}),
+    ("momentum-lost", {"when": "after step, clears the state"}),
+    ("off-by-one", {"choose": lambda sizes, count: smallest(sizes, count + 1)}),
+    ("off-by-one", {"choose": lambda sizes, count: sizes >= sizes.sort().values[count - 1]}),
     ("wrong-device", {"choose": mask_on_the_cpu}),
     ("pruned-weights-return", {"when": ""}),
     ("pruned-weights-return", {"when": "before forward"}),
@@ -698,6 +739,29 @@ def loops_over_the_filters(conv, norm, next_conv, count):
                 setattr(layer, name, smaller if name.startswith("running") else nn.Parameter(smaller))
     conv.out_channels = norm.num_features = next_conv.in_channels = len(keep)
     return conv, norm, next_conv
+
+
+@answers.right("prune_filters")
+def gives_data_to_new_layers(conv, norm, next_conv, count):
+    """On a GPU, `.data = ...` moves each new tensor there."""
+    right = builds_new_layers(conv, norm, next_conv, count)
+    new = builds_new_layers(*(copy.deepcopy(layer).cpu() for layer in (conv, norm, next_conv)), count)
+    for layer, source in zip(new, right, strict=True):
+        for name, tensor in layer.state_dict(keep_vars=True).items():
+            tensor.data = source.state_dict()[name]
+    return new
+
+
+@answers.wrong("prune_filters", "count-kept")
+def keeps_count_filters(conv, norm, next_conv, count):
+    return shrinks_copies(conv, norm, next_conv, conv.out_channels - count)
+
+
+@answers.wrong("prune_filters", "bias-assumed")
+def assumes_a_bias(conv, norm, next_conv, count):
+    new = shrinks_copies(conv, norm, next_conv, count)
+    new[2].bias = nn.Parameter(next_conv.bias.data.clone())
+    return new
 
 
 variants(

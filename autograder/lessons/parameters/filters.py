@@ -12,13 +12,13 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
+    expect_follows_device,
     expect_same_modes,
     expect_type,
     expect_unchanged,
     shares_memory,
 )
 from autograder.checking.mistakes import WRONG_DEVICE
-from autograder.lessons.parameters.devices import expect_stays_on_device
 from autograder.lessons.parameters.mistakes import IN_PLACE_ON_LEAF, MEMORY_SHARED
 from autograder.lessons.parameters.models import trained
 
@@ -32,6 +32,16 @@ WRONG_FILTERS = Mistake(
     "wrong-filters",
     "You kept the wrong filters.",
     "Filter `i` is `conv.weight[i]`. Its size is the sum of its absolute values, and the smallest ones go.",
+)
+COUNT_KEPT = Mistake(
+    "count-kept",
+    "A new tensor has `count` channels.",
+    "`count` is the number of filters that go, not the number that stay.",
+)
+BIAS_ASSUMED = Mistake(
+    "bias-assumed",
+    "You used None as a tensor.",
+    "A convolution that was built with `bias=False` has `bias = None`. Test for that first.",
 )
 STATISTICS_LOST = Mistake(
     "statistics-lost",
@@ -57,7 +67,8 @@ MODE_LOST = Mistake(
 
 prune_filters = Exercise(
     "prune_filters",
-    errors=IN_PLACE_ON_LEAF,
+    errors=IN_PLACE_ON_LEAF
+    | {BIAS_ASSUMED: "'NoneType' object (is not subscriptable|has no attribute '(data|detach)')"},
     hints=[
         "First find the indices of the filters that stay. The same indices then select from every tensor.",
         "A deep copy of a layer keeps its settings, its mode and its device. Then give it smaller tensors.",
@@ -104,7 +115,8 @@ class _Problem:
                 before = shapes[f"{index}.{key}"]
                 after = [len(self.kept) if size == self.channels else size for size in before]
                 what, given = f"the shape of the new `{name}.{key}`", self.given
-                expect_close(list(state[key].shape), after, what, mistakes={NOT_SMALLER: before}, given=given)
+                mistakes = {NOT_SMALLER: before, COUNT_KEPT: [self.count if n == self.channels else n for n in before]}
+                expect_close(list(state[key].shape), after, what, mistakes=mistakes, given=given)
         return nn.Sequential(*result)
 
     @property
@@ -188,4 +200,4 @@ def follows_the_device(answer: Answer, draw: Draw) -> None:
                 evidence = f"The old layers were on another device, but the new `{name}.{key}` is on {tensor.device}."
                 expect(tensor.device == device, evidence, WRONG_DEVICE)
 
-    expect_stays_on_device(call)
+    expect_follows_device(call)

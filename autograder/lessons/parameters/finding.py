@@ -32,6 +32,11 @@ ROOT_MISSED = Mistake(
     "The model itself is missing from your result.",
     'The model is the root of the tree. Its name is the empty string `""`, which counts as false in an `if`.',
 )
+CONTAINERS_MISSED = Mistake(
+    "containers-missed",
+    "You found none of the containers.",
+    "A module that has children can be of the class `kind` too. Test every module, not only the last ones in the tree.",
+)
 
 find_layers = Exercise(
     "find_layers",
@@ -97,4 +102,5 @@ def finds_containers(answer: Answer, draw: Draw) -> None:
     name = draw.choice(["body", "trunk", "features"])
     model = draw.module(chain(**{name: nn.Sequential(block(1, 2))}))
     names = [name, f"{name}.0"]
-    _expect_found(answer, model, nn.Sequential, ["", *names], {ROOT_MISSED: names}, "The model is one itself.")
+    mistakes = {ROOT_MISSED: names, CONTAINERS_MISSED: []}
+    _expect_found(answer, model, nn.Sequential, ["", *names], mistakes, "The model is one itself.")

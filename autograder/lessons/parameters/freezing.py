@@ -20,7 +20,7 @@ FLAG_MISSPELT = Mistake(
 STILL_REQUIRES_GRAD = Mistake(
     "still-requires-grad",
     "A parameter of the backbone still requires a gradient.",
-    "`eval()` does not freeze weights. Every parameter inside each named module needs its flag switched off.",
+    "Every parameter inside every named module needs its flag switched off, at any depth. No mode does that for you.",
 )
 STATISTICS_DRIFT = Mistake(
     "statistics-drift",
@@ -55,7 +55,8 @@ freeze_backbone = Exercise(
 
 
 def _model(draw: Draw) -> nn.Module:
-    neck = nn.Sequential(nn.Flatten(), nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3)), nn.BatchNorm1d(3))
+    inner = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Unflatten(1, (3, 1, 1, 1)), nn.BatchNorm3d(3))
+    neck = nn.Sequential(nn.Flatten(), inner, nn.Flatten(), nn.BatchNorm1d(3))
     head = nn.Sequential(nn.Dropout(0.1), nn.Linear(3, 2))
     return trained(draw, chain(block1=block(1, 2), block10=block(2, 2), neck=neck, head=head))
 
@@ -105,6 +106,9 @@ def _expect_frozen(answer: Answer, draw: Draw, names: list[str], norm: str) -> N
         after = {name: tensor for name, tensor in state_of(model).items() if name in frozen}
         mistake = EVAL_UNDONE if False in modes and modes[-1] else STATISTICS_DRIFT
         given = f"{_given(names)} Then it trained for one step."
+        for name, module in model.named_modules():
+            if _inside(name, names) and module.training and getattr(module, "track_running_stats", False):
+                given += f" `{name}`, a `{type(module).__name__}`, was in training mode."
         expect_close(after, frozen, "the backbone", mistakes={mistake: after}, tolerance=0, given=given)
         model.eval()
 

@@ -12,63 +12,31 @@ from autograder.checking import (
     Answer,
     Draw,
     Exercise,
-    Mistake,
     OneOf,
     expect,
     expect_close,
+    expect_follows_device,
     expect_no_hooks_left,
+    fail,
     matches,
 )
-from autograder.lessons.parameters.devices import expect_stays_on_device
-from autograder.lessons.parameters.mistakes import IN_PLACE_ON_LEAF, MODEL_UNCHANGED
+from autograder.lessons.parameters.mistakes import IN_PLACE_ON_LEAF
 from autograder.lessons.parameters.models import Batch, State, block, chain, expect_same_parameters, state_of, trained
-
-SIGN_COUNTED = Mistake(
-    "sign-counted",
-    "You pruned the most negative weights.",
-    "A large negative weight matters as much as a large positive one. Rank the absolute values.",
-)
-LARGEST_PRUNED = Mistake(
-    "largest-pruned",
-    "You pruned the largest weights.",
-    "`topk` gives the largest values unless you pass `largest=False`.",
-)
-PRUNED_PER_LAYER = Mistake(
-    "pruned-per-layer",
-    "You pruned each layer by itself.",
-    "Global pruning ranks the weights of all the layers together, so some layers lose more than others.",
-)
-OTHERS_PRUNED = Mistake(
-    "others-pruned",
-    "You pruned a bias or a BatchNorm weight.",
-    "BatchNorm has a parameter called `weight` too. Choose the layers by their type.",
-)
-THRESHOLD_MISCOUNTS = Mistake(
-    "threshold-miscounts",
-    "The count goes wrong at the boundary between pruned and kept weights.",
-    "A comparison with a threshold takes all the weights of that size, or none of them. Choose positions, with "
-    "`topk` or `argsort`, to get an exact count.",
-)
-PRUNED_WEIGHTS_RETURN = Mistake(
-    "pruned-weights-return",
-    "The pruned weights grew back.",
-    "A weight of zero still gets a gradient, so each step moves it. Set it to zero again after every step.",
-)
-ONLY_GRADIENT_MASKED = Mistake(
-    "only-gradient-masked",
-    "Momentum moved the pruned weights.",
-    "Yours is what comes out if only their gradients are set to zero. The optimizer still has momentum from "
-    "before the pruning.",
-)
-PRUNED_ONLY_AT_THE_END = Mistake(
-    "pruned-only-at-the-end",
-    "The pruned weights were not zero during fine-tuning.",
-    "The other weights then learn to rely on them, and the last pruning does new damage.",
-)
-PRUNING_NOT_FINISHED = Mistake(
-    "pruning-not-finished",
-    "A layer is still in the form that `torch.nn.utils.prune` gives it.",
-    "Its parameter is now `weight_orig`, which has no zeros. Call `prune.remove` on each pruned layer.",
+from autograder.lessons.parameters.pruning_mistakes import (
+    GRADIENTS_ADD_UP,
+    KIND_MISSED,
+    LARGEST_PRUNED,
+    MOMENTUM_LOST,
+    NOTHING_PRUNED,
+    OFF_BY_ONE,
+    ONLY_GRADIENT_MASKED,
+    OTHERS_PRUNED,
+    PRUNED_ONLY_AT_THE_END,
+    PRUNED_PER_LAYER,
+    PRUNED_WEIGHTS_RETURN,
+    PRUNING_NOT_FINISHED,
+    SIGN_COUNTED,
+    THRESHOLD_MISCOUNTS,
 )
 
 magnitude_prune = Exercise(
@@ -155,7 +123,7 @@ class _Problem:
         return self.holding(torch.cat([_zeroed(p, p.abs(), n) for p, n in zip(parts, counts, strict=True)]))
 
     def tuned(self, count: int, batches: list[Batch], *when: str) -> State:
-        """Prunes and fine-tunes. `when` lists the moments at which the masks are applied again."""
+        """Prunes and fine-tunes. `when` lists the moments at which the masks are applied again, and any faults."""
         model, optimizer = self.start()
         pruned = self.pruned(count)
         masks = {model.get_parameter(name): pruned[name] == 0 for name in _SIZES}
@@ -165,9 +133,12 @@ class _Problem:
                 (weight.grad if moment == "gradient" else weight).detach().masked_fill_(gone, 0)  # type: ignore[union-attr]
 
         mask("start")
+        if "no momentum" in when:
+            optimizer.state.clear()
         for x, y in batches:
             mask("before forward")
-            optimizer.zero_grad()
+            if "no zero_grad" not in when:
+                optimizer.zero_grad()
             smooth_l1_loss(model(x), y).backward()
             mask("gradient")
             mask("before step")
@@ -188,13 +159,35 @@ def prunes_globally(answer: Answer, draw: Draw) -> None:
     for name in ("block.1.weight", "head.1.bias"):
         expect(state[name].all(), f"{_given(count)} `{name}` now has a zero.", OTHERS_PRUNED)
     mistakes = {
-        MODEL_UNCHANGED: problem.state,
+        NOTHING_PRUNED: problem.state,
         SIGN_COUNTED: partial(problem.pruned, count, problem.flat),
         LARGEST_PRUNED: partial(problem.pruned, count, -problem.flat.abs()),
         PRUNED_PER_LAYER: OneOf(partial(problem.per_layer, count, True), partial(problem.per_layer, count, False)),
-        THRESHOLD_MISCOUNTS: OneOf(partial(problem.pruned, count - 1), partial(problem.pruned, count + 1)),
+        OFF_BY_ONE: OneOf(partial(problem.pruned, count - 1), partial(problem.pruned, count + 1)),
     }
     expect_close(state, problem.pruned(count), "the model", mistakes=mistakes, given=_given(count))
+
+
+@magnitude_prune.case("it prunes both kinds of layer and no others, also with a new optimizer")
+def chooses_by_class(answer: Answer, draw: Draw) -> None:
+    model = draw.module(chain(embed=nn.Embedding(2, 2), conv=nn.Conv2d(2, 2, 1), head=nn.Linear(2, 2)))
+    live, size = model.state_dict(), draw.number(0.5, 2)
+    for name, values in {"embed": [1, 2, 3, 4], "conv": [5, -7, 9, -11], "head": [-6, 8, -10, 12]}.items():
+        live[f"{name}.weight"].view(-1).copy_(size * torch.tensor(values))
+    before = state_of(model)
+
+    def without(conv: int, head: int) -> State:
+        state = copy.deepcopy(before)
+        state["conv.weight"].view(-1)[:conv], state["head.weight"].view(-1)[:head] = 0, 0
+        return state
+
+    answer(model, 2, SGD(model.parameters(), lr=0.1, momentum=0.9), smooth_l1_loss, [])
+    state, given = state_of(model), "The model had an Embedding, a Conv2d and a Linear, and `count` was 2."
+    expect(
+        state.get("embed.weight", before["embed.weight"]).all(), f"{given} `embed.weight` has a zero.", OTHERS_PRUNED
+    )
+    mistakes = {KIND_MISSED: OneOf(partial(without, 2, 0), partial(without, 0, 2))}
+    expect_close(state, without(1, 1), "the model", mistakes=mistakes, given=given)
 
 
 @magnitude_prune.case("the count is exact when weights are equal in size")
@@ -227,18 +220,21 @@ def stays_pruned(answer: Answer, draw: Draw) -> None:
     state, expected = problem.run(answer, count, batches), tuned("after step")
     given = f"The check pruned {count} weights and fine-tuned on 3 batches, with momentum."
     if returned := int(_flat(state)[_flat(expected) == 0].count_nonzero()):
-        given += f" Pruned weights that are not zero at the end: {returned}."
-    expect_close(
-        state,
-        expected,
-        "the model",
-        mistakes={
-            PRUNED_WEIGHTS_RETURN: OneOf(tuned, partial(tuned, "before forward"), partial(tuned, "before step")),
-            ONLY_GRADIENT_MASKED: partial(tuned, "gradient"),
-            PRUNED_ONLY_AT_THE_END: partial(tuned, "end"),
-        },
-        given=given,
-    )
+        causes = {
+            PRUNED_WEIGHTS_RETURN: ("never", "before forward", "before step"),
+            ONLY_GRADIENT_MASKED: ("gradient",),
+        }
+        found = [mistake for mistake, moments in causes.items() if any(matches(state, tuned(m)) for m in moments)]
+        fail(
+            f"{given} Of the {count} smallest, {returned} are not zero at the end.",
+            found[0] if len(found) == 1 else None,
+        )
+    mistakes = {
+        PRUNED_ONLY_AT_THE_END: partial(tuned, "end"),
+        GRADIENTS_ADD_UP: partial(tuned, "after step", "no zero_grad"),
+        MOMENTUM_LOST: partial(tuned, "after step", "no momentum"),
+    }
+    expect_close(state, expected, "the model", mistakes=mistakes, given=given)
 
 
 @magnitude_prune.case("it works on the model's device")
@@ -250,4 +246,4 @@ def follows_the_device(answer: Answer, draw: Draw) -> None:
         answer(model, _TOTAL // 2, optimizer, smooth_l1_loss, [])
         return list(model.parameters())
 
-    expect_stays_on_device(call)
+    expect_follows_device(call)

@@ -12,11 +12,11 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
+    expect_follows_device,
     expect_type,
     fail,
     shares_memory,
 )
-from autograder.lessons.parameters.devices import expect_stays_on_device
 
 LAYERS_NOT_REGISTERED = Mistake(
     "layers-not-registered",
@@ -50,6 +50,16 @@ TIED_BY_MEMORY = Mistake(
     "Each gets a part of the gradient, and the optimizer updates the same values twice. Assign the `Parameter` "
     "itself, with no `.data` and no new `nn.Parameter`.",
 )
+NOT_TIED = Mistake(
+    "not-tied",
+    "The two weights are not tied.",
+    "Each layer makes a `Parameter` of its own. A tie is one object under two names, so one of the two must go.",
+)
+SCALE_UNUSED = Mistake(
+    "scale-unused",
+    "`forward` does not use the values in `scale`.",
+    "They start as ones, but a checkpoint can load others. Read the buffer in each forward pass.",
+)
 NO_SUPER_INIT = Mistake(
     "no-super-init",
     "`super().__init__()` has not run yet.",
@@ -60,7 +70,7 @@ tied_stack = Exercise(
     "TiedStack",
     errors={NO_SUPER_INIT: r"before Module\.__init__\(\) call"},
     hints=[
-        "Each of the four attributes needs one row of the table above. Start with `super().__init__()`.",
+        'Start with `super().__init__()`. The table under "How things get into the tree" shows each kind of part.',
         "`nn.Linear(width, vocabulary)` has a weight of the same shape as the embedding's, so no transpose is needed.",
         "To tie, build both layers, and then assign the `weight` of one to the `weight` of the other.",
     ],
@@ -90,7 +100,9 @@ def registers_layers(answer: Answer, draw: Draw) -> None:
     shapes: dict[str, tuple] = {f"{index}.weight": (built.width, built.width) for index in range(built.depth)}
     shapes |= {f"{index}.bias": (built.width,) for index in range(built.depth)}
     found = {name: tuple(tensor.shape) for name, tensor in container.state_dict().items()}
-    expect_close(found, shapes, "the shapes in `layers`", given=built.given)
+    expect_close(dict.fromkeys(found), dict.fromkeys(shapes), "`layers.state_dict()`", given=built.given)
+    for name, shape in shapes.items():
+        expect_close(found[name], shape, f"the shape of `layers.{name}`", given=built.given)
     count = len(list(container.children()))
     expect(count >= built.depth, f"{built.given} Different layers in `layers`: {count}.", ONE_LAYER_REPEATED)
     expect(len(list(container.parameters())) == len(shapes), "Some of the layers share a parameter.")
@@ -117,7 +129,7 @@ def ties_the_weights(answer: Answer, draw: Draw) -> None:
         shape = tuple(layer.weight.shape)
         expect_close(shape, (built.vocabulary, built.width), f"the shape of `{name}.weight`", given=built.given)
     if head.weight is not embed.weight:
-        copied = TIED_BY_COPYING if torch.equal(head.weight, embed.weight) else None
+        copied = TIED_BY_COPYING if torch.equal(head.weight, embed.weight) else NOT_TIED
         mistake = TIED_BY_MEMORY if shares_memory(head.weight, embed.weight) else copied
         fail("`model.head.weight is model.embed.weight` is False.", mistake)
 
@@ -144,7 +156,9 @@ def computes_the_formula(answer: Answer, draw: Draw) -> None:
         tensor.detach().copy_(draw.uniform(*tensor.shape, low=-0.9, high=0.9))
     tokens = draw.integers(2, 5, below=built.vocabulary)
     output, expected = model(tokens), _by_hand(state, built.depth, tokens)
-    expect_close(output, expected, "the output", given="The check gave new values to the weights and to `scale`.")
+    mistakes = {SCALE_UNUSED: lambda: _by_hand(state | {"scale": torch.ones_like(state["scale"])}, built.depth, tokens)}
+    given = "The check gave new values to the weights and to `scale`."
+    expect_close(output, expected, "the output", mistakes=mistakes, given=given)
     expect(output.requires_grad, "The output has no gradient.")
 
     parameters, weights = dict(model.named_parameters()), draw.uniform(*expected.shape)
@@ -159,4 +173,4 @@ def computes_the_formula(answer: Answer, draw: Draw) -> None:
 def moves(answer: Answer, draw: Draw) -> None:
     built = _Built(answer, draw)
     tokens = draw.integers(3, below=built.vocabulary).cpu()
-    expect_stays_on_device(lambda device: built.model.to(device)(tokens.to(device)))
+    expect_follows_device(lambda device: built.model.to(device)(tokens.to(device)))

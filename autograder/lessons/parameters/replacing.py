@@ -23,18 +23,23 @@ ORDER_CHANGED = Mistake(
 NEW_LAYER_NOT_TRAINED = Mistake(
     "new-layer-not-trained",
     "The optimizer does not hold the new layer's parameters.",
-    "An optimizer keeps the tensors that it was given, and never looks at the model again. A new optimizer "
-    "that you build inside the function does not reach the caller.",
+    "An optimizer keeps the tensors that it was given, and never looks at the model again. Add every new parameter "
+    "to this one: an optimizer that you build inside the function does not reach the caller.",
 )
 HELD_TWICE = Mistake(
     "held-twice",
     "You gave the optimizer a parameter that it already holds.",
-    "Add only the parameters that are new to it. The new layer may contain old ones.",
+    "Add only the parameters that are in none of its groups. The new layer may contain old ones.",
 )
 MOMENTUM_LOST = Mistake(
     "momentum-lost",
     "The other parameters lost their momentum.",
     "Starting the optimizer again empties its state. Add to the optimizer that you were given.",
+)
+OTHER_SETTINGS = Mistake(
+    "other-settings",
+    "The new parameters train with other settings.",
+    "A new group takes each setting that you leave out from those that the optimizer was built with.",
 )
 COMPARED_BY_VALUE = Mistake(
     "compared-by-value",
@@ -111,6 +116,10 @@ class _Run:
             expect(count > 0, f"`{name}` is not in `optimizer.param_groups`, so it will never move.", mistake)
             expect(count == 1, f"`{name}` is in `optimizer.param_groups` {count} times.", HELD_TWICE)
             expect(parameter.requires_grad, f"`{name}` does not require a gradient.")
+            (group,) = (g for g in self.optimizer.param_groups if any(p is parameter for p in g["params"]))
+            for key, wanted in (("lr", self.rate), ("momentum", _MOMENTUM)) if parameter in new else ():
+                found, what = float(group.get(key, wanted)), f"`{key}` in the group of `{name}`"
+                expect_close(found, wanted, what, mistakes={OTHER_SETTINGS: found})
 
         loss = mse_loss(self.model(self.batch[0]), self.batch[1])
         gradients = torch.autograd.grad(loss, list(parameters.values()))
@@ -158,6 +167,7 @@ def handles_empty_layers(answer: Answer, draw: Draw) -> None:
 @replace_layer.case("the new layer may contain the old one")
 def wraps_the_old_layer(answer: Answer, draw: Draw) -> None:
     run, name = _Run(draw), draw.choice(["head", "body.0"])
-    layer = nn.Sequential(run.model.get_submodule(name), _linear())
-    run.replace(answer, name, layer)
-    run.expect_training(layer)
+    for _ in range(2):  # The second time, the old parameters may be in two groups.
+        layer = nn.Sequential(run.model.get_submodule(name), _linear())
+        run.replace(answer, name, layer)
+        run.expect_training(layer)

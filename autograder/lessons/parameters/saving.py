@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import mse_loss
 
 from autograder.checking import (
     Answer,
@@ -13,9 +14,11 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
+    expect_follows_device,
     expect_same_modes,
     expect_type,
     expect_unchanged,
+    matches,
 )
 from autograder.lessons.parameters.models import block, chain, expect_same_parameters, train_on, trained
 
@@ -37,15 +40,34 @@ OPTIMIZER_ALIASED = Mistake(
     "An optimizer's `state_dict()` has dicts inside dicts, and the inner ones are the optimizer's own. The copy "
     "must go all the way down.",
 )
+TIED_NAME_MISSING = Mistake(
+    "tied-name-missing",
+    "A tied weight is in your snapshot under only one of its names.",
+    "`named_parameters()` gives a tied weight once. `state_dict()` has every name, and `load_state_dict` needs them.",
+)
+NOT_ALL_TENSORS = Mistake(
+    "not-all-tensors",
+    "You used a tensor method on something that is not a tensor.",
+    "An optimizer's `state_dict()` also holds dicts, lists and numbers, and which ones depends on the optimizer. "
+    "Use a way of copying that works for all of them.",
+)
+MODEL_MOVED = Mistake(
+    "model-moved",
+    "Your code moved the model to the CPU.",
+    "On a tensor, `.cpu()` returns a result. On a module it works in place, so the caller's model moves.",
+)
 
 snapshot = Exercise(
     "snapshot",
+    errors={NOT_ALL_TENSORS: r"'(int|float|bool|list|dict|NoneType)' object has no attribute '(clone|detach|cpu)'"},
     hints=[
         "Start from the two `state_dict()` results. They have the right contents, but not their own memory.",
         "The optimizer's tensors are nested inside other dicts, so copying the outer dict is not enough.",
         "The `copy` module has a function that copies every level, tensors included.",
     ],
 )
+
+_MOVED = "The model was on another device before the call."
 
 
 def _on_cpu(thing: Any) -> Any:
@@ -64,7 +86,9 @@ class _Run:
         self.model = trained(draw, chain(block=block(1, 2), flat=nn.Flatten(), head=nn.Linear(2, 3))).to(device)
         self.batch = draw.normal(4, 1, 2, 2).to(device), draw.normal(4, 3).to(device)
         parameters, rate = self.model.parameters(), draw.number(0.05, 0.2)
-        self.optimizer = torch.optim.Adam(parameters, rate) if adam else torch.optim.SGD(parameters, rate, 0.9)
+        self.optimizer: torch.optim.Optimizer = (
+            torch.optim.Adam(parameters, rate) if adam else torch.optim.SGD(parameters, rate, 0.9)
+        )
         self.train()
 
     def train(self) -> None:
@@ -75,8 +99,11 @@ class _Run:
         model, optimizer = _on_cpu(self.model.state_dict()), _on_cpu(self.optimizer.state_dict())
         parameters = _on_cpu(dict(self.model.named_parameters()))
         result = expect_type(answer(self.model, self.optimizer), dict)
+        expect(next(self.model.parameters()).device == self.batch[0].device, _MOVED, MODEL_MOVED)
         expect_close(sorted(result, key=str), ["model", "optimizer"], "the list of the result's keys")
-        expect_close(_on_cpu(result["model"]), model, '`result["model"]`', mistakes={BUFFERS_MISSING: parameters})
+        once = parameters | _on_cpu(dict(self.model.named_buffers()))
+        mistakes = {BUFFERS_MISSING: parameters, TIED_NAME_MISSING: once}
+        expect_close(_on_cpu(result["model"]), model, '`result["model"]`', mistakes=mistakes)
         expect_close(_on_cpu(result["optimizer"]), optimizer, '`result["optimizer"]`')
         return result
 
@@ -113,6 +140,41 @@ def model_is_copied(answer: Answer, draw: Draw) -> None:
 @snapshot.case("later training does not change the optimizer's part")
 def optimizer_is_copied(answer: Answer, draw: Draw) -> None:
     _expect_untouched(answer, draw, "optimizer", OPTIMIZER_ALIASED)
+
+
+@snapshot.case("it works for a model with tied weights, and for an optimizer that keeps lists and numbers")
+def takes_anything(answer: Answer, draw: Draw) -> None:
+    run = _Run(draw, draw.device)
+    run.model = model = draw.module(nn.Sequential(nn.Flatten(), nn.Linear(4, 3), nn.Linear(3, 3), nn.Linear(3, 3)))
+    model[3].weight = model[2].weight
+    model.register_buffer("offset", draw.normal(3))
+    run.optimizer = optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=1)
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        (value := mse_loss(model(run.batch[0]), run.batch[1])).backward()
+        return value.detach()
+
+    optimizer.step(loss)
+    saved = run.take(answer)["optimizer"]
+    before = _on_cpu(saved)
+    # Whether a real step appends to these lists depends on the data.
+    for state in optimizer.state.values():
+        state["old_dirs"].append(state["d"])
+    evidence = "The optimizer was `LBFGS`. When it added an item to a list in its state, your snapshot got it too."
+    expect(matches(_on_cpu(saved), before, 0), evidence, OPTIMIZER_ALIASED)
+
+
+@snapshot.case("the model stays on its device")
+def does_not_move_the_model(answer: Answer, draw: Draw) -> None:
+    model, moved = nn.Linear(2, draw.integer(2, 4)), []
+
+    def call(device: torch.device) -> None:
+        answer(model.to(device), torch.optim.SGD(model.parameters(), lr=0.1))
+        moved.append(model.weight.device != device)
+
+    expect_follows_device(call)
+    expect(not any(moved), _MOVED, MODEL_MOVED)
 
 
 @snapshot.case("the model and the optimizer stay as they were")

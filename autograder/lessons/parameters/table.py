@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, OneOf, expect, expect_close, expect_unchanged, matches
+from autograder.checking.compare import describe
 from autograder.lessons.parameters.models import chain, expect_same_parameters
 
 ITERATOR_USED_TWICE = Mistake(
@@ -24,8 +25,8 @@ SIZE_IS_LENGTH = Mistake(
 NOTHING_TRAINABLE = Mistake(
     "nothing-trainable",
     "No parameter is marked as trainable in your table.",
-    "The tensors in `state_dict()` are detached, so none of them requires a gradient. `named_parameters()` gives "
-    "the parameters themselves.",
+    "Read `requires_grad` from the tensors of `named_parameters()`. In `state_dict()` it is always False, and "
+    "`.grad` is None until the first `backward()`.",
 )
 BUFFERS_MISSING = Mistake(
     "buffers-missing",
@@ -64,9 +65,19 @@ def _linear(name: str, inputs: int, outputs: int) -> list[_Row]:
     return [_Row(f"{name}.weight", "trainable", (outputs, inputs)), _Row(f"{name}.bias", "trainable", (outputs,))]
 
 
-def _table(rows: list[_Row], counted: list[_Row] | None = None) -> dict[str, tuple[str, int, float]]:
+def _labelled(table: object) -> object:
+    """Names the three items of each row, so that a message can say which one is wrong."""
+    if not isinstance(table, Mapping):
+        return table
+    for name, row in table.items():
+        evidence = f"The row of `{name}` is {describe(row)}; it should be the three items `(kind, size, share)`."
+        expect(isinstance(row, tuple | list) and len(row) == 3, evidence)
+    return {name: dict(zip(("kind", "size", "share"), row, strict=True)) for name, row in table.items()}
+
+
+def _table(rows: list[_Row], counted: list[_Row] | None = None) -> object:
     total = sum(math.prod(row.shape) for row in counted or rows)
-    return {row.name: (row.kind, math.prod(row.shape), math.prod(row.shape) / total) for row in rows}
+    return _labelled({row.name: (row.kind, math.prod(row.shape), math.prod(row.shape) / total) for row in rows})
 
 
 def _relabelled(rows: list[_Row], old: str, *new: str) -> OneOf:
@@ -111,7 +122,7 @@ def _expect_table(
     result = None
     with expect_unchanged(model=model), expect_same_parameters(model), _reused_iterators(model) as reused:
         try:
-            result = answer(model)
+            result = _labelled(answer(model))
         except ZeroDivisionError:
             if not reused:  # A used-up iterator gives a total of 0.
                 raise

@@ -16,6 +16,7 @@ from autograder.checking import (
     shares_memory,
 )
 from autograder.lessons.parameters.mistakes import (
+    DOTTED_ATTRIBUTE,
     IN_PLACE_ON_LEAF,
     MEMORY_SHARED,
     MODEL_UNCHANGED,
@@ -41,10 +42,17 @@ NOT_A_PARAMETER = Mistake(
     "You assigned a plain tensor to the attribute that holds a parameter.",
     "Assignment would replace the object. Keep the object, and write the values into it.",
 )
+SCALAR_SLICED = Mistake(
+    "scalar-sliced",
+    "You sliced a tensor that has no axes.",
+    "A parameter can be a single number, with the shape `()`. `[:]` needs an axis. `[...]` and `copy_` do not.",
+)
 
 set_weight = Exercise(
     "set_weight",
-    errors=IN_PLACE_ON_LEAF | NAME_WITH_DOTS | {NOT_A_PARAMETER: "cannot assign .* as parameter"},
+    errors=IN_PLACE_ON_LEAF
+    | NAME_WITH_DOTS
+    | {NOT_A_PARAMETER: "cannot assign .* as parameter", SCALAR_SLICED: "cannot be applied to a 0-dim tensor"},
     hints=[
         "There are two steps: get the model's own `Parameter` object, and then write into it.",
         "One method of the model takes a dotted name and gives the parameter. Autograd must not record the write.",
@@ -67,6 +75,7 @@ def _write(answer: Answer, model: nn.Module, name: str, value: Tensor) -> None:
     before, wanted = state_of(model), value.detach().clone()
     answer(model, name, value)
     given = f'The check called `set_weight(model, "{name}", value)`.'
+    expect(name not in vars(model), f'{given} The model now has an extra attribute "{name}".', DOTTED_ATTRIBUTE)
     after = state_of(model)
     expect(not matches(after, before, 0), f"{given} `{name}` did not change.", MODEL_UNCHANGED)
     expect_close(after.get(name), wanted, f"`{name}`", given=given)
