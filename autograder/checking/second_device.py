@@ -118,7 +118,7 @@ def expect_follows_device(call: Callable[[torch.device], object]) -> None:
     except Exception as error:
         if MISMATCH.search(str(error)):
             raise
-        raise NotChecked("the stand-in for a GPU cannot run this code") from error
+        raise NotChecked("the code raised an error that is not about devices") from error
     for leaf in tree_leaves(result):
         if isinstance(leaf, Tensor) and leaf.device != device:
             fail(f"The input was on another device, but your result is on {leaf.device}.", WRONG_DEVICE)
