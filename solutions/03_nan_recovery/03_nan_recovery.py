@@ -459,7 +459,7 @@ for label in ["no step", "zero gradient"]:
 #
 # - If the loss, a gradient or a buffer is not finite, return `False`. The parameters, the buffers and the optimizer's
 #   state must end exactly as they began, and later calls must not be affected.
-# - Otherwise make one plain update from this batch alone, and return `True`.
+# - Otherwise make one plain update from this batch alone, however large its values are, and return `True`.
 # - The result is a Python `bool`. The model stays in the mode that it is in.
 #
 # Some parameters may get no gradient. You may assume that the model draws no random numbers, and that all its buffers
@@ -579,12 +579,14 @@ class Rollback:
 #
 # A fault can be a sign that the steps are too large. So a common policy is to lower the learning rate after each
 # rollback. Here is a run with one weight and three bad batches. Each one multiplies the rate by 0.7.
+# We call that a **cut**.
 
 # %%
 plot_rollbacks()
 
 # %% [markdown]
-# The rate is in `group["lr"]`, for each `group` in `optimizer.param_groups`. Two things can undo your change to it.
+# Each dict in `optimizer.param_groups` is a **parameter group**, with its own rate in `group["lr"]`. Two things can
+# undo your change to it.
 #
 # **Predict:** the rate is 1, and we halve it. What is it after we load an earlier state? And after one step of each of
 # two schedulers that should both multiply it by 0.9?
@@ -716,11 +718,36 @@ for gradient in [1.0, math.inf, 1.0, 1.0]:
 # %% [markdown]
 # Until they are unscaled, the gradients are far larger than the true ones. That matters to any code that reads them,
 # such as clipping. Note also that the scaler is given only the optimizer: it cannot protect BatchNorm's buffers.
+#
+# **Predict:** the scale below is far too large, so the float16 gradients overflow. The scaler should skip the step and
+# halve the scale. Does it still do that in anomaly mode?
+
+# %%
+for anomaly_mode in [False, True]:
+    w = torch.ones(1, 2, requires_grad=True)
+    optimizer = torch.optim.SGD([w], lr=1.0)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    with warnings.catch_warnings(action="ignore"), torch.autograd.set_detect_anomaly(anomaly_mode):
+        with torch.autocast("cpu", dtype=torch.float16):
+            output = F.linear(torch.tensor([[1.0, 0.0]]), w)
+        try:
+            scaler.scale(output.float().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            outcome = "step skipped" if w.eq(1).all() else "step made"
+        except RuntimeError:
+            outcome = "RuntimeError"
+    print(f"anomaly mode {anomaly_mode!s:5}: {outcome}, the scale is 2**{math.log2(scaler.get_scale()):.0f}")
+
+# %% [markdown]
+# The overflow is an infinity. On its way back it meets the input of 0, and 0 times infinity is NaN. Anomaly mode stops
+# the run there, before the scaler can lower the scale. Nothing is wrong with this model. So turn mixed precision off
+# while you hunt for a NaN with anomaly mode.
 
 # %% [markdown] exercise="scaled_step" points=3 minutes=15 difficulty="medium" core=false
 # Write a training step that uses `scaler`, an enabled `GradScaler`. It is called once for each batch, starting with no
 # gradients. The loss is `loss_fn(model(x), y)`. The model chooses its own precision, so do not use `autocast`. It has
-# no buffers.
+# no buffers. Some parameters may get no gradient.
 #
 # - Run the backward pass on the scaled loss.
 # - Make one update from this batch alone. Its **true** gradient is clipped to the norm `max_norm`, over all the
@@ -831,7 +858,7 @@ with tempfile.TemporaryDirectory() as folder:
 # By default `torch.load` accepts only tensors and plain Python values, because other objects can run code as they load.
 #
 # The failed save destroyed the good checkpoint too. So write to another name in the same folder, and then rename the
-# file with `Path.replace`. The old file stays whole until the new one is complete.
+# file with `other.replace(path)`, a method of `Path`. That is a single step, so `path` always holds a whole checkpoint.
 
 # %% [markdown] exercise="resume" points=4 minutes=20 difficulty="hard" core=false
 # Write a training loop that can be killed at any time and started again. Each start is a new process, with a new
@@ -848,7 +875,8 @@ with tempfile.TemporaryDirectory() as folder:
 # - After each epoch, write a checkpoint to `path` with `torch.save`. Plain `torch.load(path)` must be able to read it.
 # - If `path` exists at the start, load it into the given objects, and run only the epochs that are left.
 # - `run_epoch` trains the model on the CPU, and draws from PyTorch's CPU generator and no other.
-# - If the process is killed while it saves, the checkpoint before must still be at `path`. Return nothing.
+# - If the process is killed at any moment of a save, a whole checkpoint must be at `path`: the one before, or the new
+#   one. Return nothing.
 #
 # Example: with `epochs=5`, a run is killed in `run_epoch(3)`. The next start calls `run_epoch(3)` and `run_epoch(4)`. A
 # third start runs no epoch, and leaves the final weights in `model`.

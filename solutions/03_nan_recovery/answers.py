@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import shutil
 import tempfile
 from functools import partial
 
@@ -99,6 +100,11 @@ def repairs_what_it_finds(model):
     return names
 
 
+@answers.wrong("find_nonfinite", "only-one")
+def stops_at_the_first(model):
+    return [name for name, tensor in named_tensors(model) if not finite(tensor)][:1]
+
+
 @answers.wrong("find_nonfinite", None)
 def drops_the_suffix(model):
     return [name.removesuffix(".grad") for name in tests_for_nan_and_for_infinity(model)]
@@ -169,6 +175,16 @@ def makes_ones_on_the_cpu(x, mask):
     return torch.where(mask, x, torch.ones(x.shape)).log()
 
 
+@answers.wrong("masked_log", "masked-not-zero")
+def fills_with_zero(x, mask):
+    return torch.where(mask, x, 0.0).log()
+
+
+@answers.wrong("masked_log", "masked-not-zero")
+def fills_with_an_epsilon(x, mask):
+    return torch.where(mask, x, 1e-8).log()
+
+
 @answers.wrong("masked_log", None)
 def inverts_the_mask(x, mask):
     return x.masked_fill(mask, 1.0).log()
@@ -222,6 +238,11 @@ def leaves_out_the_root(a, b):
 @answers.wrong("safe_distance", "epsilon-too-large")
 def adds_a_large_epsilon(a, b):
     return ((a - b).square().sum(1) + 1e-4).sqrt()
+
+
+@answers.wrong("safe_distance", "epsilon-too-large")
+def adds_an_epsilon_to_each_square(a, b):
+    return ((a - b).square() + 1e-6).sum(1).sqrt()
 
 
 @answers.wrong("safe_distance", "equal-points-pushed")
@@ -318,6 +339,16 @@ def makes_zeros_on_the_cpu(logits, mask):
 
 
 @answers.wrong("masked_log_softmax", None)
+def returns_probabilities(logits, mask):
+    return logits.masked_fill(~mask, -1e9).softmax(-1) * mask
+
+
+@answers.wrong("masked_log_softmax", "fill-too-high")
+def fills_with_the_lowest_allowed_logit(logits, mask):
+    return logits.masked_fill(~mask, -1000.0).log_softmax(-1).masked_fill(~mask, 0.0)
+
+
+@answers.wrong("masked_log_softmax", "fill-too-high")
 def fills_with_too_small_a_number(logits, mask):
     return logits.masked_fill(~mask, -100.0).log_softmax(-1).masked_fill(~mask, 0.0)
 
@@ -376,6 +407,8 @@ def guards(model, optimizer, loss_fn, x, y, slip):
     saved = model.state_dict() if slip == "no copy" else copy.deepcopy(model.state_dict())
     if slip not in ("clears only after a step", "never clears a finite gradient"):
         optimizer.zero_grad()
+    if slip == "switches to training":
+        model.train()
     if slip == "looks first":
         with torch.no_grad():
             model(x)
@@ -387,6 +420,8 @@ def guards(model, optimizer, loss_fn, x, y, slip):
     gradients = gradients_of(model)
     if slip == "every .grad":
         gradients = [parameter.grad for parameter in model.parameters()]
+    elif slip == "norms":
+        gradients = [gradient.norm() for gradient in gradients]
     elif slip == "first group":
         gradients = [p.grad for p in optimizer.param_groups[0]["params"] if p.grad is not None]
     tested = {
@@ -407,7 +442,7 @@ def guards(model, optimizer, loss_fn, x, y, slip):
             optimizer.zero_grad()
         if slip == "always restores":
             model.load_state_dict({name: saved[name] for name, _ in model.named_buffers()}, strict=False)
-        return torch.tensor(True) if slip == "tensor" else True
+        return torch.tensor(True) if slip == "tensor" else slip != "inverts the result"
 
     if slip in ("zero gradients", "restores only the model"):
         optimizer.zero_grad(set_to_none=False)
@@ -418,7 +453,7 @@ def guards(model, optimizer, loss_fn, x, y, slip):
         model.load_state_dict({name: value for name, value in saved.items() if "running" in name}, strict=False)
     elif slip not in ("zero gradients", "no restore"):
         model.load_state_dict(saved, assign=slip == "assign")
-    return False
+    return slip in ("inverts the result", "always returns True")
 
 
 variants(
@@ -445,6 +480,10 @@ variants(
         "assign": "parameters-replaced",
         "every .grad": "gradient-is-none",
         "tensor": "result-is-tensor",
+        "switches to training": "mode-changed",
+        "norms": "total-overflowed",
+        "inverts the result": "update-misreported",
+        "always returns True": "update-misreported",
         "threshold": None,
         "clips": None,
     },
@@ -502,6 +541,8 @@ class Restores:
         if slip == "no scheduler" or (scheduler is None and slip != "scheduler needed"):
             del self.parts["scheduler"]
         self.slip, self.saved = slip, self.shared if slip == "class attribute" else {}
+        if slip == "creating clears":
+            model.zero_grad()
         if slip != "no first snapshot":
             self.save()
 
@@ -512,6 +553,8 @@ class Restores:
             self.parts["model"].zero_grad()
         for name, part in self.parts.items():
             self.saved[name] = part.state_dict() if self.slip == f"live {name}" else copy.deepcopy(part.state_dict())
+        if self.slip == "shared optimizer":
+            self.shared["optimizer"] = self.saved["optimizer"]
 
     def restore(self):
         model, optimizer = self.parts["model"], self.parts["optimizer"]
@@ -525,6 +568,8 @@ class Restores:
                     model.load_state_dict({key: state[key] for key, _ in model.named_parameters()}, strict=False)
                 case "model", "assign":
                     model.load_state_dict(state, assign=True)
+                case "optimizer", "shared optimizer":
+                    optimizer.load_state_dict(copy.deepcopy(self.shared["optimizer"]))
                 case "optimizer", "empties":
                     optimizer.state.clear()
                 case "optimizer", "keeps the rates":
@@ -555,6 +600,8 @@ variants(
         "saves once": "old-snapshot",
         "keeps gradients": "bad-gradient-kept",
         "save clears": "input-changed",
+        "creating clears": "input-changed",
+        "shared optimizer": None,
         "no first snapshot": None,
         "class attribute": None,
     },
@@ -621,6 +668,8 @@ def trains_through(step, rollback, optimizer, batches, factor, limit, slip):
         if in_a_row == limit + (slip == "one too late") - (slip == "one too early"):
             if slip == "returns":
                 return bad
+            if slip == "another error":
+                raise ValueError(f"batch {index}")
             raise RuntimeError("Too many faults." if slip == "no index" else f"batch {index}")
         if slip != "cuts first":
             cut()
@@ -647,6 +696,7 @@ variants(
         "one too early": "gave-up-early",
         "one too late": "gave-up-late",
         "returns": "gave-up-silently",
+        "another error": None,
         "no index": None,
         "counts from 1": None,
         "none for empty": None,
@@ -685,7 +735,10 @@ def scales(model, optimizer, scaler, loss_fn, x, y, max_norm, slip):
         optimizer.zero_grad()
     loss = loss_fn(model(x), y)
     scaled = loss if slip == "never scales" else scaler.scale(loss)
-    (loss if slip == "drops the scaled loss" else scaled).backward()
+    with torch.autograd.set_detect_anomaly(slip == "anomaly mode"):
+        (loss if slip == "drops the scaled loss" else scaled).backward()
+    if slip == "every .grad":
+        all(finite(parameter.grad) for parameter in model.parameters())
     for _ in range({"no unscale": 0, "unscales twice": 2}.get(slip, 1)):
         scaler.unscale_(optimizer)
     if slip == "clips each":
@@ -716,6 +769,8 @@ variants(
         "same scale": "update-misreported",
         "finite loss": "update-misreported",
         "step's result": "update-misreported",
+        "anomaly mode": "anomaly-mode",
+        "every .grad": "gradient-is-none",
         "clips each": None,
     },
 )
@@ -768,6 +823,24 @@ def replays_the_schedule(path, model, optimizer, make_scheduler, run_epoch, epoc
         save(epoch + 1)
 
 
+@answers.right("resume")
+def keeps_a_backup(path, model, optimizer, make_scheduler, run_epoch, epochs):
+    parts = [model, optimizer, scheduler := make_scheduler(optimizer)]
+    if path.exists():
+        *states, generator = torch.load(path)
+        for part, state in zip(parts, states, strict=True):
+            part.load_state_dict(state)
+        torch.set_rng_state(generator)
+    for epoch in range(scheduler.last_epoch, epochs):
+        run_epoch(epoch)
+        scheduler.step()
+        if path.exists():
+            shutil.copy(path, path.with_suffix(".old"))
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            torch.save([*(part.state_dict() for part in parts), torch.get_rng_state()], f"{folder}/new")
+            os.replace(f"{folder}/new", path)
+
+
 def resumes(path, model, optimizer, make_scheduler, run_epoch, epochs, slip):
     found = path.exists() or slip == "no test for the file"
     saved = torch.load(path, weights_only=False) if found else {}
@@ -795,7 +868,13 @@ def resumes(path, model, optimizer, make_scheduler, run_epoch, epochs, slip):
             checkpoint["numpy"] = np.random.get_state()
         target = path if slip == "in place" else path.with_suffix(".tmp")
         torch.save(checkpoint, target)
-        if slip != "no rename":
+        if slip == "deletes first":
+            path.unlink(missing_ok=True)
+        if slip == "moves the old one first" and path.exists():
+            path.replace(path.with_suffix(".old"))
+        if slip == "copies":
+            shutil.copy(target, path)
+        elif slip != "no rename":
             target.replace(path)
         if slip == "saves before the scheduler steps":
             scheduler.step()
@@ -817,6 +896,9 @@ variants(
         "seeds again": "random-state-lost",
         "numpy": "unsafe-file",
         "in place": "overwritten-in-place",
+        "copies": "overwritten-in-place",
+        "deletes first": "removed-first",
+        "moves the old one first": "removed-first",
         "no rename": "no-checkpoint",
         "skips": None,
         "counts this start only": None,

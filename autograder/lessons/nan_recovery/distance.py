@@ -33,7 +33,8 @@ NO_ROOT = Mistake(
 EPSILON_TOO_LARGE = Mistake(
     "epsilon-too-large",
     "Equal points are too far apart.",
-    "An epsilon under the root adds its own square root to a distance of 0. For example, 0.0001 becomes 0.01.",
+    "An epsilon under the root adds its own square root to a distance of 0. For example, 0.0001 becomes 0.01. "
+    "An epsilon that is added before the sum counts once for each coordinate.",
 )
 EQUAL_POINTS_PUSHED = Mistake(
     "equal-points-pushed",
@@ -96,12 +97,13 @@ def values(answer: Answer, draw: Draw) -> None:
 
 @safe_distance.case("equal and close points get the right distance, also far from the origin")
 def close_values(answer: Answer, draw: Draw) -> None:
-    a = draw.normal(4, 3)
+    # More columns than in any other case: an epsilon added to each square shows here first, on every seed.
+    a = draw.normal(4, 8)
     result = expect_type(answer(a.clone(), a.clone()), Tensor)
     constant = result.shape == (4,) and bool(result[0] > _ALLOWED_ERROR) and matches(result, result[:1].expand(4))
-    _expect_distances(result, a, a, {EPSILON_TOO_LARGE: result} if constant else {}, "`a` equals `b`.")
+    _expect_distances(result, a, a, {EPSILON_TOO_LARGE: result} if constant else {}, "`a` equals `b`, and `D` is 8.")
     for centre in (0, 1000):
-        b = centre + a + draw.uniform(4, 3, low=0.01, high=0.03)
+        b = centre + a + draw.uniform(4, 8, low=0.01, high=0.03)
         _expect_distances(answer(centre + a, b.clone()), centre + a, b, {}, f"The points are near {centre}.")
 
 

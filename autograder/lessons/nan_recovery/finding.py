@@ -6,7 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, expect_type, expect_unchanged
+from autograder.checking import (
+    Answer,
+    Draw,
+    Exercise,
+    Mistake,
+    OneOf,
+    expect,
+    expect_close,
+    expect_type,
+    expect_unchanged,
+)
 from autograder.lessons.nan_recovery.mistakes import NONE_GRADIENT_ERROR
 
 INFINITY_MISSED = Mistake(
@@ -32,12 +42,18 @@ GRADIENTS_MISSED = Mistake(
 BUFFERS_MISSED = Mistake(
     "buffers-missed",
     "Bad buffers are not in your list.",
-    "`named_parameters()` leaves out buffers, such as BatchNorm's running statistics. `named_buffers()` has them all.",
+    "`named_parameters()` leaves out buffers, such as BatchNorm's running statistics, and `state_dict()` "
+    "leaves out some. `named_buffers()` has them all.",
 )
 ONLY_WHOLLY_BAD = Mistake(
     "only-wholly-bad",
     "You report a tensor only if all its values are bad.",
     "One bad value is enough. A tensor is good only if all its values are finite.",
+)
+ONLY_ONE = Mistake(
+    "only-one",
+    "Your list names only one of the bad tensors.",
+    "Look at every tensor, add each bad one to the same list, and return it after the loops have ended.",
 )
 TOTAL_OVERFLOWED = Mistake(
     "total-overflowed",
@@ -90,17 +106,20 @@ def _expect_names(answer: Answer, model: nn.Module, bad: list[str], mistakes: di
 @find_nonfinite.case("one NaN or infinity in a parameter is found")
 def finds_each_value(answer: Answer, draw: Draw) -> None:
     model = _model(draw)
-    nan, plus, minus, whole, *_ = draw.shuffled([name for name, _ in model.named_parameters()])
+    nan, plus, minus, *whole, _ = draw.shuffled([name for name, _ in model.named_parameters()])
     _spoil(draw, model, {nan: math.nan, plus: math.inf, minus: -math.inf})
-    # This one has no good value. It holds both kinds, so that a test for either kind finds it.
-    _tensors(model)[whole].fill_(math.nan).view(-1)[0] = math.inf
+    # These two have no good value. Each holds both kinds, so that a test for either kind finds it.
+    for name in whole:
+        _tensors(model)[name].fill_(math.nan).view(-1)[0] = math.inf
+    bad = [nan, plus, minus, *whole]
     mistakes: dict[Mistake, object] = {
-        INFINITY_MISSED: sorted([nan, whole]),
-        NAN_MISSED: sorted([plus, minus, whole]),
-        NEGATIVE_INFINITY_MISSED: sorted([nan, plus, whole]),
-        ONLY_WHOLLY_BAD: [whole],
+        INFINITY_MISSED: sorted([nan, *whole]),
+        NAN_MISSED: sorted([plus, minus, *whole]),
+        NEGATIVE_INFINITY_MISSED: sorted([nan, plus, *whole]),
+        ONLY_WHOLLY_BAD: sorted(whole),
+        ONLY_ONE: OneOf(*([name] for name in bad)),
     }
-    _expect_names(answer, model, [nan, plus, minus, whole], mistakes)
+    _expect_names(answer, model, bad, mistakes)
 
 
 @find_nonfinite.case("bad gradients and buffers are found too")

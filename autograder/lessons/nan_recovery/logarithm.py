@@ -39,6 +39,12 @@ MASK_IGNORED = Mistake(
     "A masked place holds the logarithm of its value.",
     "The mask decides which places count. A masked place may hold a positive number too.",
 )
+MASKED_NOT_ZERO = Mistake(
+    "masked-not-zero",
+    "The allowed places are right, but the masked places do not hold 0.",
+    "If you put a number there before the logarithm, the result holds the logarithm of that number. Which number "
+    "has a logarithm of 0?",
+)
 EPSILON_CHANGES_VALUES = Mistake(
     "epsilon-changes-values",
     "An epsilon changes the logarithm of small values.",
@@ -67,7 +73,12 @@ def log_values(answer: Answer, draw: Draw) -> None:
     x, mask = draw.uniform(3, 4, low=1.5, high=5.0), draw_mask(draw, 3, 4)
     with expect_unchanged(x=x, mask=mask):
         result = answer(x, mask)
-    expect_close(result, by_rows(_logs, x, mask), mistakes={MASK_IGNORED: x.log()})
+    right = by_rows(_logs, x, mask)
+    filled = OneOf(
+        lambda: right.masked_fill(~mask, -math.inf),
+        *(lambda epsilon=epsilon: right.masked_fill(~mask, math.log(epsilon)) for epsilon in [*_EPSILONS, 1e-30]),
+    )
+    expect_close(result, right, mistakes={MASK_IGNORED: x.log(), MASKED_NOT_ZERO: filled})
 
 
 @masked_log.case("a masked place may hold anything")

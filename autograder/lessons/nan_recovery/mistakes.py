@@ -25,7 +25,8 @@ BUFFERS_NOT_RESTORED = Mistake(
     "buffers-not-restored",
     "BatchNorm's buffers are not back at their earlier values.",
     "The forward pass changes all three of them in place, before there is a loss to test. They need a real copy "
-    "from before that pass. The tensors in `buffers()` and `state_dict()` are the live ones, not copies.",
+    "from before that pass. The tensors in `buffers()` and `state_dict()` are the live ones, not copies. Write the "
+    "copy back into the model: `buffer = old` only changes what a name refers to.",
 )
 PARAMETERS_REPLACED = Mistake(
     "parameters-replaced",

@@ -18,8 +18,9 @@ from autograder.lessons.nan_recovery.faults import (
 from autograder.lessons.nan_recovery.training import (
     Problem,
     State,
+    Values,
     adam,
-    expect_part,
+    expect_rates,
     expect_same_run,
     same,
     scheduled_groups,
@@ -51,7 +52,7 @@ RATE_NOT_LOWERED = Mistake(
 CUTS_DO_NOT_ADD_UP = Mistake(
     "cuts-do-not-add-up",
     "Several bad batches in a row lower the rate only once.",
-    "The second `restore()` brings back the rate from before the first cut. The snapshot must learn of each cut.",
+    "The second `restore()` brings back the rate from before the first cut. The snapshot must hold the lowered rate.",
 )
 FIRST_GROUP_ONLY = Mistake(
     "first-group-only",
@@ -96,8 +97,8 @@ class _Trial:
     def __init__(self, problem: Problem, factor: float, limit: int) -> None:
         self.problem, self.factor, self.limit = problem, factor, limit
         self.run = problem.start()
-        self.first = self.last_good = self.run.state()
-        self.damaged: State | None = None
+        self.first = self.last_good = self.run.weights()
+        self.damaged: Values | None = None
         self.rates: list[list[float]] = []
         self.bad: list[int] = []
         self.in_a_row = 0
@@ -124,21 +125,19 @@ class _Trial:
         self.expect_rolled_back()
         self.rates.append(self.run.rates())
         batch = self.problem.batches[index]
-        state = self.run.train(batch).state()
+        weights = self.run.train(batch).weights()
         if batch.fault:
-            self.damaged, self.in_a_row = state, self.in_a_row + 1
+            self.damaged, self.in_a_row = weights, self.in_a_row + 1
             self.bad.append(index)
         else:
-            self.damaged, self.in_a_row, self.last_good = None, 0, state
+            self.damaged, self.in_a_row, self.last_good = None, 0, weights
         return not batch.fault
 
     def expect_rolled_back(self) -> None:
-        if self.damaged is not None:
-            now = self.run.state()
-            if not same(now.weights, self.last_good.weights):
-                signatures = {NOT_ROLLED_BACK: self.damaged, ROLLED_BACK_TOO_FAR: self.first}
-                mistake = next((m for m, state in signatures.items() if same(now.weights, state.weights)), None)
-                expect_part("weights", now, self.last_good, f"The batch at index {self.bad[-1]} was bad.", mistake)
+        if self.damaged is not None and not same(now := self.run.weights(), self.last_good):
+            mistakes: dict[Mistake, object] = {NOT_ROLLED_BACK: self.damaged, ROLLED_BACK_TOO_FAR: self.first}
+            given = f"The batch at index {self.bad[-1]} was bad."
+            expect_close(now, self.last_good, "the weights", mistakes=mistakes, tolerance=0, given=given)
 
 
 def _oracle(problem: Problem, factor: float, once: bool = False, groups: int | None = None) -> tuple[list, State]:
@@ -178,13 +177,10 @@ def _expect_run(answer: Answer, problem: Problem, factor: float, limit: int) -> 
                 CUTS_DO_NOT_ADD_UP: partial(_oracle, problem, factor, once=True),
                 FIRST_GROUP_ONLY: partial(_oracle, problem, factor, groups=1),
             }
-            expect_close(
-                found,
-                right,
-                "the groups' rates " + (f"at index {index}" if index < batches else "at the end"),
-                mistakes={mistake: found for mistake, wrong in wrong_runs.items() if matches(yours, wrong()[0])},
-                given=f"The bad batches are {trial.bad}, and `factor` is {factor}.",
-            )
+            named = [mistake for mistake, wrong in wrong_runs.items() if matches(yours, wrong()[0])]
+            when = f" before batch {index}" if index < batches else " at the end"
+            given = f"The bad batches are {trial.bad}, and `factor` is {factor}."
+            expect_rates(found, right, given, when, named[0] if len(named) == 1 else None)
     expect_same_run(trial.run.state(), state, "The check compares your run with one that saw only the good batches.")
     expect_close(result, trial.bad)
 
@@ -214,6 +210,10 @@ def _expect_giving_up(answer: Answer, draw: Draw, good: int, limit: int, after: 
         if trial.in_a_row < limit:
             raise
         message = str(error)
+    except (ValueError, ArithmeticError) as error:
+        if trial.in_a_row < limit:
+            raise
+        fail(f"At the limit your code raised {type(error).__name__}: {error}. It should raise RuntimeError.")
     else:
         silent = GAVE_UP_SILENTLY if trial.in_a_row == limit else None
         fail(f"With `limit={limit}` and as many bad batches in a row, it should raise RuntimeError.", silent)

@@ -1,6 +1,7 @@
 """A snapshot that can be restored in place, again and again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, fail
 from autograder.checking.mistakes import INPUT_CHANGED
@@ -95,8 +96,8 @@ class _Watched:
         self._run = run
         self._first = self._saved = run.state()
         self._restores = 0
-        self._object = answer(run.model, run.optimizer, *([run.scheduler] if run.scheduler else []))
-        self._expect_unchanged("Creating a `Rollback`")
+        with self._changes_nothing("Creating a `Rollback`"):
+            self._object = answer(run.model, run.optimizer, *([run.scheduler] if run.scheduler else []))
 
     def _method(self, name: str) -> Callable[[], object]:
         method = getattr(self._object, name, None)
@@ -104,19 +105,19 @@ class _Watched:
             fail(f"`Rollback(...)` should give an object with a method called `{name}`.")
         return method
 
-    def _expect_unchanged(self, call: str) -> None:
+    @contextmanager
+    def _changes_nothing(self, call: str) -> Iterator[None]:
+        gradients = dict(enumerate(gradient.clone() for gradient in self._run.gradients()))
+        yield
+        expect(same(dict(enumerate(self._run.gradients())), gradients), f"{call} changed the gradients.", INPUT_CHANGED)
         now = self._run.state()
         for part in PARTS:
             expect_part(part, now, self._saved, f"{call} must change nothing.", INPUT_CHANGED)
 
     def save(self) -> None:
         self._saved, self._restores = self._run.state(), 0
-        gradients = dict(enumerate(gradient.clone() for gradient in self._run.gradients()))
-        self._method("save")()
-        expect(
-            same(dict(enumerate(self._run.gradients())), gradients), "`save()` changed the gradients.", INPUT_CHANGED
-        )
-        self._expect_unchanged("`save()`")
+        with self._changes_nothing("`save()`"):
+            self._method("save")()
 
     def _mistake(self, part: str, before: State, after: State) -> Mistake | None:
         if same(getattr(after, part), getattr(before, part)):
@@ -188,7 +189,6 @@ def independent(answer: Answer, draw: Draw) -> None:
     early, expected = answer(run.model, run.optimizer), run.state()
     _Watched(answer, run.train(problem.batches[1])).save()
     early.restore()
-    expect(
-        same(run.state().weights, expected.weights),
-        "The check made one `Rollback`, trained, and made a second. The first did not restore its own weights.",
-    )
+    now, given = run.state(), "The check made one `Rollback`, trained, made a second, and restored the first."
+    for part in PARTS:
+        expect_part(part, now, expected, given)

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LinearLR
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, fail, matches
+from autograder.checking import Answer, Draw, Exercise, Mistake, expect, fail, matches
 from autograder.lessons.nan_recovery.faults import GOOD
-from autograder.lessons.nan_recovery.training import Problem, Setup, State, expect_part, groups, same, sgd
+from autograder.lessons.nan_recovery.files import OVERWRITTEN_IN_PLACE, Checkpoint
+from autograder.lessons.nan_recovery.training import Problem, Setup, State, expect_part, expect_rates, groups, same, sgd
 
 STARTS_OVER = Mistake(
     "starts-over",
@@ -71,11 +72,6 @@ UNSAFE_FILE = Mistake(
     "Plain `torch.load` refuses your file.",
     "By default it reads only tensors and plain Python values, because other objects can run code as they load. "
     "Save `state_dict()`s, not whole objects or NumPy arrays.",
-)
-OVERWRITTEN_IN_PLACE = Mistake(
-    "overwritten-in-place",
-    "A crash during the save destroyed the previous checkpoint.",
-    "`torch.save` empties the file before it writes. Write to another name in the same folder, then rename it.",
 )
 NO_FILE_YET = Mistake(
     "no-file-yet",
@@ -158,12 +154,12 @@ class _Program:
             mistake = OPTIMIZER_NOT_LOADED if part == "memory" else MODEL_NOT_LOADED
             expect_part(part, now.state, right.state, given, mistake if fresh else None, exact=False)
         if now.rates != right.rates:
-            mistakes: dict[Mistake, object] = {SCHEDULE_BEHIND: self.plain[max(self.next - 1, 0)].rates}
+            cause, signature = SCHEDULE_BEHIND, self.plain[max(self.next - 1, 0)].rates
             if self.built_late:
-                mistakes = {SCHEDULER_BUILT_LATE: [rate * _START_FACTOR for rate in right.rates]}
+                cause, signature = SCHEDULER_BUILT_LATE, [rate * _START_FACTOR for rate in right.rates]
             elif self.next > self.first > 0 and now.state.schedule.get("last_epoch") == self.next - self.first:
-                mistakes = {SCHEDULER_NOT_LOADED: now.rates}
-            expect_close(now.rates, right.rates, "the groups' rates", mistakes=mistakes, given=given)
+                cause, signature = SCHEDULER_NOT_LOADED, now.rates
+            expect_rates(now.rates, right.rates, given, "", cause if matches(now.rates, signature) else None)
         if self.next < _EPOCHS:
             evidence = f"{given} `torch.get_rng_state()` differs from that of a plain loop."
             expect(torch.equal(now.generator, right.generator), evidence, RANDOM_STATE_LOST)
@@ -183,34 +179,31 @@ class _Program:
             self.expect_epoch(epoch)
             self.expect_on_course(f"the start of epoch {self.next}")
             self.train()
+            checkpoint.remember()
             if self.next == kill_in:
                 # Read it now: a process that is killed runs no `finally` block.
-                left.append(_read(path))
+                left.append(checkpoint.read())
                 raise _Killed
             if self.next == kill_saving:
                 next(iter(self.run.optimizer.state.values()))["note"] = _KillsTheSave()
             self.next += 1
 
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "checkpoint.pt")
-            if file is not None:
-                path.write_bytes(file)
-            with suppress(_Killed):
-                answer(path, self.run.model, self.run.optimizer, self.make_scheduler, run_epoch, _EPOCHS)
+            checkpoint = Checkpoint(Path(folder), file)
+            with suppress(_Killed), checkpoint.watched():
+                answer(checkpoint.path, self.run.model, self.run.optimizer, self.make_scheduler, run_epoch, _EPOCHS)
                 expect_killed_in_time()
                 expect(self.next == _EPOCHS, f"Your code returned with {self.next} of {_EPOCHS} epochs done.")
                 self.expect_on_course("the end of the run")
-            return left[0] if left else _read(path)
+            if kill_saving >= 0:
+                checkpoint.expect_never_at_risk()
+            return left[0] if left else checkpoint.read()
 
 
-def _read(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None
-
-
-def _plain_run(draw: Draw, setup: Setup) -> tuple[Problem, list[_Moment]]:
+def _plain_run(draw: Draw, setup: Setup, batch_norm: bool = False) -> tuple[Problem, list[_Moment]]:
     """The problem, and the start of each epoch and the end in a loop that is never stopped."""
     # Always on the CPU: the exercise covers only its generator, and `map_location` must not decide a score.
-    problem = Problem(Draw(draw.seed, "files", torch.device("cpu")), setup, [GOOD])
+    problem = Problem(Draw(draw.seed, "files", torch.device("cpu")), setup, [GOOD], batch_norm)
     program = _Program(problem, [])
     scheduler = program.make_scheduler(program.run.optimizer)
     moments = [program.moment()]
@@ -223,7 +216,8 @@ def _plain_run(draw: Draw, setup: Setup) -> tuple[Problem, list[_Moment]]:
 
 @resume.case("a run that is killed in an epoch goes on exactly, from the file alone (parameter groups)")
 def killed_in_an_epoch(answer: Answer, draw: Draw) -> None:
-    plain = _plain_run(draw, groups)
+    # Saving and loading cost time for each tensor, so only this case has buffers.
+    plain = _plain_run(draw, groups, batch_norm=True)
     file = _Program(*plain).start(answer, kill_in=2)
     expect(file is not None, "After two finished epochs there is no file at `path`.", NO_CHECKPOINT)
     file = _Program(*plain).start(answer, file, done=2)

@@ -8,7 +8,7 @@ from torch.amp import GradScaler
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, fail
 from autograder.lessons.nan_recovery.faults import GOOD, INFINITE_GRADIENT, NAN_GRADIENT, NAN_INPUT, loss_fn
-from autograder.lessons.nan_recovery.mistakes import BAD_GRADIENT_KEPT, STALE_GRADIENTS
+from autograder.lessons.nan_recovery.mistakes import BAD_GRADIENT_KEPT, NONE_GRADIENT_ERROR, STALE_GRADIENTS
 from autograder.lessons.nan_recovery.training import (
     Problem,
     Run,
@@ -60,12 +60,19 @@ UPDATE_MISREPORTED = Mistake(
     "`scaler.step` returns None either way, and a finite loss can have bad gradients. The scale falls after a "
     "skipped step. After a good one it stays, or it grows.",
 )
+ANOMALY_MODE = Mistake(
+    "anomaly-mode",
+    "Anomaly mode stopped the backward pass at a NaN.",
+    "The scaler expects bad gradients from time to time, and skips that step. Turn anomaly mode off, so that it can.",
+)
 
 scaled_step = Exercise(
     "scaled_step",
     errors={
         UNSCALED_TWICE: r"unscale_\(\) (has already been called|is being called after step)",
         LOSS_NOT_SCALED: r"Attempted (unscale_|step) but _scale is None",
+        ANOMALY_MODE: r"Function '\w+' returned nan values",
+        **NONE_GRADIENT_ERROR,
     },
     hints=[
         "`max_norm` is meant for the true gradients. What is in `.grad` just after the backward pass?",
@@ -119,7 +126,7 @@ def _expect_run(answer: Answer, draw: Draw, setup: Setup, faults: list, max_norm
         stepped = expect_bool(result)
         if batch.fault:
             _expect_skipped(run, before, stepped, given)
-        elif same(run.state().weights, before.weights):
+        elif same(run.weights(), before.weights):
             fail(f"{given} It made no update.", BAD_GRADIENT_KEPT if number and run.has_bad_gradient() else None)
         else:
             expect(stepped, f"{given} An update was made, but you returned False.", UPDATE_MISREPORTED)

@@ -86,6 +86,17 @@ ALWAYS_RESTORED = Mistake(
     "A good batch did not update BatchNorm's statistics.",
     "Run the model in the mode that it is in, and put the buffers back only when the batch is bad.",
 )
+SKIP_MISREPORTED = Mistake(
+    "update-misreported",
+    "Your result does not say whether the update was made.",
+    "Return True after an update, and False after a skip.",
+)
+TOTAL_OVERFLOWED = Mistake(
+    "total-overflowed",
+    "A batch was skipped although all its values are finite.",
+    "Its gradient is large. A sum or a norm of large finite values can overflow. Test the values themselves, and "
+    "set no limit on their size.",
+)
 NO_UPDATE = Mistake(
     "no-update",
     "Good batches did not move the weights.",
@@ -104,7 +115,8 @@ guarded_step = Exercise(
     "guarded_step",
     errors=NONE_GRADIENT_ERROR,
     hints=[
-        "Which call changes the buffers, and which changes the weights and the optimizer? You can leave out only one.",
+        "`step()` changes the weights and the optimizer, and you can leave it out. The forward pass changes the "
+        "buffers, and you cannot leave it out. So what needs a copy?",
         "Clone every buffer before the forward pass. After the backward pass you have all that you must test.",
         "If the loss, the gradients and the buffers are all finite, step. If not, write the clones back with `copy_`. "
         "Either way, the next call must not find this batch's gradients.",
@@ -132,14 +144,20 @@ def _statistics(state: State) -> dict[str, Tensor]:
 def _expect_step(answer: Answer, run: Run, loss: Loss, number: int, batch: Batch) -> None:
     given = describe(number, batch)
     before = run.state() if batch.fault else None
+    weights = before.weights if before else run.weights()
     stepped = expect_bool(answer(run.model, run.optimizer, loss, batch.x.clone(), batch.y.clone()))
     if batch.fault and before:
+        if stepped and same(run.weights(), weights):
+            fail(f"{given} No update was made, but you returned True.", SKIP_MISREPORTED)
         expect(not stepped, f"{given} You returned True.", _ACCEPTED[batch.fault])
         _expect_no_trace(run, before, f"{given} It must change nothing.")
     elif stepped:
         run.step_scheduler()
+    elif number and run.has_bad_gradient():
+        fail(f"{given} You returned False.", BAD_GRADIENT_KEPT)
     else:
-        fail(f"{given} You returned False.", BAD_GRADIENT_KEPT if number and run.has_bad_gradient() else None)
+        expect(same(run.weights(), weights), f"{given} An update was made, but you returned False.", SKIP_MISREPORTED)
+        fail(f"{given} You returned False.")
 
 
 def _oracle(problem: Problem, loss: Loss, stale: bool = False) -> State:
@@ -156,7 +174,7 @@ def _expect_run(answer: Answer, problem: Problem, loss: Loss = loss_fn) -> None:
         for number, batch in enumerate(problem.batches):
             _expect_step(answer, run, loss, number, batch)
     actual, good = run.state(), len(problem.good)
-    if (counted := int(actual.buffers.get(_COUNTER, good))) != good:
+    if problem.training and (counted := int(actual.buffers.get(_COUNTER, good))) != good:
         mistake = {0: ALWAYS_RESTORED, 2 * good: FORWARD_TWICE}.get(counted)
         fail(f"After {good} good batches, `{_COUNTER}` is {counted}.", mistake)
     given = "The check compares your run with a plain one that saw only the good batches."
@@ -164,11 +182,20 @@ def _expect_run(answer: Answer, problem: Problem, loss: Loss = loss_fn) -> None:
     expect_same_run(actual, _oracle(problem, loss), given, mistakes)
 
 
-@guarded_step.case("each good batch gives one plain update, even if its loss is large")
+@guarded_step.case("each good batch gives one plain update, even if its loss or its gradient is large")
 def good_batches(answer: Answer, draw: Draw) -> None:
     problem = Problem(draw, sgd, [GOOD, GOOD])
     problem.batches[1].y.add_(1e6)
     _expect_run(answer, problem)
+
+    run, (x, y, _) = problem.start(), problem.batches[0]
+    stepped = expect_bool(answer(run.model, run.optimizer, lambda output, y: 1e25 * loss_fn(output, y), x, y))
+    expect(stepped, "The loss and the gradients are about 1e25. You returned False.", TOTAL_OVERFLOWED)
+
+
+@guarded_step.case("a model in evaluation mode is trained in that mode, and stays in it")
+def evaluation_mode(answer: Answer, draw: Draw) -> None:
+    _expect_run(answer, Problem(draw, sgd, [NAN_INPUT, GOOD], training=False))
 
 
 @guarded_step.case("a NaN in the input is skipped (SGD with momentum)")

@@ -11,6 +11,7 @@ from autograder.checking import (
     Exercise,
     Mistake,
     OneOf,
+    expect,
     expect_close,
     expect_type,
     expect_unchanged,
@@ -42,6 +43,11 @@ NORMALISED_OVER_ALL = Mistake(
     "The allowed places of a row must share all of it. Mask before the softmax, with a value whose `exp` is 0. "
     "A logit of 0 is not that value: its `exp` is 1.",
 )
+FILL_TOO_HIGH = Mistake(
+    "fill-too-high",
+    "The masked places take a share of the probability when the allowed logits are very low.",
+    "Softmax depends only on the differences within a row. The masked value must be far below every allowed logit.",
+)
 MASKED_NOT_ZERO = Mistake(
     "masked-not-zero",
     "The allowed places are right, but the masked places do not hold 0.",
@@ -69,7 +75,7 @@ masked_log_softmax = Exercise(
     hints=[
         "Mask twice: the logits before the softmax, and the result after it.",
         "Before the softmax, a masked place needs a value whose `exp` is 0, also beside a logit of -1000.",
-        "`masked_fill` passes no gradient to the places that it fills. Adding a mask, or multiplying by one, does.",
+        "`masked_fill` replaces a value, and passes no gradient to it. Adding or multiplying cannot remove a NaN.",
     ],
 )
 
@@ -125,7 +131,12 @@ def softmax_gradient(answer: Answer, draw: Draw) -> None:
 def softmax_of_huge(answer: Answer, draw: Draw) -> None:
     logits = draw.uniform(2, 4, high=1.0) + torch.tensor([[999.0], [-1000.0]], device=draw.device)
     mask = draw_mask(draw, 2, 4)
-    _expect_softmax(answer, logits, mask, EXP_OVERFLOWS, torch.ones_like(mask), "The rows are near 1000 and -1000.")
+    given = "The rows are near 1000 and -1000."
+    result = answer(logits.clone(), mask.clone())
+    for fill in (-100.0, -999.0, -1000.0):
+        shared = matches(result, logits.masked_fill(~mask, fill).log_softmax(-1) * mask)
+        expect(not shared, f"{given} The result is what masked logits of {fill:g} give.", FILL_TOO_HIGH)
+    _expect_softmax(answer, logits, mask, EXP_OVERFLOWS, torch.ones_like(mask), given)
 
 
 @masked_log_softmax.case("a logit far below the others has a finite log-probability")

@@ -66,8 +66,15 @@ PARTS = {
 }
 
 
-def _copied(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else value
+def copied(value: Any) -> Any:
+    """A deep copy, several times faster than `copy.deepcopy` on what a `state_dict()` holds."""
+    if isinstance(value, Tensor):
+        return (value.detach() if value.requires_grad else value).clone()
+    if isinstance(value, dict):
+        result = copy.copy(value)  # Keeps the version numbers that a module attaches to its state.
+        result.update({key: copied(item) for key, item in value.items()})
+        return result
+    return [copied(item) for item in value] if isinstance(value, list) else value
 
 
 @dataclass
@@ -105,13 +112,16 @@ class Run:
     def has_bad_gradient(self) -> bool:
         return not all(gradient.isfinite().all() for gradient in self.gradients())
 
+    def weights(self) -> Values:
+        return {name: copied(parameter) for name, parameter in self.model.named_parameters()}
+
     def state(self) -> State:
         parameters = dict(self.model.named_parameters())
         return State(
-            {name: _copied(parameter) for name, parameter in parameters.items()},
-            {name: _copied(buffer) for name, buffer in self.model.named_buffers()},
+            {name: copied(parameter) for name, parameter in parameters.items()},
+            {name: copied(buffer) for name, buffer in self.model.named_buffers()},
             {
-                f"{name}: {key}": _copied(value)
+                f"{name}: {key}": copied(value)
                 for name, parameter in parameters.items()
                 for key, value in self.optimizer.state.get(parameter, {}).items()
             },
@@ -120,7 +130,7 @@ class Run:
                 for number, group in enumerate(self.optimizer.param_groups)
                 for key in self.optimizer.defaults
             },
-            copy.deepcopy(self.scheduler.state_dict()) if self.scheduler else {},
+            copied(self.scheduler.state_dict()) if self.scheduler else {},
         )
 
     def expect_connected(self) -> None:
@@ -132,7 +142,10 @@ class Run:
 class Problem:
     """A network, its optimizer and one batch for each entry of `faults`. Every run starts from the same weights."""
 
-    def __init__(self, draw: Draw, setup: Setup, faults: Sequence[Fault | None], batch_norm: bool = True) -> None:
+    def __init__(
+        self, draw: Draw, setup: Setup, faults: Sequence[Fault | None], batch_norm: bool = True, training: bool = True
+    ) -> None:
+        self.training = training
         self.batches = [draw_batch(draw, fault) for fault in faults]
         self.good = [batch for batch in self.batches if not batch.fault]
         self._draw, self._setup, self._batch_norm = draw, setup, batch_norm
@@ -142,6 +155,8 @@ class Problem:
         # Seeding is cheaper than a deep copy. It also resets the generator, as a program that starts again does.
         torch.default_generator.manual_seed(self._draw.seed)
         model = self._draw.module(Network(self._batch_norm))
+        if not self.training:
+            model.eval()
         return Run(model, *self._setup(model, self._rate))
 
 
@@ -175,6 +190,12 @@ def expect_same_run(
         expect_close(actual.weights, expected.weights, PARTS["weights"], mistakes=signatures, given=given)
     for part in ("buffers", "memory", "settings"):
         expect_part(part, actual, expected, given, exact=False)
+
+
+def expect_rates(found: list[float], right: list[float], given: str, when: str, mistake: Mistake | None) -> None:
+    for number, (yours, rate) in enumerate(zip(found, right, strict=True)):
+        what = f"the rate of parameter group {number}{when}"
+        expect_close(yours, rate, what, mistakes={mistake: yours} if mistake else {}, given=given)
 
 
 def expect_bool(result: object) -> bool:
