@@ -5,6 +5,7 @@ from autograder.checking.effects import (
     calls_to,
     expect_no_hooks_left,
     expect_same_modes,
+    expect_same_parameters,
     expect_unchanged,
     shares_memory,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "expect_no_hooks_left",
     "expect_raises",
     "expect_same_modes",
+    "expect_same_parameters",
     "expect_type",
     "expect_unchanged",
     "fail",

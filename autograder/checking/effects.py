@@ -5,13 +5,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from autograder.checking.compare import difference
 from autograder.checking.expect import expect
-from autograder.checking.mistakes import HOOKS_LEFT, INPUT_CHANGED, MODE_CHANGED, Mistake
+from autograder.checking.mistakes import (
+    HOOKS_LEFT,
+    INPUT_CHANGED,
+    MODE_CHANGED,
+    PARAMETER_REPLACED,
+    REQUIRES_GRAD_CHANGED,
+    Mistake,
+)
 from autograder.checking.verdict import CaseFailed
 
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -41,6 +49,21 @@ def expect_same_modes(model: nn.Module) -> Iterator[None]:
     for name, module, training in before:
         mode = "training" if training else "evaluation"
         expect(module.training == training, f"{_called(name)} was in {mode} mode, and now is not.", MODE_CHANGED)
+
+
+@contextmanager
+def expect_same_parameters(model: nn.Module) -> Iterator[None]:
+    """Each parameter must end the block as the same object, and train if and only if it did before."""
+    before = [(name, p, p.requires_grad) for name, p in model.named_parameters(remove_duplicate=False)]
+    yield
+    after = dict(model.named_parameters(remove_duplicate=False))
+    for name, parameter, trains in before:
+        expect(name in after, f"The model no longer has a parameter `{name}`.")
+        expect(after[name] is parameter, f"`{name}` is not the object that it was.", PARAMETER_REPLACED)
+        changed = f"`{name}.requires_grad` was {trains}, and now is {not trains}."
+        expect(parameter.requires_grad == trains, changed, REQUIRES_GRAD_CHANGED)
+        expect(parameter.is_leaf, f"Autograd now treats `{name}` as a computed result, so it will get no `.grad`.")
+    expect(torch.is_grad_enabled(), "Your code switched autograd off and did not switch it on again.")
 
 
 def _called(name: str) -> str:

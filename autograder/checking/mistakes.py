@@ -48,3 +48,32 @@ MODE_CHANGED = Mistake(
     "Your code switched a module between training and evaluation mode.",
     "`train()` and `eval()` stay in effect after you return, and they change what Dropout and BatchNorm do.",
 )
+PARAMETER_REPLACED = Mistake(
+    "parameter-replaced",
+    "The model now holds a different `Parameter` object.",
+    "An optimizer that was built earlier still holds the old object, so it will never train the new one. Write "
+    "the values into the parameter that is already there.",
+)
+REQUIRES_GRAD_CHANGED = Mistake(
+    "requires-grad-changed",
+    "A parameter's `requires_grad` changed.",
+    "That freezes a parameter that should train, or trains one that was frozen. `torch.no_grad()` lets you write "
+    "without touching the flag.",
+)
+WRITE_WAS_RECORDED = Mistake(
+    "write-was-recorded",
+    "You wrote into a parameter while autograd was recording.",
+    "Setting a weight is not a part of the model's computation. Do it inside `with torch.no_grad():`.",
+)
+SCALAR_SLICED = Mistake(
+    "scalar-sliced",
+    "You sliced a tensor that has no axes.",
+    "A parameter and its gradient can be single numbers, with the shape `()`. `[:]` needs an axis. `[...]` does not, "
+    "and neither do methods such as `zero_`, `fill_` and `copy_`.",
+)
+GRADIENT_IS_NONE = Mistake(
+    "gradient-is-none",
+    "Your code used `None` as if it were a tensor.",
+    "`.grad` is None before the first `backward()`, after `zero_grad()`, and for a parameter that is frozen or that "
+    "the loss does not use. Test for None before you use it.",
+)

@@ -38,7 +38,11 @@ def judge(
         return verdict("failed", note + "Did another cell use that name? Run your answer's cell again.")
 
     for case in exercise.cases:
-        result, untouched = _run_case(exercise, case, answer, seed, device)
+        # The CPU first. There a bad index is an ordinary error; on CUDA it would make every later exercise fail too.
+        for place in dict.fromkeys([torch.device("cpu"), device]):
+            result, untouched = _run_case(exercise, case, answer, seed, place)
+            if result.finding:
+                break
         if untouched:
             return verdict("not_attempted", _UNTOUCHED, result.printed)
         results.append(result)

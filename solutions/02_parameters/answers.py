@@ -190,7 +190,7 @@ def toggles_the_flag(model, name, value):
     model.get_parameter(name).requires_grad_(False).copy_(value).requires_grad_(True)
 
 
-@answers.wrong("set_weight", "flag-changed")
+@answers.wrong("set_weight", "requires-grad-changed")
 def always_unfreezes(model, name, value):
     model.get_parameter(name).requires_grad_(False).copy_(value.detach()).requires_grad_(True)
 

@@ -164,7 +164,7 @@ def full(parameter, value, **options):
 
 
 for slug, write in [
-    ("write-tracked", lambda p, value: p.fill_(value)),
+    ("write-was-recorded", lambda p, value: p.fill_(value)),
     ("requires-grad-changed", lambda p, value: p.requires_grad_(False).fill_(value).requires_grad_(True)),
     ("wrong-dtype", lambda p, value: setattr(p, "data", full(p, value, device=p.device))),
     ("wrong-device", lambda p, value: setattr(p, "data", full(p, value, dtype=p.dtype))),
@@ -285,7 +285,7 @@ for slug, options in [
     ("other-scheme", {"weight": nn.init.xavier_normal_}),
     ("other-scheme", {"weight": partial(nn.init.kaiming_uniform_, a=math.sqrt(5))}),
     ("variance-as-std", {"weight": lambda w: nn.init.normal_(w, std=2 / w[0].numel())}),
-    ("write-tracked", {"weight": lambda w: w.normal_(0, math.sqrt(2 / w[0].numel()))}),
+    ("write-was-recorded", {"weight": lambda w: w.normal_(0, math.sqrt(2 / w[0].numel()))}),
     ("wrong-device", {"weight": on_the_cpu}),
     ("tensor-as-condition", {"bias": lambda module: module.bias and nn.init.zeros_(module.bias)}),
     ("bound-as-std", {"weight": lambda w: w.data.uniform_(-1, 1).mul_(math.sqrt(2 / w[0].numel()))}),

@@ -3,7 +3,17 @@
 import torch
 from torch import Tensor, nn
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, matches, shares_memory
+from autograder.checking import (
+    Answer,
+    Draw,
+    Exercise,
+    Mistake,
+    expect,
+    expect_close,
+    expect_same_parameters,
+    matches,
+    shares_memory,
+)
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import INPUT_CHANGED
 from autograder.lessons.apply.mistakes import OTHER_MODULE_CHANGED, TYPE_NOT_TESTED
@@ -13,7 +23,6 @@ from autograder.lessons.apply.watching import (
     classes_as_written,
     expect_model_follows_device,
     expect_returns_model,
-    expect_same_parameters,
     parameters,
     run,
 )

@@ -3,14 +3,24 @@
 import torch
 from torch import nn
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, fail, matches
+from autograder.checking import (
+    Answer,
+    Draw,
+    Exercise,
+    Mistake,
+    expect,
+    expect_close,
+    expect_same_parameters,
+    fail,
+    matches,
+)
+from autograder.checking.mistakes import SCALAR_SLICED
 from autograder.lessons.apply.mistakes import WRITING_ERRORS
 from autograder.lessons.apply.parts import Block, ConvBlock, function_model, small_linear
 from autograder.lessons.apply.watching import (
     classes_as_written,
     expect_model_follows_device,
     expect_returns_model,
-    expect_same_parameters,
     expect_uses_apply,
     parameters,
     run,
@@ -31,11 +41,6 @@ BUFFERS_CHANGED = Mistake(
     "buffers-changed",
     "You changed a buffer.",
     "Buffers, such as BatchNorm's running statistics, are not parameters. `state_dict()` holds both kinds.",
-)
-SCALAR_SLICED = Mistake(
-    "scalar-sliced",
-    "Your code sliced a parameter that has no axes.",
-    "A parameter can be a single number, with shape `()`. `[:]` needs an axis, but `fill_` works for any shape.",
 )
 
 fill_parameters = Exercise(

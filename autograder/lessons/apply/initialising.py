@@ -6,16 +6,20 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, fail, matches
+from autograder.checking import (
+    Answer,
+    Draw,
+    Exercise,
+    Mistake,
+    expect,
+    expect_close,
+    expect_same_parameters,
+    fail,
+    matches,
+)
 from autograder.lessons.apply.mistakes import OTHER_MODULE_CHANGED, WRITING_ERRORS
 from autograder.lessons.apply.parts import Block, ConvBlock, Head, small_linear
-from autograder.lessons.apply.watching import (
-    classes_as_written,
-    expect_model_follows_device,
-    expect_returns_model,
-    expect_same_parameters,
-    run,
-)
+from autograder.lessons.apply.watching import classes_as_written, expect_model_follows_device, expect_returns_model, run
 
 PRETRAINED_RESET = Mistake(
     "pretrained-reset",

@@ -18,6 +18,7 @@ from autograder.checking import (
     expect,
     expect_close,
     expect_no_hooks_left,
+    expect_same_parameters,
     expect_type,
     expect_unchanged,
     fail,
@@ -43,7 +44,7 @@ from autograder.lessons.apply.linear_mistakes import (
 from autograder.lessons.apply.mistakes import FOLLOWS_ORIGINAL, TYPE_NOT_TESTED
 from autograder.lessons.apply.model import Function
 from autograder.lessons.apply.parts import function_model, functions, mixed_model
-from autograder.lessons.apply.watching import classes_as_written, expect_same_parameters, expect_uses_apply, run
+from autograder.lessons.apply.watching import classes_as_written, expect_uses_apply, run
 
 _TUPLE_ERROR = (
     r"'tuple' object has no attribute '(unsqueeze|squeeze|view|reshape|shape)'|for @: 'tuple'|"

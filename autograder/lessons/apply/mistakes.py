@@ -1,6 +1,7 @@
 """The mistakes that several exercises of this lesson can meet."""
 
 from autograder.checking import Mistake
+from autograder.checking.mistakes import WRITE_WAS_RECORDED
 
 ATTRIBUTE_ASSUMED = Mistake(
     "attribute-assumed",
@@ -13,11 +14,6 @@ NONE_USED = Mistake(
     "Your code used `None` as if it were a tensor.",
     "A layer made with `bias=False` still has the attribute `bias`, and its value is `None`. So `hasattr` is not "
     "enough: test with `is not None`.",
-)
-WRITE_TRACKED = Mistake(
-    "write-tracked",
-    "You wrote into a parameter while autograd was recording.",
-    "Autograd refuses an in-place change to a leaf tensor that requires a gradient. Write inside `torch.no_grad()`.",
 )
 NOT_A_FUNCTION = Mistake(
     "not-a-function",
@@ -45,18 +41,6 @@ MODEL_NOT_RETURNED = Mistake(
     "model-not-returned",
     "You did not return the module that you were given.",
     "Like `apply`, your function works in place and returns the same object, so that calls can be chained.",
-)
-PARAMETER_REPLACED = Mistake(
-    "parameter-replaced",
-    "A `Parameter` object was replaced.",
-    "An optimizer that was made earlier still holds the old object, so the new one would never train. Write into "
-    "the existing parameter.",
-)
-REQUIRES_GRAD_CHANGED = Mistake(
-    "requires-grad-changed",
-    "A parameter's `requires_grad` changed.",
-    "That freezes a parameter that should train, or trains one that was frozen. `torch.no_grad()` lets you write "
-    "without touching the flag.",
 )
 CLASS_CHANGED = Mistake(
     "class-changed",
@@ -86,5 +70,5 @@ WRITING_ERRORS = {
     ATTRIBUTE_ASSUMED: _NO_ATTRIBUTE,
     TENSOR_AS_CONDITION: r"Boolean value of Tensor with more than one value",
     NONE_USED: r"^AttributeError: 'NoneType' object has no attribute '(data|detach|fill_|zero_|copy_)'",
-    WRITE_TRACKED: r"leaf Variable that requires grad is being used in an in-place operation",
+    WRITE_WAS_RECORDED: r"leaf Variable that requires grad is being used in an in-place operation",
 }

@@ -17,8 +17,6 @@ from autograder.lessons.apply.mistakes import (
     CLASS_CHANGED,
     MODEL_NOT_RETURNED,
     NOT_A_FUNCTION,
-    PARAMETER_REPLACED,
-    REQUIRES_GRAD_CHANGED,
 )
 from autograder.lessons.apply.model import Function
 from autograder.lessons.apply.parts import FunctionTable, Step
@@ -107,19 +105,6 @@ def expect_returns_model(answer: Answer, model: nn.Module, *arguments: object) -
 
 def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return dict(model.named_parameters(remove_duplicate=False))
-
-
-@contextmanager
-def expect_same_parameters(model: nn.Module) -> Iterator[None]:
-    """Each parameter must end the block as the same object, with the same `requires_grad`."""
-    before = {name: (parameter, parameter.requires_grad) for name, parameter in parameters(model).items()}
-    yield
-    after = parameters(model)
-    for name, (parameter, flag) in before.items():
-        expect(name in after, f"The model no longer has the parameter `{name}`.")
-        expect(after[name] is parameter, f"`{name}` is not the object that it was before.", PARAMETER_REPLACED)
-        text = f"`{name}.requires_grad` was {flag}, and now is {not flag}."
-        expect(parameter.requires_grad == flag, text, REQUIRES_GRAD_CHANGED)
 
 
 def expect_model_follows_device(answer: Answer, model: nn.Module, *arguments: object) -> None:

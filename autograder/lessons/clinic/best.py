@@ -14,10 +14,9 @@ from autograder.lessons.clinic.common import (
     gradients,
     labelled,
     sgd,
-    state,
     still_works,
-    update,
 )
+from autograder.lessons.oracles import added, state_of, update
 
 EARLIER_BATCHES_COUNT = Mistake(
     "stale-gradients",
@@ -97,9 +96,9 @@ class _Problem:
             total: list[Tensor] = []
             for x, y in self.batches:
                 new = gradients(cross_entropy(model(x), y), optimizer)
-                total = [a + b for a, b in zip(total, new, strict=True)] if stale and total else new
+                total = added(total if stale else [], new)
                 update(optimizer, total)
-            found.append(state(model))
+            found.append(state_of(model))
             if goes_back:
                 model.load_state_dict(found[self.losses.index(min(self.losses[: epoch + 1]))])
         return found

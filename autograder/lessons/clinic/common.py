@@ -11,6 +11,7 @@ from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close
 from autograder.checking.exercise import CaseFunction
 from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.checking.verdict import CaseFailed
+from autograder.lessons.oracles import parameters_of, state_of
 
 Batch = tuple[Tensor, Tensor]
 State = dict[str, Tensor]
@@ -74,28 +75,14 @@ def classifier(draw: Draw, batch_norm: bool) -> nn.Sequential:
     return draw.module(nn.Sequential(*layers)).eval()
 
 
-def state(model: nn.Module) -> State:
-    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
-
-
 def sgd(rate: float, *modules: nn.Module) -> SGD:
     """With momentum, a step that should not have happened shows even if its gradient is zero."""
     return SGD([parameter for module in modules for parameter in module.parameters()], lr=rate, momentum=0.9)
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return optimizer.param_groups[0]["params"]
-
-
 def gradients(loss: Tensor, optimizer: Optimizer) -> list[Tensor]:
     """The oracles never call `backward`, so they do not depend on clearing."""
-    return list(torch.autograd.grad(loss, _parameters(optimizer)))
-
-
-def update(optimizer: Optimizer, given: Sequence[Tensor]) -> None:
-    for parameter, gradient in zip(_parameters(optimizer), given, strict=True):
-        parameter.grad = gradient.clone()
-    optimizer.step()
+    return list(torch.autograd.grad(loss, parameters_of(optimizer)))
 
 
 def _miscounted_passes(actual: State, expected: State) -> str:
@@ -114,7 +101,7 @@ def expect_state(
     mistakes: Mapping[Mistake, object] | None = None,
     what: str = "the model",
 ) -> None:
-    actual = state(model)
+    actual = state_of(model)
     if not mistakes:  # In a case that looks for one of the program's faults, the count would give the fault away.
         given += _miscounted_passes(actual, expected)
     expect_close(actual, expected, f"{what} after the run", mistakes=mistakes, tolerance=TOLERANCE, given=given)

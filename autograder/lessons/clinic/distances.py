@@ -34,10 +34,9 @@ from autograder.lessons.clinic.common import (
     gradients,
     images,
     sgd,
-    state,
     still_works,
-    update,
 )
+from autograder.lessons.oracles import state_of, update
 
 ONE_TARGET = Mistake(
     "all-pairs-loss",
@@ -136,7 +135,7 @@ class _Problem:
             gaps = _points(model, a, keep * left_on) - _points(model, b, keep * left_on)
             loss = (gaps.norm(dim=1) - (target.mean() if mean_target else target)).square().mean()
             update(optimizer, gradients(loss, optimizer))
-        return state(model)
+        return state_of(model)
 
     def run(self, answer: Answer, model: nn.Sequential) -> object:
         return answer(model, model[1], sgd(self.rate, model), copies(self.batches))

@@ -22,10 +22,9 @@ from autograder.lessons.clinic.common import (
     gradients,
     images,
     sgd,
-    state,
     still_works,
-    update,
 )
+from autograder.lessons.oracles import state_of, update
 
 WRONG_CLASSES = Mistake(
     "own-top-k",
@@ -139,7 +138,7 @@ class _Problem:
             used = [g + used[i] if stale and used and in_adapter[i] else g for i, g in enumerate(new)]
             update(optimizer, used)
             losses.append(loss.item())
-        return state(learners), losses
+        return state_of(learners), losses
 
     def signature(self, **fault: bool) -> State:
         return self.oracle(**fault)[0]

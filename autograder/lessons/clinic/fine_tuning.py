@@ -18,10 +18,9 @@ from autograder.lessons.clinic.common import (
     gradients,
     labelled,
     sgd,
-    state,
     still_works,
-    update,
 )
+from autograder.lessons.oracles import state_of, update
 
 BACKBONE_RESET = Mistake(
     "backbone-initialised",
@@ -112,23 +111,23 @@ class _Problem:
             loss = cross_entropy(head(backbone(x).detach()), y)
             update(optimizer, gradients(loss, optimizer))
             losses.append(loss.item())
-        return state(head), losses
+        return state_of(head), losses
 
     def backbone_after_init(self) -> State:
-        return state(copy.deepcopy(self.model[0]).apply(self.init))
+        return state_of(copy.deepcopy(self.model[0]).apply(self.init))
 
     def backbone_after_training_mode(self) -> State:
         backbone = copy.deepcopy(self.model[0]).train()
         for x, _ in self.batches:
             backbone(x)
-        return state(backbone)
+        return state_of(backbone)
 
     def backbone_after_old_gradients(self) -> State:
         backbone = copy.deepcopy(self.model[0])
         optimizer = sgd(self.rate, backbone)
         for _ in self.batches:
             update(optimizer, [self.old_gradients[name] for name, _ in backbone.named_parameters("backbone")])
-        return state(backbone)
+        return state_of(backbone)
 
     def expect_fine_tuning(self, answer: Answer, given: str, mistakes: dict[Mistake, object] | None = None) -> None:
         model = copy.deepcopy(self.model)
@@ -149,9 +148,9 @@ class _Problem:
             if isinstance(module, nn.BatchNorm1d | nn.Dropout):
                 module.register_forward_pre_hook(note_mode)
         result = answer(model, init, copies(self.batches), self.rate)
-        expect_state(model[0], state(self.model[0]), given, mistakes, "the backbone")
+        expect_state(model[0], state_of(self.model[0]), given, mistakes, "the backbone")
         head, losses = self._head()
-        if not matches(state(model[1]), head, TOLERANCE):
+        if not matches(state_of(model[1]), head, TOLERANCE):
             for name, module in model[1].named_modules(prefix="head"):
                 missed = isinstance(module, nn.Linear) and module not in visited
                 expect(not missed, f"The head has several layers. `init` was never called on `{name}`, a linear layer.")

@@ -30,10 +30,9 @@ from autograder.lessons.clinic.common import (
     gradients,
     labelled,
     sgd,
-    state,
     still_works,
-    update,
 )
+from autograder.lessons.oracles import state_of, update
 
 DAMAGE_STAYS = Mistake(
     "buffers-poisoned",
@@ -133,7 +132,7 @@ class _Problem:
             length = torch.cat([gradient.flatten() for gradient in found]).norm().item()
             scale = 1.0 if clips_once and number else min(1.0, self.max_norm / length)
             update(optimizer, [gradient * scale for gradient in found])
-        return state(model)
+        return state_of(model)
 
     def expect_training(self, answer: Answer, given: str, mistakes: dict[Mistake, object] | None = None) -> None:
         model, batches = copy.deepcopy(self.model), copies(self.batches)

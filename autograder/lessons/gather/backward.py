@@ -8,9 +8,9 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from autograder.checking import Answer, Draw, Mistake, calls_to, expect, expect_follows_device
+from autograder.checking import Answer, Draw, Exercise, Mistake, calls_to, expect, expect_follows_device
 from autograder.lessons.gather.mistakes import INDEX_ERRORS, RESULT_DROPPED
-from autograder.lessons.gather.picking import IndexingExercise, Signatures, call, expect_picked
+from autograder.lessons.gather.picking import Signatures, call, expect_picked
 
 OVERWRITTEN = Mistake(
     "repeats-overwritten",
@@ -39,7 +39,7 @@ USED_AUTOGRAD = Mistake(
     "That is a good way to test your function. In this exercise, compute the gradient yourself.",
 )
 
-gather_backward = IndexingExercise(
+gather_backward = Exercise(
     "gather_backward",
     errors=INDEX_ERRORS | {ZEROS_DTYPE: r"Expected self.dtype to be equal to src.dtype"},
     hints=[

@@ -6,6 +6,7 @@ from torch import Tensor
 from autograder.checking import (
     Answer,
     Draw,
+    Exercise,
     Mistake,
     calls_to,
     expect,
@@ -14,7 +15,7 @@ from autograder.checking import (
     expect_type,
 )
 from autograder.lessons.gather.mistakes import INDEX_ERRORS, NOT_EXPANDED
-from autograder.lessons.gather.picking import IndexingExercise, Signatures, call, expect_picked
+from autograder.lessons.gather.picking import Signatures, call, expect_picked
 
 ONE_LINE = Mistake(
     "one-row-or-column",
@@ -35,7 +36,7 @@ NO_GATHER = Mistake(
     "Other ways to read a diagonal are fine in your own code. This exercise is practice in building an index.",
 )
 
-diagonal_2d = IndexingExercise(
+diagonal_2d = Exercise(
     "diagonal_2d",
     errors=INDEX_ERRORS,
     hints=[
@@ -45,7 +46,7 @@ diagonal_2d = IndexingExercise(
         "that same axis after it.",
     ],
 )
-diagonal_3d = IndexingExercise(
+diagonal_3d = Exercise(
     "diagonal_3d",
     errors=INDEX_ERRORS,
     hints=[

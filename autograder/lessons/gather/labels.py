@@ -9,6 +9,7 @@ from torch import Tensor
 from autograder.checking import (
     Answer,
     Draw,
+    Exercise,
     Mistake,
     expect,
     expect_follows_device,
@@ -17,7 +18,7 @@ from autograder.checking import (
     fail,
 )
 from autograder.lessons.gather.mistakes import ALL_PAIRS, INDEX_ERRORS
-from autograder.lessons.gather.picking import IndexingExercise, Signatures, call, expect_picked
+from autograder.lessons.gather.picking import Signatures, call, expect_picked
 
 ROW_ZERO = Mistake(
     "row-zero-only",
@@ -47,7 +48,7 @@ CHECKED_LATE = Mistake(
     "On a CUDA GPU that is too late: after a bad index you must restart the kernel. Test the range first.",
 )
 
-pick_labels = IndexingExercise(
+pick_labels = Exercise(
     "pick_labels",
     errors=INDEX_ERRORS,
     hints=[

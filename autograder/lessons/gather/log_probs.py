@@ -3,9 +3,9 @@
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_follows_device, expect_gradient
+from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_follows_device, expect_gradient
 from autograder.lessons.gather.mistakes import PADDING_COUNTED, errors_with_padding
-from autograder.lessons.gather.picking import IndexingExercise, Signatures, call, expect_picked
+from autograder.lessons.gather.picking import Signatures, call, expect_picked
 
 PADDING = -100
 
@@ -57,7 +57,7 @@ NOT_FINITE = Mistake(
     "`log_softmax` and `logsumexp` avoid both.",
 )
 
-sequence_log_probs = IndexingExercise(
+sequence_log_probs = Exercise(
     "sequence_log_probs",
     errors=errors_with_padding(PADDING),
     hints=[

@@ -1,41 +1,14 @@
 """What the checks of this lesson share."""
 
-import copy
 from collections.abc import Callable, Mapping
 
-import torch
 from torch import Tensor
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close, expect_type, expect_unchanged, matches
-from autograder.checking.exercise import CaseFunction
+from autograder.checking import Answer, Mistake, expect_close, expect_type, expect_unchanged, matches
 from autograder.lessons.gather.mistakes import EXTRA_AXIS, SQUEEZED_TOO_MUCH
 
 # For each mistake, a function that gives the results it can produce. It is called only after a failure.
 Signatures = Mapping[Mistake, Callable[[], list[Tensor]]]
-
-
-class IndexingExercise(Exercise):
-    """Runs each case on the CPU before it runs it on another device.
-
-    An index that is out of range is an ordinary error on the CPU. On CUDA it is a device-side assert, after
-    which every later exercise would fail too.
-    """
-
-    def case(self, title: str) -> Callable[[CaseFunction], CaseFunction]:
-        register = super().case(title)
-
-        def add(function: CaseFunction) -> CaseFunction:
-            def cpu_first(answer: Answer, draw: Draw) -> None:
-                if draw.device.type != "cpu":
-                    on_cpu = copy.deepcopy(draw)
-                    on_cpu.device = torch.device("cpu")
-                    function(answer, on_cpu)
-                function(answer, draw)
-
-            register(cpu_first)
-            return function
-
-        return add
 
 
 def call(answer: Answer, **inputs: object) -> Tensor:

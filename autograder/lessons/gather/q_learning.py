@@ -9,6 +9,7 @@ from torch import Tensor
 from autograder.checking import (
     Answer,
     Draw,
+    Exercise,
     Mistake,
     OneOf,
     expect,
@@ -18,7 +19,7 @@ from autograder.checking import (
     expect_type,
 )
 from autograder.lessons.gather.mistakes import INDEX_ERRORS
-from autograder.lessons.gather.picking import IndexingExercise, call
+from autograder.lessons.gather.picking import call
 
 ALL_PAIRS_LOSS = Mistake(
     "all-pairs-loss",
@@ -72,7 +73,7 @@ TARGET_LEARNS = Mistake(
     "Then training also moves the target towards the prediction. Use `.detach()` or `torch.no_grad()` for it.",
 )
 
-q_loss = IndexingExercise(
+q_loss = Exercise(
     "q_loss",
     errors=INDEX_ERRORS,
     hints=[

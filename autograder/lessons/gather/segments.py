@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from autograder.checking import Answer, Draw, Mistake, expect_follows_device, expect_gradient
+from autograder.checking import Answer, Draw, Exercise, Mistake, expect_follows_device, expect_gradient
 from autograder.lessons.gather.mistakes import NOT_EXPANDED, PADDING_COUNTED, RESULT_DROPPED, errors_with_padding
-from autograder.lessons.gather.picking import IndexingExercise, Signatures, call, expect_picked
+from autograder.lessons.gather.picking import Signatures, call, expect_picked
 
 PADDING = -1
 
@@ -31,7 +31,7 @@ EMPTY_IS_NAN = Mistake(
     "Its sum and its count are both 0, and 0 / 0 is NaN. Do not let a count of 0 reach the division.",
 )
 
-segment_mean = IndexingExercise(
+segment_mean = Exercise(
     "segment_mean",
     errors=errors_with_padding(PADDING),
     hints=[

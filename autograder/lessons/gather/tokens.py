@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from autograder.checking import Answer, Draw, Mistake, expect_follows_device, expect_gradient
+from autograder.checking import Answer, Draw, Exercise, Mistake, expect_follows_device, expect_gradient
 from autograder.lessons.gather.mistakes import ALL_PAIRS, INDEX_ERRORS, NOT_EXPANDED
-from autograder.lessons.gather.picking import IndexingExercise, Signatures, call, expect_picked
+from autograder.lessons.gather.picking import Signatures, call, expect_picked
 
 COUNTED_MASK = Mistake(
     "counted-the-mask",
@@ -24,7 +24,7 @@ FIRST_TOKEN = Mistake(
     "When several values tie, `argmax` gives the first of them. Make later positions count for more.",
 )
 
-last_token = IndexingExercise(
+last_token = Exercise(
     "last_token",
     errors=INDEX_ERRORS,
     hints=[

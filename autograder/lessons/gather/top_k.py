@@ -6,6 +6,7 @@ from torch import Tensor
 from autograder.checking import (
     Answer,
     Draw,
+    Exercise,
     Mistake,
     expect,
     expect_close,
@@ -15,7 +16,7 @@ from autograder.checking import (
     matches,
 )
 from autograder.lessons.gather.mistakes import INDEX_ERRORS, RESULT_DROPPED
-from autograder.lessons.gather.picking import IndexingExercise, Signatures, call, expect_picked
+from autograder.lessons.gather.picking import Signatures, call, expect_picked
 
 BY_SIZE = Mistake(
     "ordered-by-size",
@@ -50,7 +51,7 @@ ADDED = Mistake(
     "`scatter_add` adds to what is there. `scatter` replaces it.",
 )
 
-top_k_and_back = IndexingExercise(
+top_k_and_back = Exercise(
     "top_k_and_back",
     errors=INDEX_ERRORS,
     hints=[

@@ -1,12 +1,8 @@
 """The mistakes that several exercises of this lesson can meet."""
 
 from autograder.checking import Mistake
+from autograder.checking.mistakes import GRADIENT_IS_NONE
 
-GRADIENT_IS_NONE = Mistake(
-    "gradient-is-none",
-    "Your code used `None` as if it were a tensor.",
-    "A parameter that is frozen, or that the loss does not depend on, has `.grad` equal to `None`. Leave those out.",
-)
 NONE_GRADIENT_ERROR = {
     GRADIENT_IS_NONE: r"must be Tensor, not NoneType|'NoneType' object has no attribute '(is(finite|nan|inf)|data)'"
 }

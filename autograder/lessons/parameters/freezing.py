@@ -4,8 +4,10 @@ from torch import nn
 from torch.optim import SGD
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, expect_unchanged
-from autograder.lessons.parameters.mistakes import NAME_WITH_DOTS, PARAMETER_REPLACED
-from autograder.lessons.parameters.models import block, chain, state_of, train_on, trained
+from autograder.checking.mistakes import PARAMETER_REPLACED
+from autograder.lessons.oracles import state_of
+from autograder.lessons.parameters.mistakes import NAME_WITH_DOTS
+from autograder.lessons.parameters.models import block, chain, train_on, trained
 
 FLAG_ON_MODULE = Mistake(
     "flag-on-module",

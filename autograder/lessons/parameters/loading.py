@@ -11,12 +11,14 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
+    expect_same_parameters,
     expect_type,
     expect_unchanged,
     shares_memory,
 )
+from autograder.lessons.oracles import state_of
 from autograder.lessons.parameters.mistakes import IN_PLACE_ON_LEAF, MEMORY_SHARED
-from autograder.lessons.parameters.models import State, expect_same_parameters, state_of, trained
+from autograder.lessons.parameters.models import State, trained
 
 NOTHING_LOADED = Mistake(
     "nothing-loaded",

@@ -1,6 +1,7 @@
 """The mistakes that several exercises of this lesson can meet."""
 
 from autograder.checking import Mistake
+from autograder.checking.mistakes import WRITE_WAS_RECORDED
 
 MODEL_UNCHANGED = Mistake(
     "model-unchanged",
@@ -8,22 +9,11 @@ MODEL_UNCHANGED = Mistake(
     "Assigning to a variable, or to a key of `state_dict()`, does not reach the model. Only a write into the "
     "model's own tensor does.",
 )
-PARAMETER_REPLACED = Mistake(
-    "parameter-replaced",
-    "The model now holds a different `Parameter` object.",
-    "An optimizer that was built earlier still holds the old object, so it will never train the new one. Write "
-    "the values into the parameter that is already there.",
-)
 MEMORY_SHARED = Mistake(
     "memory-shared",
     "Two tensors that should be independent share their memory.",
     "A change to one will change the other. `a.data = b`, `detach()` and `nn.Parameter(b)` copy no values. "
     "`copy_` and `clone` do.",
-)
-WRITE_WAS_RECORDED = Mistake(
-    "write-was-recorded",
-    "You wrote into a parameter while autograd was recording.",
-    "Setting a weight is not a part of the model's computation. Do it inside `with torch.no_grad():`.",
 )
 DOTTED_ATTRIBUTE = Mistake(
     "dotted-attribute",

@@ -17,11 +17,13 @@ from autograder.checking import (
     expect_close,
     expect_follows_device,
     expect_no_hooks_left,
+    expect_same_parameters,
     fail,
     matches,
 )
+from autograder.lessons.oracles import state_of
 from autograder.lessons.parameters.mistakes import IN_PLACE_ON_LEAF
-from autograder.lessons.parameters.models import Batch, State, block, chain, expect_same_parameters, state_of, trained
+from autograder.lessons.parameters.models import Batch, State, block, chain, trained
 from autograder.lessons.parameters.pruning_mistakes import (
     GRADIENTS_ADD_UP,
     KIND_MISSED,

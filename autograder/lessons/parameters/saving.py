@@ -16,11 +16,12 @@ from autograder.checking import (
     expect_close,
     expect_follows_device,
     expect_same_modes,
+    expect_same_parameters,
     expect_type,
     expect_unchanged,
     matches,
 )
-from autograder.lessons.parameters.models import block, chain, expect_same_parameters, train_on, trained
+from autograder.lessons.parameters.models import block, chain, train_on, trained
 
 BUFFERS_MISSING = Mistake(
     "buffers-missing",

@@ -7,9 +7,20 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, OneOf, expect, expect_close, expect_unchanged, matches
+from autograder.checking import (
+    Answer,
+    Draw,
+    Exercise,
+    Mistake,
+    OneOf,
+    expect,
+    expect_close,
+    expect_same_parameters,
+    expect_unchanged,
+    matches,
+)
 from autograder.checking.compare import describe
-from autograder.lessons.parameters.models import chain, expect_same_parameters
+from autograder.lessons.parameters.models import chain
 
 ITERATOR_USED_TWICE = Mistake(
     "iterator-used-twice",

@@ -11,27 +11,22 @@ from autograder.checking import (
     expect,
     expect_close,
     expect_same_modes,
+    expect_same_parameters,
     expect_unchanged,
     matches,
     shares_memory,
 )
+from autograder.checking.mistakes import PARAMETER_REPLACED, REQUIRES_GRAD_CHANGED, SCALAR_SLICED, WRITE_WAS_RECORDED
+from autograder.lessons.oracles import state_of
 from autograder.lessons.parameters.mistakes import (
     DOTTED_ATTRIBUTE,
     IN_PLACE_ON_LEAF,
     MEMORY_SHARED,
     MODEL_UNCHANGED,
     NAME_WITH_DOTS,
-    PARAMETER_REPLACED,
-    WRITE_WAS_RECORDED,
 )
-from autograder.lessons.parameters.models import block, expect_same_parameters, state_of, trained
+from autograder.lessons.parameters.models import block, trained
 
-FLAG_CHANGED = Mistake(
-    "flag-changed",
-    "Your code changed `requires_grad`.",
-    "A parameter that trained must still train, and a frozen one must stay frozen. `torch.no_grad()` lets you "
-    "write without touching the flag.",
-)
 OTHERS_CHANGED = Mistake(
     "others-changed",
     "Another tensor of the model changed too.",
@@ -41,11 +36,6 @@ NOT_A_PARAMETER = Mistake(
     "not-a-parameter",
     "You assigned a plain tensor to the attribute that holds a parameter.",
     "Assignment would replace the object. Keep the object, and write the values into it.",
-)
-SCALAR_SLICED = Mistake(
-    "scalar-sliced",
-    "You sliced a tensor that has no axes.",
-    "A parameter can be a single number, with the shape `()`. `[:]` needs an axis. `[...]` and `copy_` do not.",
 )
 
 set_weight = Exercise(
@@ -99,7 +89,7 @@ def keeps_the_object(answer: Answer, draw: Draw) -> None:
         parameter = model.get_parameter(name)
         _write(answer, model, name, _value(draw, model, name).requires_grad_(from_a_model))
         expect(model.get_parameter(name) is parameter, f"`{name}` is not the object that it was.", PARAMETER_REPLACED)
-        expect(parameter.requires_grad, f"`{name}.requires_grad` was True, and now is False.", FLAG_CHANGED)
+        expect(parameter.requires_grad, f"`{name}.requires_grad` was True, and now is False.", REQUIRES_GRAD_CHANGED)
         evidence = f"`value` required a gradient. `{name}` now counts as computed from it, and will get no `.grad`."
         expect(parameter.is_leaf, evidence, WRITE_WAS_RECORDED)
 
@@ -125,7 +115,7 @@ def changes_nothing_else(answer: Answer, draw: Draw) -> None:
         gradients = {key: None if p.grad is None else p.grad.clone() for key, p in model.named_parameters()}
         with expect_unchanged(value=value), expect_same_modes(model), expect_same_parameters(model):
             _write(answer, model, name, value)
-            expect(not frozen.requires_grad, "`head.bias` was frozen, and now is not.", FLAG_CHANGED)
+            expect(not frozen.requires_grad, "`head.bias` was frozen, and now is not.", REQUIRES_GRAD_CHANGED)
         after = state_of(model)
         expect_close(sorted(after), sorted(before), "the list of the model's keys")
         for key in (key for key in before if key != name):

@@ -10,14 +10,9 @@ from torch.nn.functional import mse_loss
 from torch.optim import SGD, Optimizer
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, expect_unchanged, fail
+from autograder.checking.mistakes import GRADIENT_IS_NONE, SCALAR_SLICED
 from autograder.lessons.zero_grad.training import Problem, weights
 
-GRADIENT_IS_NONE = Mistake(
-    "gradient-is-none",
-    "Your code used a `.grad` that is None.",
-    "`.grad` is None before the first `backward()`, after `zero_grad()`, and for a parameter that the loss "
-    "does not use. Test for None before you use it.",
-)
 TENSOR_AS_CONDITION = Mistake(
     "tensor-as-condition",
     "Your code used a whole tensor as a condition.",
@@ -53,12 +48,6 @@ FROZEN_SKIPPED = Mistake(
     "frozen-skipped",
     "Your code skips a parameter whose `requires_grad` is False.",
     "Such a parameter can still hold a gradient from earlier, and an optimizer would go on applying it.",
-)
-SCALAR_SLICED = Mistake(
-    "scalar-sliced",
-    "Your code indexes a gradient that has no dimensions.",
-    "A parameter can be a single number, with shape `()`, and `[:]` does not work on that. Use a method that "
-    "fills a tensor of any shape.",
 )
 
 clear_gradients = Exercise(

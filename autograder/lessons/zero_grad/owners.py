@@ -11,17 +11,15 @@ from torch.nn.functional import mse_loss
 from torch.optim import SGD
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, OneOf
+from autograder.lessons.oracles import added, parameters_of, update
 from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS, LOSS_AFTER_UPDATE, STALE_GRADIENTS, STEPS_TOO_EARLY
 from autograder.lessons.zero_grad.training import (
     Problem,
     Weights,
-    added,
     expect_a_real_step,
     expect_loss,
     expect_weights,
     gradients,
-    parameters_of,
-    update,
     watched_loss,
     weights,
 )

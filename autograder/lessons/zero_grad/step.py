@@ -7,16 +7,15 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close, expect_unchanged
+from autograder.lessons.oracles import added, update
 from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS, LOSS_AFTER_UPDATE, STALE_GRADIENTS
 from autograder.lessons.zero_grad.training import (
     LossFunction,
     Problem,
     Weights,
-    added,
     expect_a_real_step,
     expect_loss,
     gradients,
-    update,
     watched_loss,
     weights,
 )

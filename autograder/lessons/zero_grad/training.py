@@ -13,6 +13,7 @@ from torch.nn.functional import mse_loss
 from torch.optim import SGD, Optimizer
 
 from autograder.checking import Draw, Mistake, expect, expect_close, fail
+from autograder.lessons.oracles import parameters_of
 from autograder.lessons.zero_grad.mistakes import (
     CLEARED_BEFORE_STEP,
     LOSS_ARGUMENTS_SWAPPED,
@@ -45,23 +46,8 @@ def weights(model: nn.Module) -> Weights:
     return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def gradients(loss: Tensor, parameters: Iterable[Tensor]) -> list[Tensor]:
     return list(torch.autograd.grad(loss, list(parameters), retain_graph=True))
-
-
-def added(total: Sequence[Tensor], new: Sequence[Tensor]) -> list[Tensor]:
-    """An empty `total` stands for no gradient."""
-    return [a + b for a, b in zip(total, new, strict=True)] if total else list(new)
-
-
-def update(optimizer: Optimizer, given: Sequence[Tensor]) -> None:
-    for parameter, gradient in zip(parameters_of(optimizer), given, strict=True):
-        parameter.grad = gradient.clone()
-    optimizer.step()
 
 
 @contextmanager
