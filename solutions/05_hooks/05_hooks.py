@@ -128,7 +128,7 @@ for run in [remove_afterwards, remove_in_finally]:
 # One more trap comes from Python itself. A hook is not told its module's name, so people make one hook for each name in
 # a loop.
 #
-# **Predict:** what does each list of functions print?
+# **Predict:** which names do the functions in each list return?
 
 # %%
 in_a_loop = [lambda: name for name in ["conv", "head"]]  # noqa: B023 (the mistake that this cell shows)
@@ -145,7 +145,7 @@ print("with partial:", [function() for function in with_partial])
 # 1. Your hooks are gone at the end, even after an error. The error still reaches the caller.
 # 2. Hooks that other code has put on the model stay.
 # 3. The model and the input are otherwise as they were: the same weights, the same training or evaluation modes, and
-#    gradients still flow.
+#    gradients still flow. Run the model in the mode that it is in: the caller chooses the mode.
 
 # %% [markdown] exercise="capture_activations" points=3 minutes=12 difficulty="medium" core=true
 # Run `model(x)` once, and return a dict that has an entry for each of the dotted `names`. Each name belongs to a module

@@ -98,6 +98,41 @@ def passes_on_a_clone(model, names, x):
     return found
 
 
+@answers.right("capture_activations")
+def with_a_tuple_of_names(model, names, x):
+    names, outputs = tuple(names), {}
+    modules = tuple(map(model.get_submodule, names))
+    handles = [m.register_forward_hook(lambda m, args, out: outputs.update({m: copied(out)})) for m in modules]
+    with removing(handles, model, ""):
+        model(x)
+    return {name: outputs[module] for name, module in zip(names, modules, strict=True)}
+
+
+@answers.right("capture_activations")
+def uses_up_the_list(model, names, x):
+    model, found = copy.deepcopy(model), {}
+    while names:
+        name = names.pop()
+        model.get_submodule(name).register_forward_hook(lambda m, a, out, name=name: found.update({name: copied(out)}))
+    model(x)
+    return found
+
+
+answers.wrong("capture_activations", None)(lambda model, names, x: {})
+
+
+def in_eval_mode(answer):
+    def borrowing(model, *arguments):
+        modes = {module: module.training for module in model.modules()}
+        try:
+            return answer(model.eval(), *arguments)
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    return borrowing
+
+
 def capturing(slip):
     def answer(model, names, x):
         found = {}
@@ -234,7 +269,7 @@ def recording_a_call(slip):
         handles = [register(first, with_kwargs=slip != "no with_kwargs"), layer.register_forward_hook(output)]
         with removing(handles, model, slip):
             model.forward(x) if slip == "calls forward" else model(x)
-        return record["args"], record["kwargs"], record["output"]
+        return (list if slip == "args in a list" else tuple)(record["args"]), record["kwargs"], record["output"]
 
     return answer
 
@@ -254,8 +289,10 @@ variants(
         "calls forward": "called-forward",
         "removes the last only": "hooks-left",
         "keywords in args": None,
+        "args in a list": None,
     },
 )
+answers.wrong("record_call", "ran-in-other-mode")(in_eval_mode(wraps_forward))
 
 
 # patched
@@ -370,6 +407,8 @@ def with_retained_gradients(model, layer, x, own_input=True):
 
 answers.right("record_gradients")(with_retained_gradients)
 answers.wrong("record_gradients", "other-paths-included")(partial(with_retained_gradients, own_input=False))
+answers.wrong("record_gradients", "ran-in-other-mode")(in_eval_mode(removes_before_backward))
+answers.wrong("record_gradients", None)(lambda model, layer, x: list(removes_before_backward(model, layer, x)[0]))
 
 
 def recording_gradients(slip):
@@ -438,7 +477,7 @@ def with_a_python_total(layer):
 def with_where(layer):
     def hook(module, grad_input, grad_output):
         total = torch.cat([g.flatten() for g in grad_input if g is not None]).sum()
-        total = torch.where(total.abs() < 1e-12, torch.ones_like(total), total)
+        total = torch.where(total == 0, torch.ones_like(total), total)
         return [g if g is None else g.clone().div_(total) for g in grad_input]
 
     return layer.register_full_backward_hook(hook)
@@ -453,6 +492,12 @@ def normalising(slip):
             total = total + 1e-8
         if (total <= 0 if slip == "positive only" else total == 0) and slip != "no zero test":
             return None
+        if slip == "threshold" and total.abs() < 1e-12:
+            return None
+        if slip == "epsilon after the test":
+            total = total + 1e-8
+        if slip == "generator":
+            return (g if g is None else g / total for g in grad_input)
         if slip == "in place":
             return tuple(g if g is None else g.div_(total) for g in grad_input)
         if slip == "drops None":
@@ -461,6 +506,8 @@ def normalising(slip):
         return None if slip == "no return" else new
 
     def answer(layer):
+        if slip == "old hook":
+            return layer.register_backward_hook(hook)
         if slip == "registers twice":
             layer.register_full_backward_hook(hook)
         handle = layer.register_full_backward_hook((lambda gradient: gradient) if slip == "short hook" else hook)
@@ -485,6 +532,10 @@ variants(
         "returns the hook": "no-handle",
         "registers twice": "hooks-left",
         "short hook": "hook-arguments",
+        "threshold": "small-total",
+        "epsilon after the test": "small-total",
+        "generator": "returned-a-generator",
+        "old hook": "legacy-hook",
         "adds epsilon": None,
     },
 )
@@ -612,6 +663,10 @@ def stepping(slip):
                 p.grad = torch.zeros_like(p) if slip == "writes zeros" else None
             return step if slip == "returns the step" else None
 
+        if slip == "uses the generator up":
+            torch.optim.SGD(parameters, lr=lr)
+        if slip == "unfreezes":
+            parameters = [p.requires_grad_() for p in parameters]
         chosen = [p for p in parameters if p.requires_grad or slip == "hooks frozen ones"]
         if slip == "tensor hook":
             return [p.register_hook(lambda gradient, p=p: hook(p)) for p in chosen]
@@ -633,6 +688,8 @@ variants(
         "returns the step": "hook-returned-a-value",
         "hooks frozen ones": "frozen-not-skipped",
         "returns the last handle": "hooks-left",
+        "uses the generator up": "no-hooks",
+        "unfreezes": None,
         "climbs": None,
     },
 )
@@ -686,16 +743,19 @@ def searching(slip):
         found, handles = {"forward": [], "backward": []}, []
 
         def look(stage, name, tensor):
-            if tensor is not None and (tensor.isnan() if slip == "only NaN" else ~tensor.isfinite()).any():
-                found[stage].append(name)
+            if tensor is None:
+                return
+            tensor = tensor.sum() if slip == "tests the sum" else tensor
+            bad = tensor.isnan() if slip in ("only NaN", f"only NaN {stage}") else ~tensor.isfinite()
+            if bad.all() if slip == "all entries" else bad.any():
+                found[stage].append(layers_of(model)[-1][0] if slip == f"loop variable {stage}" else name)
 
-        for name, layer in layers_of(model):
+        for name, layer in model.named_children() if slip == "children only" else layers_of(model):
             handles.append(layer.register_forward_hook(lambda m, a, output, name=name: look("forward", name, output)))
             if slip != "forward only":
                 side = int(slip == "looks at grad_output")
-                handles.append(
-                    layer.register_full_backward_hook(lambda m, *g, n=name, s=side: look("backward", n, g[s][0]))
-                )
+                register = layer.register_backward_hook if slip == "old hook" else layer.register_full_backward_hook
+                handles.append(register(lambda m, *g, n=name, s=side: look("backward", n, g[s][0])))
         with removing(handles, model, slip):
             start = x if slip == "marks the caller's x" else x.detach()
             total = model(start.requires_grad_(slip != "plain x")).sum()
@@ -706,7 +766,9 @@ def searching(slip):
             if slip == "clears afterwards":
                 model.zero_grad()
         for stage, names in found.items():
-            if names and slip == "definition order":
+            if names and slip == "alphabetical order":
+                return stage, min(names)
+            if names and slip in ("definition order", f"definition order {stage}"):
                 return stage, next(name for name, _ in layers_of(model) if name in names)
             if names:
                 name = names[-1 if slip == "keeps the last" else 0]
@@ -730,9 +792,19 @@ variants(
         "calls backward": "gradients-left",
         "clears afterwards": "gradients-left",
         "marks the caller's x": "input-changed",
+        "only NaN backward": "infinity-missed",
+        "all entries": "infinity-missed",
+        "children only": "nan-missed",
+        "loop variable forward": "hooks-share-a-name",
+        "loop variable backward": "hooks-share-a-name",
+        "definition order backward": "definition-order",
+        "old hook": "legacy-hook",
+        "tests the sum": None,
+        "alphabetical order": None,
         "short name": None,
     },
 )
+answers.wrong("first_nonfinite_layer", "ran-in-other-mode")(in_eval_mode(stops_early_on_a_copy))
 
 
 # grad_cam
@@ -773,6 +845,7 @@ def mapping(slip):
 
         def keep(module, args, output):
             kept["live"], kept["output"] = output, output.detach() if slip == "output not cloned" else copied(output)
+            kept["copy"] = output.clone()
             if slip not in ("full hook", "asks afterwards"):
                 output.register_hook(lambda gradient: kept.update(gradient=gradient))
 
@@ -784,13 +857,18 @@ def mapping(slip):
             scores = model(start)
             scores = scores.softmax(dim=1) if slip == "softmax" else scores
             chosen = scores.gather(1, (scores.argmax(dim=1) if slip == "argmax" else targets)[:, None])
+            chosen = scores[:, targets] if slip == "whole columns" else chosen
             total = chosen.mean() if slip == "mean of scores" else chosen.sum()
-            if slip == "asks afterwards":
-                (kept["gradient"],) = torch.autograd.grad(total, kept["live"])
+            if slip in ("asks afterwards", "asks for a copy"):
+                (kept["gradient"],) = torch.autograd.grad(total, kept["copy" if "copy" in slip else "live"])
             else:
                 total.backward(inputs=None if slip == "calls backward" else [start])
         pool = torch.sum if slip == "sums the gradient" else torch.mean
         maps = (pool(kept["gradient"], dim=(2, 3), keepdim=True) * kept["output"]).sum(dim=1)
+        if slip == "mean of channels":
+            maps = maps / kept["output"].shape[1]
+        if slip == "squeezes":
+            maps = maps.squeeze()
         if slip == "stays in the graph":
             maps = maps + 0 * total
         if slip == "zeros on the cpu":
@@ -815,6 +893,10 @@ variants(
         "calls backward": "gradients-left",
         "stays in the graph": "not-detached",
         "zeros on the cpu": "wrong-device",
+        "whole columns": "all-targets",
+        "mean of channels": "channels-averaged",
+        "asks for a copy": "not-on-the-path",
+        "squeezes": None,
         "softmax": None,
     },
 )

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from autograder.checking import Answer, Draw, Mistake, expect_close, expect_type
+from autograder.checking import Answer, Draw, expect_close, expect_type
 from autograder.lessons.hooks.exercise import HookExercise
-from autograder.lessons.hooks.mistakes import OUTPUT_OVERWRITTEN
+from autograder.lessons.hooks.mistakes import OTHER_MODE, OUTPUT_OVERWRITTEN, SHARED_NAME
 from autograder.lessons.hooks.models import Net, batch, moved
 from autograder.lessons.hooks.traces import (
     NO_TRACE,
@@ -17,18 +17,6 @@ from autograder.lessons.hooks.traces import (
     expect_no_trace,
     expect_no_trace_after_error,
     expect_one_call,
-)
-
-SHARED_NAME = Mistake(
-    "hooks-share-a-name",
-    "All your hooks wrote under the last name.",
-    "A function that is defined in a loop reads the loop's variable when it runs, and by then the loop has ended. "
-    "Give each hook its own name with `partial` or a default argument.",
-)
-OTHER_MODE = Mistake(
-    "ran-in-other-mode",
-    "The model ran in evaluation mode, but it was given in training mode.",
-    "BatchNorm and Dropout give other outputs in each mode. The caller chooses the mode.",
 )
 
 capture_activations = HookExercise(
@@ -59,15 +47,16 @@ def named_outputs(answer: Answer, draw: Draw) -> None:
     x, names = batch(draw), draw.shuffled(_NAMES)
     outputs = _outputs(model, x)
     result = expect_type(answer(model, list(names), x.clone()), dict)
-    # A second call must neither add to the first result nor change it.
-    second = expect_type(answer(model, ["body.1"], -x), dict)
-    expect_close(moved(second, x.device), {"body.1": _outputs(model, -x)["body.1"]}, "the result of a second call")
+    expected = {name: outputs[name] for name in names}
     expect_close(
         moved(result, x.device),
-        {name: outputs[name] for name in names},
+        expected,
         mistakes={SHARED_NAME: {names[-1]: outputs["head"]}},
         given=f"The names are {names}.",
     )
+    second = expect_type(answer(model, ["body.1"], -x), dict)
+    expect_close(moved(second, x.device), {"body.1": _outputs(model, -x)["body.1"]}, "the result of a second call")
+    expect_close(moved(result, x.device), expected, "the first result", given="Your function was called again.")
 
 
 @capture_activations.case("each output is a detached copy, which an in-place ReLU cannot change")

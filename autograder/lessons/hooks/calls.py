@@ -25,7 +25,8 @@ KEYWORDS_MISSED = Mistake(
 INPUT_OVERWRITTEN = Mistake(
     "input-overwritten",
     "You recorded an input as it was after the layer had changed it.",
-    "A forward hook runs after the layer, which is too late. Clone the inputs in a pre-hook.",
+    "Each input needs a `clone()`, and it must be made in a pre-hook. `detach()` alone shares the memory, and a "
+    "forward hook runs too late.",
 )
 
 record_call = HookExercise(
@@ -76,6 +77,7 @@ def _record(answer: Answer, model: nn.Module, layer: nn.Module, x: Tensor) -> di
     result = expect_type(answer(model, layer, x.clone()), tuple)
     if len(result) != 3:
         fail(f"The result has {len(result)} items; it should have three: args, kwargs and output.")
+    expect_type(result[0], tuple, "`args`, the first item of the result,")
     return _named(*moved(tuple(result), x.device))
 
 

@@ -44,10 +44,28 @@ GRADIENT_SUMMED = Mistake(
     "The maps are too large by a factor of H × W.",
     "A channel's weight is the mean of its gradient over the positions, not the sum.",
 )
+CHANNELS_AVERAGED = Mistake(
+    "channels-averaged",
+    "The maps are too small by a factor of the number of channels.",
+    "The weighted channels are added up, not averaged.",
+)
+ALL_TARGETS = Mistake(
+    "all-targets",
+    "Each image's map uses the targets of all the images.",
+    "`scores[:, targets]` has shape (N, N). Take one score from each row, with `gather` or with an index for the rows.",
+)
+NOT_ON_THE_PATH = Mistake(
+    "not-on-the-path",
+    "You asked for the gradient of a tensor that the scores were not computed from.",
+    "A copy that you only keep is not used by the model. Keep the output itself, and return the clone from the hook.",
+)
 
 grad_cam = HookExercise(
     "grad_cam",
-    errors={FULL_HOOK_BEFORE_IN_PLACE: r"BackwardHookFunction\w* is a view and is being modified inplace"},
+    errors={
+        FULL_HOOK_BEFORE_IN_PLACE: r"BackwardHookFunction\w* is a view and is being modified inplace",
+        NOT_ON_THE_PATH: "appears to not have been used in the graph",
+    },
     hints=[
         "Take the layer's output in a forward hook. A full backward hook would fail at the in-place ReLU.",
         "If the hook keeps the output and returns a clone of it, the ReLU changes only the clone. The output that "
@@ -91,6 +109,8 @@ def _signed_maps(model: _Classifier, x: Tensor, targets: Tensor, *slips: str) ->
     """The head is linear, so a score's gradient is that class's row of weights, where the ReLU is open."""
     output = model.conv(x)
     gradient = model.head.weight[targets].reshape(output.shape)
+    if "all targets" in slips:
+        gradient = gradient.sum(dim=0)
     if "late gradient" not in slips:
         gradient = gradient * (output > 0)
     if "late output" in slips:
@@ -115,9 +135,12 @@ def maps(answer: Answer, draw: Draw) -> None:
             PREDICTED_CLASS: lambda: _maps(model, x, model(x).argmax(dim=1)),
             SCORES_AVERAGED: expected / len(x),
             GRADIENT_SUMMED: expected * expected[0].numel(),
+            CHANNELS_AVERAGED: expected / model.conv.out_channels,
+            ALL_TARGETS: partial(_maps, model, x, targets, "all targets"),
         },
     )
     expect_detached(result)
+    expect_close(answer(model, model.conv, x[:1], targets[:1]), expected[:1], given="The batch has one image.")
 
 
 @grad_cam.case("an in-place ReLU after the layer makes no difference")

@@ -43,7 +43,8 @@ class HookExercise(Exercise):
                     function(answer, draw)
                 except TypeError as error:
                     if _from_calling_a_hook(error):
-                        fail(f"PyTorch could not call it: {error}.", HOOK_ARGUMENTS)
+                        message = str(error).rpartition("<locals>.")[2]
+                        fail(f"PyTorch could not call it: {message}.", HOOK_ARGUMENTS)
                     raise
 
             return add(guarded)

@@ -8,6 +8,17 @@ OUTPUT_OVERWRITTEN = Mistake(
     "`detach()` shares memory with the tensor, and so does `cpu()` on a CPU. Only a copy keeps the values. "
     "Make it inside the hook, with `clone()`.",
 )
+SHARED_NAME = Mistake(
+    "hooks-share-a-name",
+    "All your hooks wrote under the last name.",
+    "A function that is defined in a loop reads the loop's variable when it runs, and by then the loop has ended. "
+    "Give each hook its own name with `partial` or a default argument.",
+)
+OTHER_MODE = Mistake(
+    "ran-in-other-mode",
+    "The model ran in evaluation mode, but it was given in training mode.",
+    "BatchNorm and Dropout give other outputs in each mode. The caller chooses the mode.",
+)
 NOT_DETACHED = Mistake(
     "not-detached",
     "A tensor that you returned still requires a gradient.",
@@ -18,7 +29,7 @@ EDIT_LOST = Mistake(
     "edit-lost",
     "Your edit had no effect.",
     "A hook must return the new value. If it returns `None`, PyTorch keeps the old one. Assigning to the hook's "
-    "argument changes only a local name.",
+    "argument changes only a local name. The hook must also still be registered when the pass runs.",
 )
 GRADIENT_EDITED_IN_PLACE = Mistake(
     "gradient-edited-in-place",
@@ -29,7 +40,7 @@ GRAD_READ_TOO_EARLY = Mistake(
     "grad-read-too-early",
     "Your code used `.grad` while it was still `None`.",
     "A hook from `register_hook` runs before the gradient is stored, and gets the gradient as its argument. "
-    "Only a post-accumulate hook finds it in `.grad`.",
+    "Only a post-accumulate hook finds it in `.grad`: in that of the hook's own argument, and until you clear it.",
 )
 GRADIENTS_LEFT = Mistake(
     "gradients-left",

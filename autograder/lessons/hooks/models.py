@@ -1,5 +1,6 @@
 """The small models that the checks put hooks on, and their gradients without any hook."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -13,21 +14,22 @@ class PlannedError(RuntimeError):
     """Raised on purpose, to see what an answer leaves behind."""
 
 
-def _trip(*_: object) -> NoReturn:
-    raise PlannedError("the check made the model fail on purpose")
-
-
 class Tripwire(nn.Module):
-    """Passes its input on, unless `fails_in` is "forward" or "backward"."""
+    """Passes its input on, unless `fails_in` is "forward" or "backward". Then it calls `on_trip`, and raises."""
 
     fails_in = ""
+    on_trip: Callable[[], None]
+
+    def _trip(self, *_: object) -> NoReturn:
+        self.on_trip()
+        raise PlannedError("the check made the model fail on purpose")
 
     def forward(self, x: Tensor) -> Tensor:
         if self.fails_in == "forward":
-            _trip()
+            self._trip()
         y = x.clone()
         if self.fails_in == "backward" and y.requires_grad:
-            y.register_hook(_trip)
+            y.register_hook(self._trip)
         return y
 
 

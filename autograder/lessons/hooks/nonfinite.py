@@ -1,13 +1,13 @@
 """Hooks on every layer that find where NaN or infinity begins."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_no_hooks_left, fail
 from autograder.lessons.hooks.exercise import HookExercise
-from autograder.lessons.hooks.mistakes import LEGACY_ERROR
+from autograder.lessons.hooks.mistakes import LEGACY_ERROR, LEGACY_HOOK, SHARED_NAME
 from autograder.lessons.hooks.models import Tripwire, batch
 from autograder.lessons.hooks.traces import (
     NO_TRACE,
@@ -15,6 +15,7 @@ from autograder.lessons.hooks.traces import (
     expect_no_trace,
     expect_no_trace_after_error,
     expect_same_gradients,
+    used_legacy_hook,
 )
 
 Function = Callable[[Tensor], Tensor]
@@ -31,10 +32,17 @@ DEFINITION_ORDER = Mistake(
     "That is the order in which the layers were defined. The order in which they run is the order in which "
     "their hooks are called.",
 )
+NAN_MISSED = Mistake(
+    "nan-missed",
+    "A NaN in a layer's output was missed.",
+    "One bad entry is enough, and every layer needs a hook. `named_modules()` reaches nested layers too. To test "
+    "for children, make a list of `children()`: the generator itself always counts as true.",
+)
 INFINITY_MISSED = Mistake(
     "infinity-missed",
-    "An infinite output was missed.",
-    "`isnan` is false for infinity, so use `isfinite`. Look at every layer: a later one can hide the value.",
+    "An infinite value was missed.",
+    "`isnan` is false for infinity, so use `isfinite`. One bad entry is enough. Look at every layer: a later one "
+    "can hide the value.",
 )
 BACKWARD_MISSED = Mistake(
     "backward-missed",
@@ -72,6 +80,10 @@ def _infinite_output(x: Tensor) -> Tensor:
     return x + torch.inf  # Its gradient is finite, so the backward pass gives nothing away.
 
 
+def _huge_output(x: Tensor) -> Tensor:
+    return x + 3e38  # Each entry is finite, but their sum is not.
+
+
 def _nan_gradient(x: Tensor) -> Tensor:
     return torch.where(x > 1000, (x - 1000).sqrt(), x)
 
@@ -92,15 +104,19 @@ class _FirstColumn(nn.Module):
 
 
 class _Chain(nn.Module):
-    """Its layers have drawn names, and they are defined in another order than they run in."""
+    """Its layers have drawn names, and they are defined in another order than they run in.
 
-    def __init__(self, draw: Draw, faults: Mapping[int, Function]) -> None:
+    The order of definition and that of the alphabet are chosen so that neither leads to the right layer.
+    """
+
+    def __init__(self, draw: Draw, faults: Mapping[int, Function], defined: Sequence[int] = (1, 3, 0, 4, 2, 5)) -> None:
         super().__init__()
-        keys = draw.shuffled(["ash", "birch", "cedar", "elm", "fir", "oak", "pine", "yew"])[:6]
+        words = sorted(draw.shuffled(["ash", "birch", "cedar", "elm", "fir", "oak", "pine", "yew"])[:6])
+        keys = [words[rank] for rank in (2, 1, 0, 5, 3, 4)]
         layers = [nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.Tanh().eval(), nn.Linear(3, 3), Tripwire()]
         for place, function in faults.items():
             layers[place] = _FirstColumn(function)
-        self.block = nn.ModuleDict({keys[place]: layers[place] for place in (4, 2, 0, 5, 1, 3)})
+        self.block = nn.ModuleDict({keys[place]: layers[place] for place in defined})
         self.names = [f"block.{key}" for key in keys]
         self.to(draw.device)
 
@@ -111,22 +127,29 @@ class _Chain(nn.Module):
 
 
 def _expect_place(
-    answer: Answer, draw: Draw, model: _Chain, expected: Place, mistakes: Mapping[Mistake, Place], given: str
+    answer: Answer, draw: Draw, model: _Chain, expected: Place, mistakes: Mapping[Place, Mistake], given: str
 ) -> None:
     result = answer(model, batch(draw))
     plain = result is None or (isinstance(result, tuple) and all(isinstance(item, str) for item in result))
     expect(plain, f"The result is of type {type(result).__name__}; it should be None or a tuple of two strings.")
     if result != expected:
-        mistake = next((mistake for mistake, place in mistakes.items() if place == result), None)
+        mistake = (
+            LEGACY_HOOK if expected and expected[0] == "backward" and used_legacy_hook(model) else mistakes.get(result)
+        )
         order = ", ".join(model.names)
         fail(f"The layers run in the order {order}. {given} The result is {result}; it should be {expected}.", mistake)
 
 
 @first_nonfinite_layer.case("it names the layer whose output is the first to hold NaN")
 def nan_forward(answer: Answer, draw: Draw) -> None:
-    model = _Chain(draw, {1: _nan_output})
+    model = _Chain(draw, {1: _nan_output}, defined=(4, 2, 5, 1, 3, 0))
     names = model.names
-    mistakes = {LAST_NOT_FIRST: ("forward", names[5]), DEFINITION_ORDER: ("forward", names[4])}
+    mistakes: dict[Place, Mistake] = {
+        None: NAN_MISSED,
+        ("forward", names[5]): LAST_NOT_FIRST,
+        ("forward", names[4]): DEFINITION_ORDER,
+        ("forward", names[0]): SHARED_NAME,
+    }
     _expect_place(answer, draw, model, ("forward", names[1]), mistakes, "The second makes NaN.")
 
 
@@ -134,26 +157,39 @@ def nan_forward(answer: Answer, draw: Draw) -> None:
 def infinite_forward(answer: Answer, draw: Draw) -> None:
     model = _Chain(draw, {2: _infinite_output})
     given = "The third makes infinity, and the Tanh after it turns that into 1."
-    _expect_place(answer, draw, model, ("forward", model.names[2]), {INFINITY_MISSED: None}, given)
+    _expect_place(answer, draw, model, ("forward", model.names[2]), {None: INFINITY_MISSED}, given)
 
 
 @first_nonfinite_layer.case("after a finite forward pass, it names the layer that makes the first bad gradient")
 def bad_backward(answer: Answer, draw: Draw) -> None:
-    for function, value in [(_nan_gradient, "NaN"), (_infinite_gradient, "infinity")]:
-        model = _Chain(draw, {4: function})
-        names = model.names
-        mistakes: dict[Mistake, Place] = {BACKWARD_MISSED: None, LAST_NOT_FIRST: ("backward", names[0])}
-        if value == "NaN":  # An answer that looks only for NaN may also be one layer late, for another reason.
-            mistakes[BLAMED_THE_RECEIVER] = ("backward", names[3])
-        _expect_place(answer, draw, model, ("backward", names[4]), mistakes, f"The fifth sends {value} back.")
+    model = _Chain(draw, {4: _nan_gradient})
+    places = [("backward", name) for name in model.names]
+    mistakes: dict[Place, Mistake] = {
+        None: BACKWARD_MISSED,
+        places[0]: LAST_NOT_FIRST,
+        places[1]: DEFINITION_ORDER,
+        places[3]: BLAMED_THE_RECEIVER,
+        places[5]: SHARED_NAME,
+    }
+    _expect_place(answer, draw, model, places[4], mistakes, "The fifth sends NaN back.")
+
+    # The answer found NaN at this place. So if it is late now, it saw only the NaN that infinity turns into.
+    model = _Chain(draw, {4: _infinite_gradient})
+    places = [("backward", name) for name in model.names]
+    late: list[Place] = [None, *places[:4]]
+    _expect_place(
+        answer, draw, model, places[4], dict.fromkeys(late, INFINITY_MISSED), "The fifth sends infinity back."
+    )
 
 
 @first_nonfinite_layer.case("the first layer's gradient counts too, and a healthy model gives None")
 def first_layer_or_none(answer: Answer, draw: Draw) -> None:
     model = _Chain(draw, {0: _nan_gradient})
     given = "The first sends NaN back, and `x` does not require a gradient."
-    _expect_place(answer, draw, model, ("backward", model.names[0]), {NO_INPUT_GRADIENT: None}, given)
+    _expect_place(answer, draw, model, ("backward", model.names[0]), {None: NO_INPUT_GRADIENT}, given)
     _expect_place(answer, draw, _Chain(draw, {}), None, {}, "Every value is finite.")
+    given = "The third makes values of 3e38. They are finite, although their sum is not."
+    _expect_place(answer, draw, _Chain(draw, {2: _huge_output}), None, {}, given)
 
 
 @first_nonfinite_layer.case("every `.grad` stays as it was")

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_follows_device, expect_unchanged
 from autograder.lessons.hooks.exercise import HookExercise
-from autograder.lessons.hooks.mistakes import EDIT_LOST, GRADIENT_EDITED_IN_PLACE, LEGACY_ERROR
+from autograder.lessons.hooks.mistakes import EDIT_LOST, GRADIENT_EDITED_IN_PLACE, LEGACY_ERROR, LEGACY_HOOK
 from autograder.lessons.hooks.models import Net, batch
-from autograder.lessons.hooks.traces import expect_no_trace, remove, run_failing_passes
+from autograder.lessons.hooks.traces import expect_no_trace, remove, run_failing_passes, used_legacy_hook
 
 EACH_ALONE = Mistake(
     "each-input-alone",
@@ -29,6 +29,17 @@ DIVIDED_BY_ZERO = Mistake(
     "A total of zero made the gradients infinite or NaN.",
     "Gradients of opposite signs can cancel. Test the total before you divide by it.",
 )
+SMALL_TOTAL = Mistake(
+    "small-total",
+    "The gradients do not sum to 1 when their total is very small.",
+    "Real gradients can be that small. Only a total of exactly zero is a special case, so use no threshold and add "
+    "no epsilon.",
+)
+RETURNED_A_GENERATOR = Mistake(
+    "returned-a-generator",
+    "Your hook returned a generator, not a tuple.",
+    "`(... for ... in ...)` makes a generator. Write `tuple(... for ... in ...)`.",
+)
 NONE_NOT_HANDLED = Mistake(
     "none-not-handled",
     "Your hook used `None` as if it were a tensor.",
@@ -45,6 +56,7 @@ normalise_gradients = HookExercise(
     errors={
         NONE_NOT_HANDLED: r"'NoneType' object has no attribute|unsupported operand.*'NoneType'|not NoneType",
         WRONG_LENGTH: "invalid number of grad_input",
+        RETURNED_A_GENERATOR: "'generator' has no len",
         **LEGACY_ERROR,
     },
     hints=[
@@ -103,6 +115,7 @@ def sums_to_one(answer: Answer, draw: Draw) -> None:
     for count in (2, 1, 3):
         layer = _Weighted(draw.uniform(count, low=1, high=2))
         _handle = answer(layer)
+        expect(not used_legacy_hook(layer), "The layer has a backward hook that is not a full one.", LEGACY_HOOK)
         for _ in range(2):
             arriving = _arriving(draw)
             plain = [w * arriving for w in layer.weight.detach()]
@@ -143,7 +156,7 @@ def input_without_gradient(answer: Answer, draw: Draw) -> None:
     expect_close(x.grad, arriving / arriving.sum(), "`x.grad`", given="The call is `layer(2.0, x)`.")
 
 
-@normalise_gradients.case("a negative total is divided by, and a total of zero changes nothing")
+@normalise_gradients.case("a negative or very small total is divided by, and a total of zero changes nothing")
 def unusual_totals(answer: Answer, draw: Draw) -> None:
     # Whole numbers add up to exactly zero in any order, on any device.
     arriving = draw.distinct(2, 3)
@@ -164,6 +177,16 @@ def unusual_totals(answer: Answer, draw: Draw) -> None:
     finite = all(gradient is None or gradient.isfinite().all() for gradient in found)
     expect(finite, "The two inputs have opposite gradients, which should pass unchanged.", DIVIDED_BY_ZERO)
     expect_close(found, [2 * arriving, -2 * arriving], _WHAT, given="The total is zero.")
+
+    layer, tiny = _Weighted(arriving.new_ones(1)), arriving * 2.0**-70
+    _handle = answer(layer)
+    expect_close(
+        _pass(layer, tiny.clone(), [True]),
+        _divided([arriving]),
+        _WHAT,
+        mistakes={SMALL_TOTAL: [tiny]},  # Any result that is nearly zero matches.
+        given=f"The total is {tiny.sum().item():.1e}.",
+    )
 
 
 @normalise_gradients.case("`remove()` on the handle leaves no trace, even after a pass that failed")

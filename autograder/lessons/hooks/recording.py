@@ -1,9 +1,12 @@
 """A full backward hook that records the gradients at a layer."""
 
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, expect_type
+from autograder.checking.compare import describe
 from autograder.lessons.hooks.exercise import HookExercise
 from autograder.lessons.hooks.mistakes import LEGACY_ERROR, LEGACY_HOOK
 from autograder.lessons.hooks.models import Tripwire, batch, gradients, moved, stored_gradients
@@ -106,21 +109,29 @@ def _oracle(model: _Loop, x: Tensor, slip: str = "") -> Pairs:
     return pairs
 
 
+def _named(pairs: Iterable[Sequence[object]]) -> list[dict[str, object]]:
+    """So that a message can say which of the two gradients is wrong."""
+    return [{"grad_input": first, "grad_output": second} for first, second in pairs]
+
+
 def _expect_records(answer: Answer, draw: Draw, model: _Loop, given: str) -> None:
     model, x = draw.module(model), batch(draw).requires_grad_()
     pairs = _oracle(model, x)
     result = expect_type(answer(model, model.layer, x), list)
     expect(result, "The list is empty.", NOTHING_RECORDED)
+    for item in result:
+        expect(isinstance(item, tuple | list), f"An item of the result is {describe(item)}; it should be a pair.")
+        expect(len(item) == 2, f"An item of the result has length {len(item)}; it should be a pair.")
     expect_close(
-        moved(result, x.device),
-        pairs,
+        _named(moved(result, x.device)),
+        _named(pairs),
         mistakes={
-            LEGACY_HOOK: lambda: _oracle(model, x, "last operation"),
-            OTHER_PATHS: lambda: _oracle(model, x, "total"),
-            SWAPPED: [pair[::-1] for pair in pairs],
-            STILL_TUPLES: [((first,), (second,)) for first, second in pairs],
-            ONE_RECORD: OneOf(pairs[:1], pairs[-1:]),
-            FORWARD_ORDER: pairs[::-1],
+            LEGACY_HOOK: lambda: _named(_oracle(model, x, "last operation")),
+            OTHER_PATHS: lambda: _named(_oracle(model, x, "total")),
+            SWAPPED: _named(pair[::-1] for pair in pairs),
+            STILL_TUPLES: _named(((first,), (second,)) for first, second in pairs),
+            ONE_RECORD: OneOf(_named(pairs[:1]), _named(pairs[-1:])),
+            FORWARD_ORDER: _named(pairs[::-1]),
         },
         given=given,
     )

@@ -15,6 +15,12 @@ PARAMETER_FOR_GRADIENT = Mistake(
     "Your update uses the parameter in place of its gradient.",
     "The argument of a post-accumulate hook is the parameter. The gradient is in its `.grad`.",
 )
+NO_HOOKS = Mistake(
+    "no-hooks",
+    "No parameter has a hook.",
+    "Register one on each parameter whose `requires_grad` is true. `parameters` may be a generator, which is empty "
+    "after its first use. To use it twice, make a list of it first.",
+)
 NOTHING_MOVED = Mistake(
     "nothing-moved",
     "The backward pass changed no parameter.",
@@ -59,7 +65,11 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
 
 def _expect_sgd(answer: Answer, draw: Draw, model: nn.Module, steps: int) -> None:
     lr, twin = draw.number(0.05, 0.2), copy.deepcopy(model)
-    _handles = answer(model.parameters(), lr)
+    _handles = expect_type(answer(model.parameters(), lr), list)
+    hooked = any(p._post_accumulate_grad_hooks or p._backward_hooks for p in model.parameters())
+    expect(hooked, "The check passed `model.parameters()`.", NO_HOOKS)
+    for (name, parameter), original in zip(model.named_parameters(), twin.parameters(), strict=True):
+        expect(parameter.requires_grad == original.requires_grad, f"Your code changed `{name}.requires_grad`.")
     for step in range(1, steps + 1):
         x, before = batch(draw), _weights(twin)
         found = gradients(twin, twin(x).sum())

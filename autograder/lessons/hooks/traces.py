@@ -15,14 +15,14 @@ from autograder.checking import (
     expect,
     expect_close,
     expect_no_hooks_left,
-    expect_raises,
     expect_same_modes,
     expect_unchanged,
+    fail,
 )
 from autograder.checking.compare import describe, sentence
 from autograder.checking.mistakes import HOOKS_LEFT, INPUT_CHANGED
 from autograder.checking.verdict import CaseFailed
-from autograder.lessons.hooks.mistakes import GRADIENTS_LEFT, NOT_DETACHED
+from autograder.lessons.hooks.mistakes import GRADIENTS_LEFT, NOT_DETACHED, OTHER_MODE
 from autograder.lessons.hooks.models import PlannedError, Tripwire, gradients, stored_gradients
 
 LEFT_AFTER_ERROR = Mistake(
@@ -99,9 +99,12 @@ def expect_no_trace(model: nn.Module, x: Tensor, *, backward: bool = False, trai
     """
     twin, needed_gradient = copy.deepcopy(model), x.requires_grad
     _add_bystanders(model, backward)
+    modes: list[bool] = []
+    model.register_forward_pre_hook(lambda module, _: modes.append(module.training))
     weights = nullcontext() if trains else expect_unchanged(model=model, x=x)
     with weights, expect_same_modes(model), expect_no_hooks_left(model):
         yield
+    expect(all(modes) or not model.training, "`model.training` was False during the forward pass.", OTHER_MODE)
     for kind in _GLOBAL_HOOKS:
         expect(not getattr(module_globals, f"_global_{kind}_hooks"), "A hook for all modules is left.", HOOKS_LEFT)
     expect(not x._backward_hooks, "`x` has a hook that it did not have before.", HOOKS_LEFT)
@@ -110,18 +113,22 @@ def expect_no_trace(model: nn.Module, x: Tensor, *, backward: bool = False, trai
 
 
 @contextmanager
-def _failing(model: nn.Module, stage: str) -> Iterator[None]:
+def _failing(model: nn.Module, stage: str) -> Iterator[list[str]]:
+    """Yields a list that gets an item each time that the model, or a copy of it, raises its error."""
+    errors: list[str] = []
     tripwire = next(module for module in model.modules() if isinstance(module, Tripwire))
-    tripwire.fails_in = stage
-    yield
+    tripwire.fails_in, tripwire.on_trip = stage, lambda: errors.append(stage)
+    yield errors
     tripwire.fails_in = ""
 
 
 def expect_no_trace_after_error(model: nn.Module, x: Tensor, call: Callable[[], object], stage: str) -> None:
     """`call` runs the answer on a model that raises an error in its "forward" or "backward" pass."""
     try:
-        with expect_no_trace(model, x), _failing(model, stage):
-            expect_raises(PlannedError, call, f"the model fails in its {stage} pass, so the call", ERROR_SWALLOWED)
+        with expect_no_trace(model, x), _failing(model, stage) as errors, suppress(PlannedError):
+            call()
+            expect(errors, f"Your code did not run the whole {stage} pass of the model.")
+            fail(f"The model raised an error in its {stage} pass, but your code raised none.", ERROR_SWALLOWED)
     except CaseFailed as failure:
         if failure.finding.mistake != HOOKS_LEFT:
             raise
@@ -167,6 +174,11 @@ def expect_same_gradients(model: nn.Module) -> Iterator[None]:
         expect_close(stored_gradients(model), before, "the stored gradients")
     except CaseFailed as failure:
         raise CaseFailed(replace(failure.finding, mistake=GRADIENTS_LEFT)) from None
+
+
+def used_legacy_hook(model: nn.Module) -> bool:
+    """A module remembers which kind of backward hook it was given, even after the hook is removed."""
+    return any(module._is_full_backward_hook is False for module in model.modules())
 
 
 def expect_detached(result: object) -> None:
