@@ -70,7 +70,7 @@ def read_work(path: Path) -> tuple[dict[str, Work], list[Work]]:
         work = Work(cell["cell_type"] == "code", source, cell.get("attachments", {}))
         if grading.get("solution"):
             answers[grading["grade_id"]] = work
-        elif ours.get("own"):
+        elif ours.get("own") and not grading:
             own.append(work)
     return answers, own
 

@@ -32,6 +32,9 @@ def collect(folder: Path, lesson: str, archive: Path, worksheet: Path | None = N
     """Returns whether every file was matched and read."""
     course = Course(folder)
     master, zone = course.master(lesson), course.policy().zone
+    given, submitted = archive.resolve(), (course.root / course.directory.submitted_directory).resolve()
+    if given.is_dir() and (submitted.is_relative_to(given) or given.is_relative_to(submitted)):
+        raise UserError(f"{archive} overlaps the course's own {submitted.name}/. Name the download, or its folder.")
     with course.locked(), open_gradebook(course) as gradebook, open_archive(archive) as entries:
         directory = Directory(read_students(gradebook).values())
         if not directory.students:

@@ -34,6 +34,8 @@ def simulate_downloads(folder: Path, size: int) -> None:
     """Writes what Moodle would give: a gradebook export, a zip of submissions and a grading worksheet."""
     master = Course(folder).master(LESSON)
     known, choose = known_answers(folder / "solutions" / LESSON / "answers.py"), random.Random(0)
+    # Answers made of several helpers suit the proof of the checks, but look like nobody's homework.
+    known = [one for one in known if one.source.count("def ") == 1 and f"def {one.exercise}(" in one.source]
     roster = [("First name", "Last name", "ID number", "Email address")]
     worksheet = [("Identifier", "Full name", "Email address", "Last modified (submission)")]
     with zipfile.ZipFile(folder / "submissions.zip", "w", zipfile.ZIP_DEFLATED) as archive:

@@ -38,7 +38,8 @@ def export(folder: Path, form: str = "csv") -> str:
     for marks in by_lesson:
         for caution in cautions(marks):
             print(printable(caution), file=sys.stderr)
-    return as_csv(rows)
+    # Blackboard's help asks for quotes around every value of a comma-separated file.
+    return as_csv(rows, quote_all=form == "blackboard")
 
 
 def _plain(mark: Mark) -> Row:
@@ -101,9 +102,10 @@ def _blackboard(sheet: Sheet) -> list[Row]:
     return _wide(sheet, "Username", lambda marks: marks[0].student.username or marks[0].student.id)
 
 
-def as_csv(rows: Iterable[Row]) -> str:
+def as_csv(rows: Iterable[Row], *, quote_all: bool = False) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows([_field(value) for value in row] for row in rows)
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL)
+    writer.writerows([_field(value) for value in row] for row in rows)
     return text.getvalue()
 
 

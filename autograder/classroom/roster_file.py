@@ -19,14 +19,14 @@ COLUMNS = {
 _FULL_NAME = ("name", "fullname", "studentname", "student")
 IDENTIFYING = {*COLUMNS["number"], *COLUMNS["username"], *COLUMNS["email"]}
 # An id becomes a folder's name, a part of a glob pattern and a part of an address in formgrader.
-_SAFE_ID = re.compile(r"(?!\.|__)[^\s\x00-\x1f\x7f/\\<>:\"|?*\[\]&#%,;]{1,100}(?<!\.)")
+_SAFE_ID = re.compile(r"(?!\.|__)[^\s\x00-\x1f\x7f/\\<>:\"|?*\[\]&#%,;`]{1,100}(?<!\.)")
 
 
 def read_roster(path: Path) -> tuple[Table, dict[int, Student]]:
     """The students by their row."""
     known = {*_FULL_NAME, *(name for names in COLUMNS.values() for name in names)}
     table = read_table(path, known, lambda titles: bool(titles & IDENTIFYING), "a column id, username or email")
-    is_canvas = {"id", "section"} <= set(table.header) and "sisloginid" in table.header
+    is_canvas = "id" in table.header and bool({"sisloginid", "sisuserid"} & set(table.header))
     columns = COLUMNS | ({"number": ("sisuserid",), "lms_id": ("id",)} if is_canvas else {})
     values = {field: table.column(*names) for field, names in columns.items()}
     full_names, id_fields = table.column(*_FULL_NAME), _id_fields(table, values, is_canvas)
@@ -35,7 +35,7 @@ def read_roster(path: Path) -> tuple[Table, dict[int, Student]]:
     seen: dict[tuple[str, str], int] = {}
     for number, cells in table.rows.items():
         fields = {field: column[number] for field, column in values.items()}
-        if (is_canvas and _is_canvas_furniture(cells, fields)) or _is_total(cells):
+        if (is_canvas and _is_canvas_furniture(cells, fields, full_names[number])) or _is_total(cells):
             continue
         if any("\n" in value or "\r" in value for value in (*fields.values(), full_names[number])):
             raise table.error(number, "a value runs over several lines. Look for a quote that is not closed.")
@@ -70,11 +70,12 @@ def _id_fields(table: Table, values: dict[str, dict[int, str]], is_canvas: bool)
     return [field for field in fields if any(values[field].values())][:1]
 
 
-def _is_canvas_furniture(cells: list[str], fields: dict[str, str]) -> bool:
+def _is_canvas_furniture(cells: list[str], fields: dict[str, str], full_name: str) -> bool:
     """The rows for points and for posting, and the student that Canvas makes for its Student View."""
     if not fields["lms_id"]:
-        return cells[0] in ("", "Points Possible")
-    return not fields["number"] and (cells[0] in ("Student, Test", "Test Student") or cells[:2] == ["Student", "Test"])
+        return "Points Possible" in cells or not (full_name or any(fields.values()))
+    name = _split(full_name) if full_name else (fields["first_name"], fields["last_name"])
+    return name == ("Test", "Student") and not fields["number"]
 
 
 def _is_total(cells: list[str]) -> bool:
@@ -95,8 +96,9 @@ def _split(name: str) -> tuple[str, str]:
 def _check(table: Table, number: int, student: Student) -> None:
     if not student.id:
         raise table.error(number, "it has no id. Add one, or delete the row.")
-    if re.fullmatch(r"\d+[.,]0+|\d([.,]\d+)?E\+\d+", student.id, re.IGNORECASE):
-        raise table.error(number, f"the id {student.id!r} was saved as a number. Make the column text and type it in.")
+    for key in (student.id, student.lms_id):
+        if re.fullmatch(r"\d+[.,]0+|\d([.,]\d+)?E\+\d+", key, re.IGNORECASE):
+            raise table.error(number, f"the id {key!r} was saved as a number. Make the column text and type it in.")
     if not _SAFE_ID.fullmatch(student.id):
         raise table.error(number, f"the id {student.id!r} cannot name a folder. Use letters, digits and . _ - @ only.")
     for field, value in asdict(student).items():

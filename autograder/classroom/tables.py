@@ -83,7 +83,7 @@ def _table(name: str, lines: Lines, place: int) -> Table:
 
 
 def _clean(cell: str) -> str:
-    cell = unicodedata.normalize("NFC", cell).replace("\xa0", " ").strip().strip("\u200b\ufeff")
+    cell = re.sub(r"[\x00-\t\x0e-\x1f\xa0]", " ", unicodedata.normalize("NFC", cell)).strip().strip("\u200b\ufeff")
     # Exports write ="007" so that a spreadsheet keeps it as text.
     return cell[2:-1] if re.fullmatch(r'="[^"]*"', cell) else cell
 
