@@ -18,8 +18,8 @@ class Mistake:
 WRONG_DEVICE = Mistake(
     "wrong-device",
     "A tensor is on the wrong device.",
-    "A new tensor is made on the CPU unless you say otherwise, and that fails when the input is on a GPU. "
-    "Pass `device=` with the input's device when you make a tensor, and keep the result on that device.",
+    "That fails when the input is on a GPU. A new tensor is made on the CPU unless you pass `device=` with the "
+    "input's device. A trip through `.cpu()`, `.cuda()` or NumPy also leaves that device.",
 )
 WRONG_DTYPE = Mistake(
     "wrong-dtype",

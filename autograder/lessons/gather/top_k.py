@@ -128,7 +128,7 @@ def _if_reordered(actual: Tensor, values: Tensor) -> Tensor:
 
 @top_k_and_back.case("layer gets the k largest values, in their original order")
 def selects_in_order(answer: Answer, draw: Draw) -> None:
-    _expect_selection(answer, _rows(draw, 2, draw.integer(5, 6), 3), 3)
+    _expect_selection(answer, _rows(draw, 3, draw.integer(5, 6), 3), 3)
 
 
 @top_k_and_back.case("each output goes back where its input came from, and the rest stays")
