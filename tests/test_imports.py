@@ -55,6 +55,7 @@ def test_no_lesson_imports_another():
     [
         ("import autograder.cli; autograder.cli.app(['--help'], standalone_mode=False)", "torch nbgrader"),
         ("import autograder; autograder.hint('01_zero_grad/train_step')", "nbgrader tensorflow"),
+        ("import autograder.classroom.grade, autograder.classroom.report", "torch"),
         ("import autograder.proving.report", "IPython nbformat nbgrader jupytext typer"),
     ],
 )

@@ -2,21 +2,15 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.browser import browser, local_page  # noqa: F401
 from tests.notebooks import FULL, NEVER_CLEARS, RIGHT, program
-
-
-@pytest.fixture
-def browser():
-    with sync_playwright() as p:
-        yield p.chromium.launch(executable_path=shutil.which("chromium"), args="--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync".split())
 
 
 @pytest.fixture
@@ -48,10 +42,9 @@ def photograph(target, name):
         target.screenshot(path=Path(folder, f"{name}.png"))
 
 
-def test_from_the_contents_page_to_validate(browser, lab):
+def test_from_the_contents_page_to_validate(browser, lab):  # noqa: F811
     expect.set_options(timeout=120_000)
-    page = browser.new_page(viewport={"width": 1250, "height": 1100})
-    page.set_default_timeout(120_000)
+    page = local_page(browser, viewport={"width": 1250, "height": 1100})
     page.goto(lab)
     link = page.get_by_role("link", name="Clearing gradients")
     link.wait_for()

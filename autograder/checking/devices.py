@@ -1,16 +1,20 @@
 """Chooses the device that checks run on."""
 
 import os
-
-import torch
+from typing import TYPE_CHECKING
 
 from autograder.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
 
 DEVICE_VARIABLE = "GRADSCHOOL_DEVICE"
 
 
-def pick_device() -> torch.device:
+def pick_device() -> "torch.device":
     """GRADSCHOOL_DEVICE if it is set; otherwise CUDA, else MPS, else the CPU."""
+    import torch  # The grader's own process needs only the name above.
+
     name = os.environ.get(DEVICE_VARIABLE, "").strip().lower()
     if not name:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from autograder.checking.compare import difference
-from autograder.checking.expect import expect
+from autograder.checking.expectations import expect
 from autograder.checking.mistakes import (
     HOOKS_LEFT,
     INPUT_CHANGED,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from autograder.checking.expect import expect, expect_close, expect_type
+from autograder.checking.expectations import expect, expect_close, expect_type
 from autograder.checking.mistakes import GRAPH_CUT, Mistake
 
 Function = Callable[[Tensor], Tensor]

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from autograder.checking.expect import fail
+from autograder.checking.expectations import fail
 from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.checking.verdict import NotChecked
 

@@ -20,6 +20,7 @@ def installation(lesson: str) -> str:
     """Names the code that decides a lesson's scores: ours, and the PyTorch release."""
     folders = ["checking", "grading", f"lessons/{lesson.partition('_')[2]}"]
     files = [path for folder in folders for path in sorted((PACKAGE / folder).rglob("*.py"))]
+    files += [*sorted(PACKAGE.glob("lessons/*.py")), PACKAGE / "tensorflow_setup.py"]
     code = _digest(path.read_bytes().replace(b"\r\n", b"\n") for path in files)
     return f"gradschool {__version__} (checks {code[:12]}) with torch {metadata.version('torch').partition('+')[0]}"
 
