@@ -140,7 +140,6 @@ def test_blackboard(course):
 
 
 def test_the_demo_runs_the_whole_week(new_course, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(demo, "make_course", partial(shutil.copytree, new_course))
     (tmp_path / "demo").mkdir()
     folder = demo.demo(tmp_path / "demo", size=7)

@@ -2,18 +2,21 @@
 
 import itertools
 import json
-import os
 import random
-import shlex
 import sys
 import zipfile
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from autograder.classroom.export import as_csv
+from autograder.classroom.collect import collect
+from autograder.classroom.due import due, store_penalties
+from autograder.classroom.export import as_csv, export
+from autograder.classroom.feedback import write_feedback
+from autograder.classroom.grade import grade
 from autograder.classroom.new_course import make_course
+from autograder.classroom.report import write_report
+from autograder.classroom.roster import import_roster
 from autograder.classroom.simulation import known_answers, mixed_answers, with_answers
-from autograder.cli import app
 from autograder.grading.course import CONFIG, Course
 from autograder.grading.gradebook import open_gradebook
 
@@ -34,8 +37,10 @@ def simulate_downloads(folder: Path, size: int) -> None:
     """Writes what Moodle would give: a gradebook export, a zip of submissions and a grading worksheet."""
     master = Course(folder).master(LESSON)
     known, choose = known_answers(folder / "solutions" / LESSON / "answers.py"), random.Random(0)
-    # Answers made of several helpers suit the proof of the checks, but look like nobody's homework.
-    known = [one for one in known if one.source.count("def ") == 1 and f"def {one.exercise}(" in one.source]
+    # Answers made of several helpers look like nobody's homework. They are used only where there is no other.
+    plain = [one for one in known if one.source.count("def ") == 1 and f"def {one.exercise}(" in one.source]
+    kinds = {(one.exercise, one.is_right) for one in plain} | {(one.exercise, True) for one in known}
+    known = plain + [one for one in known if (one.exercise, one.is_right) not in kinds]
     roster = [("First name", "Last name", "ID number", "Email address")]
     worksheet = [("Identifier", "Full name", "Email address", "Last modified (submission)")]
     with zipfile.ZipFile(folder / "submissions.zip", "w", zipfile.ZIP_DEFLATED) as archive:
@@ -60,18 +65,15 @@ def simulate_marking(folder: Path) -> None:
     """Marks the written answers, as the instructor would in formgrader."""
     with open_gradebook(Course(folder)) as gradebook:
         for submission in gradebook.notebook_submissions(LESSON, LESSON):
-            for grade in submission.grades:
-                if grade.auto_score is None and any(other.auto_score is not None for other in submission.grades):
-                    grade.manual_score, grade.needs_manual_grade = grade.max_score, False
-                    comment = gradebook.find_comment(grade.name, LESSON, LESSON, submission.student.id)
-                    comment.manual_comment = "Simulated comment: yes, and weight decay is a good second example."
+            for written in (one for one in submission.grades if one.auto_score is None):
+                written.manual_score, written.needs_manual_grade = written.max_score, False
+                comment = gradebook.find_comment(written.name, LESSON, LESSON, submission.student.id)
+                comment.manual_comment = "Simulated comment: yes, and weight decay is a good second example."
         gradebook.db.commit()
 
 
-def _run(*arguments: str) -> None:
-    print(f"\n$ gradschool {shlex.join(arguments)}", flush=True)
-    if status := app(list(arguments), standalone_mode=False):
-        raise SystemExit(status)
+def _announce(command: str) -> None:
+    print(f"\n$ gradschool {command}", flush=True)
 
 
 def demo(folder: Path, size: int = 30) -> Path:
@@ -83,18 +85,27 @@ def demo(folder: Path, size: int = 30) -> Path:
     with (folder / CONFIG).open("a", encoding="utf-8") as config:
         config.write(_SETTINGS)
     simulate_downloads(folder, size)
-    os.chdir(folder)
-    _run("roster", "roster.csv")
-    _run("due", LESSON, f"{_DUE:%Y-%m-%d %H:%M}")
-    _run("due", LESSON, "2026-02-06 23:59", "--student", "sim07")
-    _run("collect", LESSON, "submissions.zip", "--worksheet", "worksheet.csv")
-    _run("grade", LESSON)
+    _announce("roster roster.csv")
+    import_roster(folder, folder / "roster.csv")
+    _announce(f'due {LESSON} "{_DUE}"')
+    due(folder, LESSON, str(_DUE))
+    _announce(f'due {LESSON} "{_DUE + timedelta(weeks=1)}" --student sim07')
+    due(folder, LESSON, str(_DUE + timedelta(weeks=1)), "sim07")
+    _announce(f"collect {LESSON} submissions.zip --worksheet worksheet.csv")
+    collect(folder, LESSON, folder / "submissions.zip", folder / "worksheet.csv")
+    _announce(f"grade {LESSON}")
+    grade(folder, LESSON)
     simulate_marking(folder)
-    _run("feedback", LESSON)
-    _run("report", LESSON)
-    _run("export", "--format", "moodle", "--to", "marks.csv")
+    store_penalties(folder, LESSON)
+    _announce(f"feedback {LESSON}")
+    write_feedback(folder, LESSON)
+    _announce(f"report {LESSON}")
+    report = write_report(folder, LESSON)
+    print(f"Wrote {report}")
+    _announce("export --format moodle --to marks.csv")
+    (folder / "marks.csv").write_text(export(folder, "moodle"), encoding="utf-8", newline="")
     print("\nOpen these in a browser:")
-    for path in (folder / "reports" / f"{LESSON}.html", Course(folder).feedback("sim03", LESSON) / f"{LESSON}.html"):
+    for path in (report, Course(folder).feedback("sim03", LESSON) / f"{LESSON}.html"):
         print(f"  {path.as_uri()}")
     print(f"The marks for upload are in {folder / 'marks.csv'}.")
     return folder
