@@ -110,6 +110,9 @@ print("cut off on purpose:     ", tape.gradient(y, variable))
 #
 # Note also that `gradient` *returns* its result. There is no `.grad`, so nothing adds up and there is no `zero_grad`.
 #
+# Most tensor methods of PyTorch are functions here, and `dim` is called `axis`: `tf.reduce_sum(x, axis=1)`,
+# `tf.reduce_mean(x)`, `tf.norm(x)`, `tf.reshape(x, shape)`. A tape cannot follow NumPy's functions.
+#
 # ### Keras in one cell
 #
 # Keras gives TensorFlow its layers, losses and optimizers. `Dense` is PyTorch's `nn.Linear`, and its weight is called
@@ -133,10 +136,12 @@ except ValueError as error:
 # Many older examples call `tape.watch` on a model's weights. That was never needed, and with Keras 3 it is an error.
 #
 # Two more things differ from PyTorch. A Keras loss takes the **labels first**: `loss_fn(y, output)`. And a model has
-# no `train()` or `eval()`: the mode is an argument of each call, as in `model(x, training=False)`.
+# no `train()` or `eval()`: the mode is an argument of each call, as in `model(x, training=False)`. You may also
+# meet `model.predict(x)`. It returns a NumPy array, so it is of no use on a tape.
 
 # %% [markdown] exercise="input_gradient" points=2 minutes=6 difficulty="easy" core=true
-# Which pixels would change the loss most? Saliency maps and adversarial examples both start from this gradient.
+# Which pixels would change the loss most? The gradient with respect to the input tells you. Drawn as a picture, it is
+# called a *saliency map*.
 #
 # - Return the gradient of `loss_fn(y, output)` with respect to `x`, as a TensorFlow tensor with the shape of `x`.
 # - `x` is a plain tensor, and `output` is the model's output for it, in inference mode.
@@ -305,7 +310,8 @@ except ValueError:
 #
 # ### The metric
 #
-# A Keras *metric* is a running mean. `update_state` adds a value, and `result` gives the mean so far.
+# A Keras *metric* collects values over many batches. In a `Mean`, `update_state` adds a value, and `result` gives the
+# mean so far.
 #
 # **Predict:** a batch of 9 samples has the mean loss 1, and a last batch of 1 sample has the loss 11. The mean over the
 # samples is 2. What does the metric say?
@@ -632,8 +638,8 @@ loss_fn = keras.losses.CategoricalCrossentropy()
 print(f"labels first: {loss_fn(one_hot, guess):.2f}   labels second: {loss_fn(guess, one_hot):.2f}")
 
 # %% [markdown]
-# None raises an error. By default Keras expects probabilities, so a model that ends without a softmax needs
-# `from_logits=True`.
+# No line raises an error. By default Keras expects probabilities, so a model that ends without a softmax needs
+# `from_logits=True`. The last line shows that swapped arguments are silent too.
 #
 # **Predict:** a `Dense(1)` layer gives a column, and the targets below are flat. The estimates are perfect. Is the
 # squared error 0?
@@ -704,8 +710,8 @@ for label, direction in [("a + b  ", a + b), ("a' + b'", new_a + new_b)]:
 plot_conflict(a, b, new_a, new_b)
 
 # %% [markdown]
-# A step against the sum helps a task if the sum's dot product with that task's gradient is positive. The dotted lines
-# show the old gradients and the parts that were removed.
+# Gradient descent subtracts the sum from the weights. A small step helps a task if the sum's dot product with that
+# task's gradient is positive. The dotted lines show the old gradients and the parts that were removed.
 #
 # The larger gradient wins the plain sum, and the second task gets worse. After surgery, $a'$ is at a right angle to
 # $b$, and $b'$ to $a$, so a small step with their sum helps both tasks.
@@ -913,13 +919,15 @@ def torch_twin(model) -> nn.Sequential:
 
 # %%
 def new_network():
-    return keras.Sequential([
-        keras.Input((64,)),
-        keras.layers.Dense(32, kernel_initializer=keras.initializers.HeNormal(seed=0), kernel_regularizer="l2"),
-        keras.layers.BatchNormalization(momentum=0.9),
-        keras.layers.Activation("tanh"),
-        keras.layers.Dense(10, kernel_initializer=keras.initializers.GlorotUniform(seed=1)),
-    ])
+    return keras.Sequential(
+        [
+            keras.Input((64,)),
+            keras.layers.Dense(32, kernel_initializer=keras.initializers.HeNormal(seed=0), kernel_regularizer="l2"),
+            keras.layers.BatchNormalization(momentum=0.9),
+            keras.layers.Activation("tanh"),
+            keras.layers.Dense(10, kernel_initializer=keras.initializers.GlorotUniform(seed=1)),
+        ]
+    )
 
 
 def as_dataset(images, labels):
@@ -949,7 +957,7 @@ if solved("07_gradient_tape", "make_train_step", "make_val_step", "fit_loop"):
     plot_histories(yours, theirs)
 
 # %% [markdown]
-# The rings lie on the lines: you have written what `fit()` does. What does your own loop cost in speed? The next cell
+# In the plot, the rings lie on the lines: you have written what `fit()` does. Is your own loop slower? The next cell
 # times one more epoch in three ways. `train_step.python_function` is your step without its `tf.function`.
 #
 # **Predict:** put the three in order.
@@ -963,11 +971,13 @@ def seconds_per_step(run_epoch):
 
 
 if solved("07_gradient_tape", "make_train_step", "make_val_step", "fit_loop"):
-    plot_step_times({
-        "your step, eager": seconds_per_step(lambda: [train_step.python_function(x, y) for x, y in train_data]),
-        "your step, traced": seconds_per_step(lambda: [train_step(x, y) for x, y in train_data]),
-        "fit()": seconds_per_step(lambda: fitted.fit(train_data, shuffle=False, verbose=0)),
-    })
+    plot_step_times(
+        {
+            "your step, eager": seconds_per_step(lambda: [train_step.python_function(x, y) for x, y in train_data]),
+            "your step, traced": seconds_per_step(lambda: [train_step(x, y) for x, y in train_data]),
+            "fit()": seconds_per_step(lambda: fitted.fit(train_data, shuffle=False, verbose=0)),
+        }
+    )
 
 # %% [markdown]
 # The exact times depend on your machine. With a network this small, an eager step spends most of its time in Python,

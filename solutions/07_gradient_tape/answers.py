@@ -50,12 +50,19 @@ def input_gradient(model, loss_fn, x, y, slip):
         if slip not in ("never watches", "watches late"):
             tape.watch(x)
         output = model(x, training=slip == "trains")
+        if slip == "uses predict":
+            output = model.predict(x, verbose=0)
         if slip == "watches late":
             tape.watch(x)
         if slip != "finishes outside":
             loss = loss_fn(output, y) if slip == "swaps" else loss_fn(y, output)
+        if slip == "adds the penalties":
+            loss += sum(model.losses)
     if slip == "finishes outside":
         loss = loss_fn(y, output)
+    if slip == "asks backwards":
+        return tape.gradient(x, loss)
+    model.trainable = slip != "freezes"
     gradient = tape.gradient(output if slip == "forgets the loss" else loss, x)
     return {"returns NumPy": np.asarray, "returns nothing": lambda _: None}.get(slip, lambda g: g)(gradient)
 
@@ -71,6 +78,10 @@ add_slips(
         "swaps": "arguments-swapped",
         "forgets the loss": "gradient-of-output",
         "trains": "in-training-mode",
+        "uses predict": "used-predict",
+        "adds the penalties": "penalties-added",
+        "freezes": "input-changed",
+        "asks backwards": None,
         "returns NumPy": None,
         "returns nothing": None,
     },
@@ -105,11 +116,12 @@ def gradient_penalty(critic, x, weight, slip):
     with tf.GradientTape() as outer:
         with tf.GradientTape() as inner:
             if slip != "never watches":
-                inner.watch(x)
+                (outer if slip == "watches on the outer tape" else inner).watch(x)
             scores = critic(x)
             target = tf.reduce_mean(scores) if slip == "starts from the mean" else scores
         slopes = inner.gradient(target, x)
-        lengths = tf.norm(slopes, axis=None if slip == "takes one norm" else 1)
+        lengths = tf.norm(slopes, axis={"takes one norm": None, "takes the columns": 0}.get(slip, 1))
+        lengths = {"has no root": lengths**2, "goes through NumPy": lengths.numpy()}.get(slip, lengths)
         penalty = tf.reduce_mean((lengths - 1) ** 2)
         loss = tf.reduce_mean(scores) + (1 if slip == "forgets the weight" else weight) * penalty
     if slip == "finishes outside":
@@ -126,6 +138,10 @@ add_slips(
         "takes one norm": "one-norm-for-the-batch",
         "asks the inner tape again": "tape-used-twice",
         "finishes outside": "outside-the-tape",
+        "watches on the outer tape": "used-none",
+        "takes the columns": "norm-of-columns",
+        "has no root": "squared-length",
+        "goes through NumPy": "penalty-has-no-gradient",
         "forgets the weight": None,
     },
 )
@@ -176,6 +192,19 @@ def uses_no_tape_and_a_static_size(model, optimizer, loss_fn, loss_metric):
     return step
 
 
+@answers.right("make_train_step")
+def hands_over_all_the_variables(model, optimizer, loss_fn, loss_metric):
+    @tf.function
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            total = loss_fn(y, model(x, training=True)) + sum(model.losses)
+        apply(optimizer, tape, total, model.variables)  # Keras warns about the moving statistics, and skips them.
+        loss_metric.update_state(total, sample_weight=x.shape[0])
+        return total
+
+    return step
+
+
 latest = {}
 
 
@@ -195,7 +224,11 @@ def make_train_step(model, optimizer, loss_fn, loss_metric, slip):
                 total = loss + {"reads penalties first": early, "has no penalties": 0}.get(slip, sum(model.losses))
         if slip == "adds penalties outside":
             total = loss + tf.reduce_sum(model.losses)
-        if slip != "never updates":
+        if slip == "swaps the pairs":
+            optimizer.apply_gradients((v, tf.ones(v.shape)) for v in model.trainable_variables)
+        elif slip == "names no variables":
+            optimizer.apply(tape.gradient(total, model.trainable_variables))
+        elif slip != "never updates":
             apply(optimizer, tape, loss if slip == "differentiates the bare loss" else total, model.trainable_variables)
         if slip == "resets the metric":
             loss_metric.reset_state()
@@ -225,6 +258,8 @@ add_slips(
         "records the bare loss": "metric-without-penalties",
         "calls numpy": "value-while-tracing",
         "keeps the model in a global": "wrong-model-trains",
+        "swaps the pairs": "pairs-swapped",
+        "names no variables": None,
         "returns the bare loss": None,
     },
 )
@@ -264,15 +299,19 @@ def calls_the_model_twice(model, loss_fn, loss_metric, accuracy_metric):
 
 
 def make_val_step(model, loss_fn, loss_metric, accuracy_metric, slip):
+    model.trainable = slip != "freezes"
+
     @tf.function
     def step(x, y):
         output, size = model(x, training=slip == "trains"), tf.shape(x)[0]
         total = loss_fn(y, output) + (0 if slip == "has no penalties" else sum(model.losses))
-        loss_metric.update_state(total, sample_weight=None if slip == "has no weight" else size)
+        total *= float(size) if slip == "multiplies" else 1.0
+        loss_metric.update_state(total, sample_weight=None if slip in ("has no weight", "multiplies") else size)
         if slip == "resets the accuracy":
             accuracy_metric.reset_state()
         if slip != "forgets the accuracy":
-            accuracy_metric.update_state(y, output)
+            wrong = {"swaps for the accuracy": (output, y), "takes the argmax": (y, tf.argmax(output, 1))}
+            accuracy_metric.update_state(*wrong.get(slip, (y, output)))
 
     return step
 
@@ -284,6 +323,10 @@ add_slips(
         "trains": "in-training-mode",
         "has no penalties": "penalties-left-out",
         "has no weight": "metric-not-weighted",
+        "freezes": "input-changed",
+        "multiplies": "metric-multiplied",
+        "swaps for the accuracy": "arguments-swapped",
+        "takes the argmax": "accuracy-of-classes",
         "forgets the accuracy": "metric-not-updated",
         "resets the accuracy": "metric-reset-in-step",
     },
@@ -329,10 +372,11 @@ def fit_loop(train_step, val_step, metrics, train_data, val_data, epochs, slip):
         for metric in list(metrics.values())[: 1 if slip == "resets only one" else None]:
             metric.reset_states() if slip == "uses the old name" else metric.reset_state()
 
-    history = {name: [] for name in metrics}
+    history = dict.fromkeys(metrics, []) if slip == "has one list" else {name: [] for name in metrics}
+    val_data = train_data if slip == "validates on the training data" else val_data
     if slip == "makes iterators once":
         train_data, val_data = iter(train_data), iter(val_data)
-    for _ in range(epochs):
+    for _ in range({"counts from 1": epochs - 1, "returns in the loop": 1}.get(slip, epochs)):
         if slip not in ("never resets", "resets at the end"):
             reset()
         phases = [(train_step, train_data), (val_step, val_data)]
@@ -364,6 +408,10 @@ add_slips(
         "validates first": "validates-first",
         "makes iterators once": "data-used-up",
         "keeps tensors": "result-is-tensor",
+        "counts from 1": "wrong-epoch-count",
+        "returns in the loop": "wrong-epoch-count",
+        "validates on the training data": "wrong-data",
+        "has one list": "one-list-for-all",
         "keeps float32": None,
     },
 )
@@ -408,7 +456,7 @@ def trace_once(model, features, slip):
             )
         return model(x) + level * noise if slip == "adds noise to the output" else model(x + level * noise)
 
-    signature = [tf.TensorSpec([None, features]), tf.TensorSpec([])]
+    signature = [tf.TensorSpec([None, features]), tf.TensorSpec([1] if slip == "takes the level as a vector" else [])]
     first_level = []
 
     @tf.function(input_signature=signature[:1])
@@ -439,7 +487,8 @@ add_slips(
         "draws one row": "noise-shared",
         "has a static shape": "static-shape",
         "has uniform noise": None,
-        "adds noise to the output": None,
+        "adds noise to the output": "noise-on-output",
+        "takes the level as a vector": "signature-does-not-fit",
     },
 )
 
@@ -483,6 +532,8 @@ def multitask_step(model, optimizer, x, labels, targets, task_weights, slip):
     if slip == "weights outside":
         total = first * class_loss + second * value_loss
     apply(optimizer, tape, total, model.trainable_variables)
+    if slip == "returns them backwards":
+        return value_loss, class_loss
     return (first * class_loss, second * value_loss) if slip == "returns weighted losses" else (class_loss, value_loss)
 
 
@@ -498,6 +549,7 @@ add_slips(
         "returns weighted losses": "returns-weighted-losses",
         "weights outside": "outside-the-tape",
         "omits the flag": "not-in-training-mode",
+        "returns them backwards": "losses-swapped",
         "sums the errors": None,
     },
 )
@@ -538,6 +590,11 @@ def differentiates_a_reweighted_sum(task_losses, variables):
     return gradient(1, 1) if a @ b >= 0 else gradient(1 - a @ b / (a @ a), 1 - a @ b / (b @ b))
 
 
+@answers.right("project_conflicts")
+def returns_float64(task_losses, variables):
+    return [tf.cast(part, tf.float64) for part in flattens_and_has_no_branch(task_losses, variables)]
+
+
 def project_conflicts(task_losses, variables, slip):
     def without(a, b):
         overlap = tf.reduce_sum(a * b)
@@ -545,15 +602,24 @@ def project_conflicts(task_losses, variables, slip):
             return a - tf.minimum(overlap, 0) / tf.reduce_sum(b * b) * b
         if slip == "only adds" or (overlap >= 0 and slip != "has no condition"):
             return a
-        return a - overlap / tf.norm(b) ** (1 if slip == "forgets the square" else 2) * b
+        return (
+            a
+            - overlap
+            / tf.norm(a if slip == "swaps the divisors" else b) ** (1 if slip == "forgets the square" else 2)
+            * b
+        )
 
     with tf.GradientTape(persistent=slip != "has an ordinary tape") as tape:
         losses = task_losses()
+    losses = task_losses() if slip == "calls after the tape" else losses
     a, b = (tape.gradient(loss, variables) for loss in losses)
     if slip == "takes each variable alone":
         return [without(p, q) + without(q, p) for p, q in zip(a, b, strict=True)]
     a, b = flat(a), flat(b)
     new_a = without(a, b)
+    if slip == "overwrites a but keeps the dot product":
+        overlap = tf.minimum(tf.reduce_sum(a * b), 0)
+        return shaped(new_a + b - overlap * tf.math.divide_no_nan(new_a, tf.reduce_sum(new_a**2)), variables)
     total = new_a + without(b, new_a if slip == "overwrites a" else a)
     return shaped(total / 2 if slip == "takes the mean" else total, variables)
 
@@ -569,6 +635,9 @@ add_slips(
         "overwrites a": "projects-only-one",
         "forgets the square": "norm-not-squared",
         "clips and divides": "divides-by-zero",
+        "overwrites a but keeps the dot product": "uses-changed-gradient",
+        "swaps the divisors": "divisors-swapped",
+        "calls after the tape": "used-none",
         "takes the mean": None,
     },
 )
@@ -620,7 +689,9 @@ def gan_step(generator, discriminator, g_optimizer, d_optimizer, real, noise, sl
             fake = early_fake if slip == "makes fakes off the tape" else generator(noise, training=training)
             scores = discriminator(fake, training=training)
             d_loss = mean_softplus(-discriminator(real, training=training)) + mean_softplus(scores)
-            g_loss = -mean_softplus(scores) if slip == "has another loss" else mean_softplus(-scores)
+            g_loss = -mean_softplus(scores) if slip == "has the minus outside" else mean_softplus(-scores)
+            g_loss = mean_softplus(scores) if slip == "forgets the minus" else g_loss
+            d_loss = d_loss / 2 if slip == "halves a loss" else d_loss
         return tape, {discriminator.name: d_loss, generator.name: g_loss}
 
     optimizers = {"shares": [d_optimizer] * 2, "swaps": [g_optimizer, d_optimizer]}.get(
@@ -649,7 +720,9 @@ add_slips(
         "starts with the generator": "generator-first",
         "makes fakes off the tape": "outside-the-tape",
         "omits the flag": "not-in-training-mode",
-        "has another loss": None,
+        "forgets the minus": "generator-lowers-scores",
+        "has the minus outside": "minus-outside-softplus",
+        "halves a loss": None,
     },
 )
 
@@ -690,9 +763,13 @@ def assigns_new_parameters(model, slip=None):
                 modules.append(nn.ReLU() if layer.activation is keras.activations.relu else nn.Tanh())
         else:
             norm = nn.BatchNorm1d(len(arrays[0]), eps=1e-5 if slip == "keeps the default eps" else layer.epsilon)
-            norm.momentum = layer.momentum if slip == "copies the momentum" else 1 - layer.momentum
-            norm.weight, norm.bias = nn.Parameter(arrays[0]), nn.Parameter(arrays[1])
-            if slip != "copies only parameters":
+            if slip != "keeps the default momentum":
+                norm.momentum = layer.momentum if slip == "copies the momentum" else 1 - layer.momentum
+            if slip != "copies only statistics":
+                norm.weight, norm.bias = nn.Parameter(arrays[0]), nn.Parameter(arrays[1])
+            if slip == "misspells running_var":
+                norm.running_mean, norm.running_variance = arrays[2:]
+            elif slip != "copies only parameters":
                 norm.running_mean, norm.running_var = arrays[2:]
             modules.append(norm)
     return nn.Sequential(*modules).requires_grad_(slip != "is frozen")
@@ -708,7 +785,10 @@ add_slips(
         "keeps the default eps": "default-epsilon",
         "copies only parameters": "statistics-not-copied",
         "copies the momentum": "momentum-not-flipped",
-        "always has a bias": None,
+        "keeps the default momentum": "default-momentum",
+        "copies only statistics": "gamma-beta-not-copied",
+        "misspells running_var": "statistics-not-copied",
+        "always has a bias": "extra-bias",
         "is frozen": None,
     },
 )

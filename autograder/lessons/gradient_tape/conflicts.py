@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, matches
-from autograder.checking.mistakes import INPUT_CHANGED
 from autograder.lessons.gradient_tape.exercise import TapeExercise
-from autograder.lessons.gradient_tape.mistakes import OUTSIDE_THE_TAPE
+from autograder.lessons.gradient_tape.mistakes import MODEL_CHANGED, NONE_ERRORS, OUTSIDE_THE_TAPE
 from autograder.lessons.gradient_tape.networks import items, normal, to_tf, to_torch
 from autograder.tensorflow_setup import keras, tf
 
@@ -39,6 +38,16 @@ NORM_NOT_SQUARED = Mistake(
     "The projection divides by a length, not by a squared length.",
     "The divisor is the dot product of the other gradient with itself. It needs no square root.",
 )
+USES_CHANGED_GRADIENT = Mistake(
+    "uses-changed-gradient",
+    "The second projection uses the gradient that the first one has changed.",
+    "Both formulas use the original `a` and `b`. Give the results new names.",
+)
+DIVISORS_SWAPPED = Mistake(
+    "divisors-swapped",
+    "Each projection divides by the other one's squared length.",
+    "To take from `a` its part along `b`, divide by the dot product of `b` with itself.",
+)
 DIVIDES_BY_ZERO = Mistake(
     "divides-by-zero",
     "A gradient of zeros turns your result into NaN.",
@@ -47,6 +56,7 @@ DIVIDES_BY_ZERO = Mistake(
 
 project_conflicts = TapeExercise(
     "project_conflicts",
+    errors=NONE_ERRORS,
     hints=[
         "Call `task_losses()` on a tape that can answer twice. Then you have two lists of gradients.",
         "Write a small helper for the dot product of two such lists: multiply each pair, and add everything up.",
@@ -58,8 +68,12 @@ project_conflicts = TapeExercise(
 def _project(a: Tensor, b: Tensor, slip: Mistake | None) -> Tensor:
     if slip is NEVER_PROJECTS or (a @ b >= 0 and slip is not ALWAYS_PROJECTS):
         return a + b
+    if slip is DIVISORS_SWAPPED:
+        return a + b - (a @ b) * (b / (a @ a) + a / (b @ b))
     power = 1 if slip is NORM_NOT_SQUARED else 2
     new_a = a - (a @ b) / b.norm() ** power * b
+    if slip is USES_CHANGED_GRADIENT:  # With the dot product from before the change.
+        return new_a + b - (a @ b) / (new_a @ new_a) * new_a
     # After the first projection the conflict is gone, so a second one that uses its result does nothing.
     return new_a + (b if slip is PROJECTS_ONE else b - (a @ b) / a.norm() ** power * a)
 
@@ -93,7 +107,7 @@ class _Tasks:
         found = items(answer(task_losses, list(variables)), 2)
         expect(any(gradient is not None for gradient in found), "Every gradient is None.", OUTSIDE_THE_TAPE)
         unchanged = matches([to_torch(variable) for variable in variables], self.split(self.values), 0)
-        expect(unchanged, "The variables have changed.", INPUT_CHANGED)
+        expect(unchanged, "The variables have changed.", MODEL_CHANGED)
         return [to_torch(gradient, f"item {i} of the result") for i, gradient in enumerate(found)]
 
 
@@ -102,7 +116,9 @@ def _tasks(draw: Draw, sign: int) -> _Tasks:
     while True:
         a, b = normal(draw, 9), normal(draw, 9)
         whole, second = (sign * cosine_similarity(a[start:], b[start:], dim=0) for start in (0, 6))
-        if 0.3 < whole < 0.8 and second < -0.3 and min(a.norm(), b.norm()) > 1.5:
+        short, long = sorted([float(a.norm()), float(b.norm())])
+        # With equal lengths, it would not show which of them is the divisor.
+        if 0.3 < whole < 0.8 and second < -0.3 and 1.5 < short < 0.9 * long:
             return _Tasks(draw, a, b)
 
 
@@ -110,9 +126,10 @@ def _tasks(draw: Draw, sign: int) -> _Tasks:
 def conflict(answer: Answer, draw: Draw) -> None:
     tasks = _tasks(draw, -1)
     mistakes: dict[Mistake, object] = {
-        slip: partial(tasks.oracle, slip) for slip in (NEVER_PROJECTS, PER_VARIABLE, NORM_NOT_SQUARED)
+        slip: partial(tasks.oracle, slip) for slip in (NEVER_PROJECTS, PER_VARIABLE, NORM_NOT_SQUARED, DIVISORS_SWAPPED)
     }
-    mistakes[PROJECTS_ONE] = OneOf(*(partial(tasks.oracle, PROJECTS_ONE, swap) for swap in (False, True)))
+    for slip in (PROJECTS_ONE, USES_CHANGED_GRADIENT):
+        mistakes[slip] = OneOf(*(partial(tasks.oracle, slip, swap) for swap in (False, True)))
     given = f"The dot product of the two gradients is {tasks.a @ tasks.b:.2f}."
     expect_close(tasks.run(answer), tasks.oracle(None), mistakes=mistakes, given=given)
 

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import combinations
 from typing import Any
 
-from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, expect_type
+from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, expect_type, fail
 from autograder.lessons.gradient_tape.exercise import TapeExercise
 from autograder.tensorflow_setup import keras, tf
 
@@ -49,6 +49,21 @@ DATA_USED_UP = Mistake(
     "The steps ran in the first epoch only.",
     "An iterator, such as `iter(dataset)`, is empty after one pass. A new `for` over the dataset itself starts again.",
 )
+WRONG_EPOCH_COUNT = Mistake(
+    "wrong-epoch-count",
+    "The loop ran for another number of epochs than `epochs`.",
+    "`range(epochs)` has `epochs` steps. Also check that `return` comes after the loop, and not inside it.",
+)
+WRONG_DATA = Mistake(
+    "wrong-data",
+    "A step got a batch of the other dataset.",
+    "`train_step` gets only the batches of `train_data`, and `val_step` only those of `val_data`.",
+)
+ONE_LIST = Mistake(
+    "one-list-for-all",
+    "All the names in the history share one list.",
+    "`dict.fromkeys(names, [])` and `[[]] * n` repeat the same list. Make a new list for each name.",
+)
 
 fit_loop = TapeExercise(
     "fit_loop",
@@ -68,7 +83,9 @@ class _Run:
 
     def __init__(self, draw: Draw, names: list[str], used: bool) -> None:
         self.names, self.used, self.epochs = names, used, 2 if used else 3
-        self.batches = {kind: [draw.number(1, 2), draw.number(4, 5)] for kind in ("train", "val")}
+        self.batches = {
+            kind: [draw.number(low, low + 1), draw.number(low + 3, low + 4)] for kind, low in [("train", 1), ("val", 6)]
+        }
         self.metrics = {name: keras.metrics.Mean() for name in names}
         self.seen: list[str] = []
         for metric in self.metrics.values() if used else ():
@@ -86,6 +103,8 @@ class _Run:
             return tf.py_function(partial(self.step, kind), [x, y], tf.float32)
         expect(float(x[0]) == -float(y[0]) > 0, f"`{kind}_step` should get a batch's `x` first and its `y` second.")
         batch = round(float(x[0]), 2)
+        other = "val" if kind == "train" else "train"
+        expect(batch not in self.batches[other], f"`{kind}_step` got a batch of `{other}_data`.", WRONG_DATA)
         for name in self.owned_by(kind):
             self.metrics[name].update_state(self.value(name, batch, self.seen.count("train")))
         self.seen.append(kind)
@@ -94,7 +113,11 @@ class _Run:
     def dataset(self, kind: str) -> Any:
         with tf.device("/CPU:0"):
             x = [[batch] for batch in self.batches[kind]]
-            return tf.data.Dataset.from_tensor_slices((x, [[-batch] for batch in self.batches[kind]]))
+            data = tf.data.Dataset.from_tensor_slices((x, [[-batch] for batch in self.batches[kind]]))
+            # Otherwise each pass optimises the pipeline and starts threads to tune it, all for two batches.
+            options = tf.data.Options()
+            options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
+            return data.with_options(options)
 
     def history(self, slip: Mistake | None = None, among: Collection[str] = ()) -> dict[str, list[float]]:
         """The history if `slip` happens to the metrics `among`."""
@@ -117,7 +140,12 @@ def _expect_history(answer: Answer, run: _Run) -> None:
     history = answer(*steps, dict(run.metrics), run.dataset("train"), run.dataset("val"), run.epochs)
     history = expect_type(history, dict)
 
+    lists = [values for values in history.values() if isinstance(values, list)]
+    expect(len(set(map(id, lists))) == len(lists), "A value that is added under one name shows under all.", ONE_LIST)
     epoch = ["train", "train", "val", "val"]
+    done = len(run.seen) // len(epoch)
+    if done != run.epochs and run.seen == epoch * done and {len(values) for values in lists} == {done}:
+        fail(f"`epochs` is {run.epochs}, and your loop ran {done}.", WRONG_EPOCH_COUNT)
     known = {VALIDATES_FIRST: epoch[::-1] * run.epochs, DATA_USED_UP: epoch}
     given = f"There are {run.epochs} epochs, with two training batches and two validation batches."
     expect_close(run.seen, epoch * run.epochs, "the order of the steps", mistakes=known, given=given)
@@ -138,7 +166,7 @@ def _expect_history(answer: Answer, run: _Run) -> None:
 
 @fit_loop.case("each epoch trains, then validates, and records its own means")
 def epochs_stand_alone(answer: Answer, draw: Draw) -> None:
-    _expect_history(answer, _Run(draw, ["loss", "val_loss", "val_accuracy"], used=False))
+    _expect_history(answer, _Run(draw, ["loss", "val_loss", "val_error"], used=False))
 
 
 @fit_loop.case("it works with any names, and with metrics that have been used before")

@@ -17,7 +17,7 @@ from autograder.lessons.gradient_tape.state import known_tensorflow_state
 _FRAME = re.compile(r'^ *File "(?P<file>.+?)", line (?P<line>\d+), in (?P<name>\S+).*\n?(?: {4,}(?!File ).*\n?)?', re.M)
 _NOISE = re.compile(
     r"\x1b\[\d*m| at 0x\w+|\{\{.*?\}\}[ =]*|\[\[.*?\]\]\s*\[Op:.*|Detected at node .*|<stack traces unavailable>"
-    r"|(Arguments received by|Received args:)[\s\S]*"
+    r"|, value=\[[^>]*(?=>)|(Arguments received by|Received args:)[\s\S]*"
 )
 _LIMIT = 400
 

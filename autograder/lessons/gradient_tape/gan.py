@@ -47,6 +47,17 @@ GENERATOR_FIRST = Mistake(
     "The generator was updated before the discriminator.",
     "The discriminator then learnt from the fakes of the new generator. Update the discriminator first.",
 )
+GENERATOR_HELPS = Mistake(
+    "generator-lowers-scores",
+    "The generator is trained to get low scores.",
+    "It wants high scores for its fakes, so its loss has a minus sign in front of `fake_scores`.",
+)
+MINUS_OUTSIDE = Mistake(
+    "minus-outside-softplus",
+    "The generator's loss has its minus sign outside the softplus.",
+    "That loss is nearly flat when the fakes get low scores, just when the generator has most to learn. Put the "
+    "minus sign in front of `fake_scores`.",
+)
 
 gan_step = TapeExercise(
     "gan_step",
@@ -68,8 +79,11 @@ class _Game:
     def d_loss(self, real: Tensor, fake: Tensor, d: Weights) -> Tensor:
         return softplus(-self.discriminator(d, real)).mean() + softplus(self.discriminator(d, fake)).mean()
 
-    def g_loss(self, noise: Tensor, d: Weights, g: Weights) -> Tensor:
-        return softplus(-self.discriminator(d, self.generator(g, noise))).mean()
+    def g_loss(self, noise: Tensor, d: Weights, g: Weights, slip: Mistake | None = None) -> Tensor:
+        scores = self.discriminator(d, self.generator(g, noise))
+        if slip is MINUS_OUTSIDE:
+            return -softplus(scores).mean()
+        return softplus(scores if slip is GENERATOR_HELPS else -scores).mean()
 
     def oracle(self, rounds: int, slip: Mistake | None = None) -> Weights:
         g, d = self.generator.weights, self.discriminator.weights
@@ -78,41 +92,43 @@ class _Game:
             early = sgd(g, partial(self.g_loss, noise, d), g_rate) if slip in (OLD_SCORES, GENERATOR_FIRST) else {}
             fake = self.generator(early if slip is GENERATOR_FIRST else g, noise)
             d = sgd(d, partial(self.d_loss, real, fake), d_rate)
-            g = early or sgd(g, partial(self.g_loss, noise, d), g_rate)
+            g = early or sgd(g, partial(self.g_loss, noise, d, slip=slip), g_rate)
         return d | g
 
 
-def _expect_rounds(answer: Answer, draw: Draw, rounds: int, what: str) -> None:
-    game = _Game(draw)
-    while not far_apart(game.oracle(1), game.oracle(1, OLD_SCORES), 0.005):
+def _draw_game(draw: Draw) -> _Game:
+    """Two of the mistakes can give nearly the right weights."""
+    while True:
         game = _Game(draw)
+        right = game.oracle(1)
+        if all(far_apart(right, game.oracle(1, slip), 0.005) for slip in (OLD_SCORES, MINUS_OUTSIDE)):
+            return game
+
+
+@gan_step.case("each call updates the discriminator and then the generator, each on its own loss")
+def two_rounds(answer: Answer, draw: Draw) -> None:
+    game = _draw_game(draw)
     models = {"generator": game.generator.in_keras(), "discriminator": game.discriminator.in_keras()}
     optimizers = [keras.optimizers.SGD(rate) for rate in game.rates]
-    for real, noise in game.rounds[:rounds]:
+    for rounds, (real, noise) in enumerate(game.rounds, 1):
         try:
             answer(*models.values(), *optimizers, to_tf(real), to_tf(noise))
         except ValueError as error:
             frozen = not all(model.trainable_variables for model in models.values())
             expect(not (frozen and "(expected 2, got 0)" in str(error)), "An optimizer got no variables.", LEFT_FROZEN)
             raise
-        for name, model in models.items():
+        for (name, model), network in zip(models.items(), (game.generator, game.discriminator), strict=True):
             expect(len(model.trainable_variables) == 4, f"After your call, the {name} is frozen.", LEFT_FROZEN)
-    for (name, model), network in zip(models.items(), (game.generator, game.discriminator), strict=True):
-        expect_mode(network.calls, training=True, what=f"the {name}")
-        expect(not matches(weights_of(model), network.weights, 0), f"The {name} is as it was.", NO_UPDATE)
-    expect_close(
-        weights_of(models["discriminator"]) | weights_of(models["generator"]),
-        game.oracle(rounds),
-        what,
-        mistakes={s: partial(game.oracle, rounds, s) for s in (OLD_SCORES, GENERATOR_FIRST, OPTIMIZERS_SWAPPED)},
-    )
-
-
-@gan_step.case("one call updates the discriminator and then the generator, each on its own loss")
-def one_round(answer: Answer, draw: Draw) -> None:
-    _expect_rounds(answer, draw, 1, "the models after one call")
-
-
-@gan_step.case("a second call trains both models again")
-def two_rounds(answer: Answer, draw: Draw) -> None:
-    _expect_rounds(answer, draw, 2, "the models after two calls")
+            expect_mode(network.calls, training=True, what=f"the {name}")
+        for (name, model), network in zip(models.items(), (game.generator, game.discriminator), strict=True):
+            expect(not matches(weights_of(model), network.weights, 0), f"The {name} is as it was.", NO_UPDATE)
+        d, right = weights_of(models["discriminator"]), game.oracle(rounds)
+        d_is_right = matches(d, {name: right[name] for name in d})
+        slips = (OLD_SCORES, GENERATOR_FIRST, OPTIMIZERS_SWAPPED, GENERATOR_HELPS, MINUS_OUTSIDE)
+        expect_close(
+            d | weights_of(models["generator"]),
+            right,
+            f"the models after {'one call' if rounds == 1 else 'two calls'}",
+            mistakes={slip: partial(game.oracle, rounds, slip) for slip in slips},
+            given="The discriminator's update is " + ("right, but the generator's is not." if d_is_right else "wrong."),
+        )

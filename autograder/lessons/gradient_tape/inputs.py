@@ -1,6 +1,7 @@
 """Gradients with respect to an input: once, and then the gradient of that gradient."""
 
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -8,10 +9,10 @@ from torch import Tensor
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, matches
 from autograder.checking.gradients import finite_differences
-from autograder.checking.mistakes import INPUT_CHANGED
 from autograder.lessons.gradient_tape.exercise import TapeExercise
-from autograder.lessons.gradient_tape.mistakes import ARGUMENTS_SWAPPED, OUTSIDE_THE_TAPE
+from autograder.lessons.gradient_tape.mistakes import ARGUMENTS_SWAPPED, MODEL_CHANGED, NONE_ERRORS, OUTSIDE_THE_TAPE
 from autograder.lessons.gradient_tape.networks import (
+    OutputPenalty,
     TwoLayers,
     Weights,
     expect_mode,
@@ -36,6 +37,16 @@ GRADIENT_OF_OUTPUT = Mistake(
     "gradient-of-output",
     "This is the gradient of the model's output, not of the loss.",
     "Given a tensor with many values, `tape.gradient` differentiates their sum, with no warning. Give it the loss.",
+)
+USED_PREDICT = Mistake(
+    "used-predict",
+    "You ran the model with `model.predict`.",
+    "That returns a NumPy array, and a tape cannot follow NumPy. Call the model itself, as in `model(x)`.",
+)
+PENALTIES_ADDED = Mistake(
+    "penalties-added",
+    "The gradient includes the model's penalties.",
+    "Training adds `model.losses`. This exercise asks for the gradient of `loss_fn` alone.",
 )
 
 input_gradient = TapeExercise(
@@ -63,24 +74,34 @@ def matches_finite_differences(answer: Answer, draw: Draw) -> None:
     @tf.autograph.experimental.do_not_convert
     def loss_fn(y_true: Any, y_pred: Any) -> Any:
         loss_on_tape.append(tape_is_open())
-        return tf.reduce_sum(tf.square(y_true - 2 * y_pred))
+        return tf.reduce_mean(tf.square(y_true - 2 * y_pred))
 
-    result = answer(network.in_keras(), loss_fn, to_tf(x), to_tf(y))
+    model = network.in_keras(OutputPenalty())
+    result = answer(model, loss_fn, to_tf(x), to_tf(y))
     if result is None:
+        expect(model.predict_function is None, "The result is None.", USED_PREDICT)
         _expect_watching(network, "The result is None.")
         if loss_on_tape and not any(loss_on_tape):
             fail("The result is None. `loss_fn` ran after the `with` block had ended.", OUTSIDE_THE_TAPE)
+        fail(
+            "The result is None. Either a `return` is missing, or the tape found no path. `tape.gradient` takes "
+            "the loss first and `x` second, and it cannot follow NumPy or Python numbers."
+        )
 
     exact = {name: weight.double() for name, weight in network.weights.items()}
 
     def slope(loss: Any) -> Tensor:
         return finite_differences(lambda point: loss(network(exact, point)), x).float()
 
+    def bare(output: Tensor) -> Tensor:
+        return (y - 2 * output).square().mean()
+
     expect_close(
         to_torch(result),
-        slope(lambda output: (y - 2 * output).square().sum()),
+        slope(bare),
         mistakes={
-            ARGUMENTS_SWAPPED: partial(slope, lambda output: (output - 2 * y).square().sum()),
+            PENALTIES_ADDED: partial(slope, lambda out: bare(out) + OutputPenalty.STRENGTH * out.square().mean()),
+            ARGUMENTS_SWAPPED: partial(slope, lambda output: (output - 2 * y).square().mean()),
             GRADIENT_OF_OUTPUT: partial(slope, torch.sum),
         },
         tolerance=1e-3,
@@ -94,14 +115,14 @@ def model_is_left_alone(answer: Answer, draw: Draw) -> None:
     answer(model, lambda y_true, y_pred: tf.reduce_mean(tf.square(y_true - y_pred)), x, y)
     expect_mode(network.calls, training=False)
     expect_close(weights_of(model), network.weights, "the model after the call", tolerance=0)
-    expect(len(model.trainable_variables) == 4, "The model was trainable, and now is not.", INPUT_CHANGED)
+    expect(len(model.trainable_variables) == 4, "The model was trainable, and now is not.", MODEL_CHANGED)
 
 
 PENALTY_HAS_NO_GRADIENT = Mistake(
     "penalty-has-no-gradient",
     "The penalty adds nothing to the gradients.",
-    "Yours are the gradients of the mean score alone. The inner tape's `gradient` call is a computation too. The "
-    "outer tape records it only if it runs inside the outer `with` block.",
+    "Yours are the gradients of the mean score alone. The outer tape must record every step of the penalty. So the "
+    "inner tape's `gradient` call belongs inside the outer `with` block, and no step may go through NumPy.",
 )
 ONE_NORM = Mistake(
     "one-norm-for-the-batch",
@@ -114,9 +135,21 @@ SLOPES_OF_THE_MEAN = Mistake(
     "That is what the gradient of the *mean* score gives. The gradient of the *sum* has each sample's own slope "
     "in its row.",
 )
+NORM_OF_COLUMNS = Mistake(
+    "norm-of-columns",
+    "You took a norm for each feature, not for each sample.",
+    "A sample's slope is a row. `axis` names the axis that disappears, so it must be 1.",
+)
+SQUARED_LENGTH = Mistake(
+    "squared-length",
+    "The penalty uses the squared length of each slope.",
+    "The Euclidean length is the square root of the sum of the squares.",
+)
+_SLIPS = (ONE_NORM, SLOPES_OF_THE_MEAN, NORM_OF_COLUMNS, SQUARED_LENGTH)
 
 gradient_penalty = TapeExercise(
     "gradient_penalty",
+    errors=NONE_ERRORS,
     hints=[
         "You need two gradients: of the scores with respect to `x`, and of the loss with respect to the weights. "
         "So you need two tapes, one inside the other.",
@@ -132,7 +165,8 @@ def _penalised(critic: TwoLayers, x: Tensor, weight: float, slip: Mistake | None
     hidden = (x @ weights["hidden/kernel"] + weights["hidden/bias"]).tanh()
     slopes = ((1 - hidden**2) * weights["last/kernel"].T) @ weights["hidden/kernel"].T
     slopes = slopes / len(x) if slip is SLOPES_OF_THE_MEAN else slopes
-    penalty = (slopes.norm(dim=None if slip is ONE_NORM else 1) - 1).square().mean()
+    lengths = slopes.norm(dim=None if slip is ONE_NORM else 0 if slip is NORM_OF_COLUMNS else 1)
+    penalty = ((lengths**2 if slip is SQUARED_LENGTH else lengths) - 1).square().mean()
     return critic(weights, x).mean() + weight * (penalty.detach() if slip is PENALTY_HAS_NO_GRADIENT else penalty)
 
 
@@ -140,10 +174,8 @@ def _critic_problem(draw: Draw) -> tuple[TwoLayers, Tensor, float]:
     while True:
         rows, features = draw.sizes(2, low=3)
         critic, x, weight = TwoLayers(draw, features, 1), normal(draw, rows, features), draw.number(2, 4)
-        right, first, second = (
-            _penalised(critic, x, weight, slip, critic.weights) for slip in (None, ONE_NORM, SLOPES_OF_THE_MEAN)
-        )
-        if far_apart(right, first) and far_apart(right, second) and far_apart(first, second):
+        losses = [_penalised(critic, x, weight, slip, critic.weights) for slip in (None, *_SLIPS)]
+        if all(far_apart(*pair) for pair in combinations(losses, 2)):
             return critic, x, weight
 
 
@@ -156,7 +188,7 @@ def _call(answer: Answer, critic: TwoLayers, x: Tensor, weight: float) -> tuple[
             _expect_watching(critic, "The gradient with respect to `x` is None, and using it raised an error.")
         raise
     loss, gradients = items(result, 2)
-    expect(matches(weights_of(model), critic.weights, 0), "The critic's weights have changed.", INPUT_CHANGED)
+    expect(matches(weights_of(model), critic.weights, 0), "The critic's weights have changed.", MODEL_CHANGED)
     return to_torch(loss, "the loss"), gradients
 
 
@@ -164,8 +196,13 @@ def _call(answer: Answer, critic: TwoLayers, x: Tensor, weight: float) -> tuple[
 def penalised_loss(answer: Answer, draw: Draw) -> None:
     critic, x, weight = _critic_problem(draw)
     oracle = partial(_penalised, critic, x, weight, weights=critic.weights)
-    mistakes = {slip: partial(oracle, slip) for slip in (ONE_NORM, SLOPES_OF_THE_MEAN)}
-    expect_close(_call(answer, critic, x, weight)[0], oracle(None), "the loss", mistakes=mistakes, tolerance=5e-4)
+    mistakes = {slip: partial(oracle, slip) for slip in _SLIPS}
+    score, total = critic(critic.weights, x).mean(), oracle(None)
+    given = (
+        f"There are {len(x)} samples, and `weight` is {weight}. The mean score is {score:.4g}, and the penalty "
+        f"should be {(total - score) / weight:.4g}."
+    )
+    expect_close(_call(answer, critic, x, weight)[0], total, "the loss", mistakes=mistakes, tolerance=5e-4, given=given)
 
 
 @gradient_penalty.case("the gradients are those of the whole loss, penalty included")
@@ -181,6 +218,6 @@ def second_order(answer: Answer, draw: Draw) -> None:
         {name: to_torch(g, f"the gradient for `{name}`") for name, g in zip(critic.weights, found, strict=True)},
         oracle(None),
         "the gradients",
-        mistakes={slip: partial(oracle, slip) for slip in (PENALTY_HAS_NO_GRADIENT, ONE_NORM, SLOPES_OF_THE_MEAN)},
+        mistakes={slip: partial(oracle, slip) for slip in (PENALTY_HAS_NO_GRADIENT, *_SLIPS)},
         tolerance=1e-3,
     )

@@ -1,6 +1,9 @@
 """The mistakes that several exercises of this lesson can meet."""
 
+from dataclasses import replace
+
 from autograder.checking import Mistake
+from autograder.checking.mistakes import INPUT_CHANGED
 
 OUTSIDE_THE_TAPE = Mistake(
     "outside-the-tape",
@@ -21,15 +24,36 @@ WATCHED_A_VARIABLE = Mistake(
 NUMPY_WHILE_TRACING = Mistake(
     "value-while-tracing",
     "Your code asked for a tensor's value while it was being traced.",
-    "Inside a `tf.function`, a tensor stands for a value that will come later. `.numpy()` and NumPy's functions "
-    "cannot work on it. Use TensorFlow's operations there.",
+    "Inside a `tf.function`, a tensor stands for a value that will come later. `.numpy()`, NumPy's functions and "
+    "`model.predict` cannot work on it. Use TensorFlow's operations there, and call the model as `model(x)`.",
+)
+PAIRS_SWAPPED = Mistake(
+    "pairs-swapped",
+    "The optimizer got a tensor in the place of a variable.",
+    "`apply_gradients` takes pairs with the gradient first and its variable second.",
 )
 COMMON_ERRORS = {
     OUTSIDE_THE_TAPE: "No gradients provided for any variable",
     TAPE_USED_TWICE: "non-persistent GradientTape can only be used",
     WATCHED_A_VARIABLE: r"Passed in object <(Keras)?Variable.*not tf\.Tensor",
     NUMPY_WHILE_TRACING: r"'SymbolicTensor' object has no attribute 'numpy'|Cannot convert a symbolic tf\.Tensor",
+    PAIRS_SWAPPED: r"Tensor' object has no attribute '_unique_id'",
 }
+
+USED_NONE = Mistake(
+    "used-none",
+    "Your code computed with None.",
+    "`tape.gradient` returns None if that tape saw no path. Check that the target is computed inside its block, "
+    "and that this same tape watches any plain tensor that you ask about.",
+)
+NONE_ERRORS = {USED_NONE: r"convert a value \(None\)|None values not supported|unsupported operand type.*'NoneType'"}
+
+# The shared explanation is about PyTorch's in-place operations.
+MODEL_CHANGED = replace(
+    INPUT_CHANGED,
+    why="The caller still uses it. An optimizer's update, `assign` and `trainable = False` all stay in effect "
+    "after you return. This exercise needs none of them.",
+)
 
 NOT_TRACED = Mistake(
     "not-traced",

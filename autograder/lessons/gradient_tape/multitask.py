@@ -45,6 +45,11 @@ RETURNS_WEIGHTED = Mistake(
     "You returned the losses after weighting them.",
     "Unweighted losses can be compared between runs that use different weights.",
 )
+LOSSES_SWAPPED = Mistake(
+    "losses-swapped",
+    "The two losses are returned in the opposite order.",
+    "Return `class_loss` first and `value_loss` second.",
+)
 
 multitask_step = TapeExercise(
     "multitask_step",
@@ -74,6 +79,7 @@ class _TwoHeads:
         logits = logits.softmax(1) if slip is SOFTMAX_TWICE else logits
         errors = (estimates if slip is ALL_PAIRS else estimates[:, 0]) - self.targets
         losses = torch.stack([cross_entropy(logits, self.labels), errors.square().mean()])
+        losses = losses.flip(0) if slip is LOSSES_SWAPPED else losses
         return losses * torch.tensor(self.task_weights) if slip is RETURNS_WEIGHTED else losses
 
     def trained(self, first: float, second: float) -> Weights:
@@ -92,7 +98,7 @@ class _TwoHeads:
 
 @multitask_step.case("it returns the two losses from before the update, unweighted")
 def two_losses(answer: Answer, draw: Draw) -> None:
-    slips = (ALL_PAIRS, LOGITS_AS_PROBABILITIES, SOFTMAX_TWICE, RETURNS_WEIGHTED)
+    slips = (ALL_PAIRS, LOGITS_AS_PROBABILITIES, SOFTMAX_TWICE, RETURNS_WEIGHTED, LOSSES_SWAPPED)
     problem = _TwoHeads(draw)
     while not all(far_apart(*pair) for pair in combinations(map(problem.losses, (None, *slips)), 2)):
         problem = _TwoHeads(draw)
@@ -104,6 +110,7 @@ def two_losses(answer: Answer, draw: Draw) -> None:
         return dict(zip(names, problem.losses(slip), strict=True))
 
     expect(not matches(found, oracle(RETURNS_WEIGHTED)), "Each loss is multiplied by its weight.", RETURNS_WEIGHTED)
+    expect(not matches(found, oracle(LOSSES_SWAPPED)), "The first is the squared error.", LOSSES_SWAPPED)
     # One at a time, so that a mistake in one loss is named even if the other is wrong too.
     for name, suspects in zip(names, [(LOGITS_AS_PROBABILITIES, SOFTMAX_TWICE), (ALL_PAIRS,)], strict=True):
         mistakes = {slip: oracle(slip)[name] for slip in suspects}

@@ -29,12 +29,12 @@ def to_tf(tensor: Tensor) -> Any:
 
 
 def to_torch(value: Any, what: str = "the result") -> Tensor:
-    """`value` must be a TensorFlow tensor or a variable."""
+    """`value` must be a TensorFlow tensor or a variable. No contract names a dtype, so only its values count."""
     if not isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
         advice = " Is a `return` missing?" if value is None and what == "the result" else ""
-        kind = "a PyTorch tensor" if isinstance(value, Tensor) else describe(value)
+        kind = {Tensor: "a PyTorch tensor", np.ndarray: "a NumPy array"}.get(type(value)) or describe(value)
         fail(f"{sentence(what)} is {kind}; it should be a TensorFlow tensor.{advice}")
-    return torch.from_numpy(np.array(value.numpy()))
+    return torch.from_numpy(np.array(value.numpy())).float()
 
 
 def items(value: object, count: int, what: str = "the result") -> list[Any]:
@@ -133,6 +133,19 @@ class Probe(keras.layers.Layer):
         return x
 
 
+class OutputPenalty(keras.layers.Layer):
+    """Keras versions differ in how they scale an `activity_regularizer`, so this layer adds its own loss."""
+
+    STRENGTH = 0.2
+
+    def compute_output_shape(self, input_shape: tuple) -> tuple:
+        return input_shape
+
+    def call(self, x: Any) -> Any:
+        self.add_loss(self.STRENGTH * tf.reduce_mean(tf.square(x)))
+        return x
+
+
 def sequential(features: int, layers: Sequence[Any], calls: list[Call]) -> Any:
     return keras.Sequential([keras.Input((features,)), Probe(calls), *layers])
 
@@ -153,8 +166,8 @@ class TwoLayers:
         self.weights = draw_dense(draw, self.hidden, inputs, 4) | draw_dense(draw, self.last, 4, outputs)
         self.calls: list[Call] = []
 
-    def in_keras(self) -> Any:
-        layers = [dense_layer(self.weights, self.hidden, "tanh"), dense_layer(self.weights, self.last)]
+    def in_keras(self, *after: Any) -> Any:
+        layers = [dense_layer(self.weights, self.hidden, "tanh"), dense_layer(self.weights, self.last), *after]
         return sequential(self.inputs, layers, self.calls)
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Some of that state has no public getter, so this module reaches into both librar
 """
 
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -72,9 +73,26 @@ def _new_keras_session() -> Iterator[None]:
 
 
 @contextmanager
+def _graphs_as_traced() -> Iterator[None]:
+    """A case runs each graph once or twice, so optimising it costs far more than it saves."""
+    options = context.context()._optimizer_experimental_options
+    saved = dict(options)
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        yield
+    finally:
+        options.clear()
+        tf.config.optimizer.set_experimental_options(saved)
+
+
+@contextmanager
 def known_tensorflow_state(draw: Draw) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(_new_keras_session())
+        undo.enter_context(_graphs_as_traced())
+        # Keras sets off NumPy's deprecation warnings, which would be shown as something that the answer printed.
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)
         for get, put, value in _SETTINGS:
             if get() != value:
                 undo.callback(put, get())

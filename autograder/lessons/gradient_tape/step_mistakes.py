@@ -33,6 +33,16 @@ METRIC_NOT_WEIGHTED = Mistake(
     "Then the samples of a short batch count for more than the others. Pass the batch size as `sample_weight`. "
     "`tf.shape(x)[0]` always gives it; `x.shape[0]` can be None in a trace.",
 )
+METRIC_MULTIPLIED = Mistake(
+    "metric-multiplied",
+    "The metric got the loss times the batch size, as one sample.",
+    "A `Mean` does the multiplying and the dividing itself. Give it the loss, and the batch size as `sample_weight`.",
+)
+ACCURACY_OF_CLASSES = Mistake(
+    "accuracy-of-classes",
+    "`accuracy_metric` did not get the model's output as it is.",
+    "It takes the labels and the whole output, and finds the largest value of each row by itself. Use no `argmax`.",
+)
 METRIC_RESET_IN_STEP = Mistake(
     "metric-reset-in-step",
     "The metric holds only the last batch.",

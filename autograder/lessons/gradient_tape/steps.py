@@ -12,9 +12,11 @@ from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_clo
 from autograder.checking.compare import describe
 from autograder.lessons.gradient_tape import networks as nets
 from autograder.lessons.gradient_tape.exercise import TapeExercise
-from autograder.lessons.gradient_tape.mistakes import ARGUMENTS_SWAPPED, NO_UPDATE, NOT_TRACED
+from autograder.lessons.gradient_tape.mistakes import ARGUMENTS_SWAPPED, MODEL_CHANGED, NO_UPDATE, NOT_TRACED
 from autograder.lessons.gradient_tape.networks import Weights, normal, to_tf, to_torch, weights_of
 from autograder.lessons.gradient_tape.step_mistakes import (
+    ACCURACY_OF_CLASSES,
+    METRIC_MULTIPLIED,
     METRIC_NOT_UPDATED,
     METRIC_NOT_WEIGHTED,
     METRIC_RESET_IN_STEP,
@@ -47,20 +49,9 @@ make_val_step = TapeExercise(
     ],
 )
 
-_L2, _ACTIVITY, _MOMENTUM = 0.1, 0.2, 0.75
+_L2, _ACTIVITY, _MOMENTUM = 0.1, nets.OutputPenalty.STRENGTH, 0.75
 # What a metric already holds when the step first runs. With it, one batch shows how the step weights its loss.
 _EARLIER_LOSS, _EARLIER_SAMPLES = 30.0, 3
-
-
-class _OutputPenalty(keras.layers.Layer):
-    """Keras versions differ in how they scale an `activity_regularizer`, so this layer adds its own loss."""
-
-    def compute_output_shape(self, input_shape: tuple) -> tuple:
-        return input_shape
-
-    def call(self, x: Any) -> Any:
-        self.add_loss(_ACTIVITY * tf.reduce_mean(tf.square(x)))
-        return x
 
 
 class _Penalised:
@@ -74,7 +65,7 @@ class _Penalised:
         layers = [
             nets.norm_layer(self.weights, "norm", momentum=_MOMENTUM),
             nets.dense_layer(self.weights, "dense", kernel_regularizer=keras.regularizers.L2(_L2)),
-            _OutputPenalty(),
+            nets.OutputPenalty(),
         ]
         self.model = nets.sequential(self.features, layers, self.calls)
 
@@ -128,6 +119,7 @@ def _expect_loss_metric(metric: Any, losses: list[Tensor], sizes: list[int], oth
             METRIC_NOT_UPDATED: _EARLIER_LOSS,
             # With a relaxed shape, `x.shape[0]` is None only from the second batch size on.
             METRIC_NOT_WEIGHTED: OneOf(_mean(losses, [1] * len(sizes)), _mean(losses, [*sizes[:-1], 1])),
+            METRIC_MULTIPLIED: lambda: _mean([a * b for a, b in zip(losses, sizes, strict=True)], [1] * len(sizes)),
             METRIC_RESET_IN_STEP: float(losses[-1]),
             **(others or {}),
         },
@@ -139,8 +131,7 @@ def _expect_loss_metric(metric: Any, losses: list[Tensor], sizes: list[int], oth
 def one_whole_step(answer: Answer, draw: Draw) -> None:
     net, rate, metric, rows = _Penalised(draw), draw.number(0.3, 0.6), _used_mean(), draw.integer(6, 9)
     x, y = normal(draw, rows, net.features), 3 + normal(draw, rows, net.outputs)
-    optimizer = keras.optimizers.SGD(rate)
-    optimizer.build(net.model.trainable_variables)  # This saves a second trace.
+    optimizer = keras.optimizers.SGD(rate)  # Not yet built, like a learner's.
     result = _expect_step(answer(net.model, optimizer, _lopsided, metric))(to_tf(x), to_tf(y))
     nets.expect_mode([call for call in net.calls if not call.eager], training=True)
 
@@ -176,29 +167,56 @@ def _plain_model(weights: Weights) -> Any:
 def several_steps(answer: Answer, draw: Draw) -> None:
     weights, rate, (large, small) = {"dense/kernel": normal(draw, 2, 1)}, draw.number(0.2, 0.4), (7, 2)
     model, metric, losses = _plain_model(weights), _used_mean(), []
-    step = _expect_step(answer(model, keras.optimizers.SGD(rate, momentum=0.5), _lopsided, metric))
+    optimizer = keras.optimizers.SGD(rate, momentum=0.5)
+    optimizer.build(model.trainable_variables)  # Making its variables in the step would cost another trace.
+    step = _expect_step(answer(model, optimizer, _lopsided, metric))
     # Never called, so never traced. It must not take the place of the first.
     other = _plain_model(weights)
     answer(other, keras.optimizers.SGD(1.0), _lopsided, keras.metrics.Mean())
 
+    given = "The check made two steps for two models, and called only the first step."
     kernel, velocity, sizes = weights["dense/kernel"], torch.zeros(2, 1), [large, large, small]
     for rows in sizes:
         x, y = normal(draw, rows, 2), 3 + normal(draw, rows, 1)
-        step(to_tf(x), to_tf(y))
+        try:
+            step(to_tf(x), to_tf(y))
+        except ValueError as error:
+            foreign = f"path={other.weights[0].path}" in str(error) and "Unknown variable" in str(error)
+            expect(not foreign, f"{given} Its optimizer got the second model's kernel.", WRONG_MODEL)
+            raise
         losses.append(_lopsided_oracle(y, x @ kernel))
         velocity = 0.5 * velocity + x.T @ (0.5 * x @ kernel - y) / rows
         kernel = kernel - rate * velocity
-    given = "The check made two steps for two models, and called the first step three times."
     expect(matches(weights_of(other), weights, 0), f"{given} The second model has moved.", WRONG_MODEL)
     expect_close(weights_of(model), {"dense/kernel": kernel}, "the first model", given=given)
     _expect_loss_metric(metric, losses, sizes)
+
+
+class _Accuracy(keras.metrics.SparseCategoricalAccuracy):
+    """Says what is wrong with its arguments. Keras broadcasts them in silence, or fails deep in the graph."""
+
+    def __init__(self, counts: bool) -> None:
+        super().__init__()
+        self.counts = counts  # Counting is slow to trace, so only the case that reads the result has it.
+
+    @tf.autograph.experimental.do_not_convert
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        y_true, y_pred = tf.convert_to_tensor(y_true), tf.convert_to_tensor(y_pred)
+        evidence = f"`accuracy_metric` got arguments of the shapes {y_true.shape} and {y_pred.shape}."
+        if y_pred.shape.rank == 1:
+            # Only the case that counts has class numbers as its labels.
+            swapped = self.counts and y_true.dtype.is_floating and y_pred.dtype.is_integer
+            fail(evidence, ARGUMENTS_SWAPPED if swapped else ACCURACY_OF_CLASSES)
+        if self.counts:
+            super().update_state(y_true, y_pred, sample_weight)
 
 
 @make_val_step.case("a step runs in inference mode, changes no weight, and records the loss plus the penalties")
 def validates(answer: Answer, draw: Draw) -> None:
     net, metric, rows = _Penalised(draw), _used_mean(), draw.integer(6, 9)
     x, y = normal(draw, rows, net.features), 3 + normal(draw, rows, net.outputs)
-    _expect_step(answer(net.model, _lopsided, metric, keras.metrics.MeanAbsoluteError()))(to_tf(x), to_tf(y))
+    _expect_step(answer(net.model, _lopsided, metric, _Accuracy(counts=False)))(to_tf(x), to_tf(y))
+    expect(len(net.model.trainable_variables) == 4, "The model was trainable, and now is not.", MODEL_CHANGED)
     nets.expect_mode([call for call in net.calls if not call.eager], training=False)
     expect_close(weights_of(net.model), net.weights, "the model after the step", tolerance=0)
 
@@ -213,7 +231,7 @@ def validates(answer: Answer, draw: Draw) -> None:
 @make_val_step.case("both metrics are means over all the samples, whatever the batch sizes")
 def means_over_samples(answer: Answer, draw: Draw) -> None:
     weights = {"dense/kernel": normal(draw, 2, 3) / 4 + torch.tensor([[1.0, 0.0, -1.0], [0.0, 1.0, -1.0]])}
-    metric, accuracy = _used_mean(), keras.metrics.SparseCategoricalAccuracy()
+    metric, accuracy = _used_mean(), _Accuracy(counts=True)
     loss_fn = tf.autograph.experimental.do_not_convert(_cross_entropy)
     step = _expect_step(answer(_plain_model(weights), loss_fn, metric, accuracy))
     sizes, hits, losses = [draw.integer(7, 9), 2], [draw.integer(4, 6), 0], []

@@ -58,15 +58,29 @@ STATIC_SHAPE = Mistake(
     "With `None` in the signature, `x.shape[0]` is None. `tf.shape(x)` is a tensor that holds the real sizes when "
     "the graph runs.",
 )
+SIGNATURE_MISFIT = Mistake(
+    "signature-does-not-fit",
+    "The `input_signature` does not fit the arguments.",
+    "It needs one `tf.TensorSpec` for each argument. `x` has any number of rows and `features` columns. `level` is "
+    "one float, so its shape is `[]`.",
+)
+NOISE_ON_OUTPUT = Mistake(
+    "noise-on-output",
+    "The noise is added to the model's output.",
+    "Add it to `x`, before the model runs.",
+)
 
 trace_once = TapeExercise(
     "trace_once",
-    errors={STATIC_SHAPE: r"partially known TensorShape|Failed to convert elements of [(\[]None"},
+    errors={
+        STATIC_SHAPE: r"partially known TensorShape|Failed to convert elements of [(\[]None",
+        SIGNATURE_MISFIT: "Can not cast TensorSpec|input_signature missing type constraint",
+    },
     hints=[
         "Two things change between calls: the shape of `x`, and the value of a Python number. An `input_signature` "
         "deals with both.",
         "Give one `tf.TensorSpec` for each argument. `None` stands for any size, and a scalar has the shape `[]`.",
-        "The noise must come from a TensorFlow operation, and its shape from `tf.shape`.",
+        "Inside the graph, the noise must come from a TensorFlow operation, and its shape from `tf.shape`.",
     ],
 )
 
@@ -126,11 +140,18 @@ def fresh_noise(answer: Answer, draw: Draw) -> None:
     expect(not matches(first, second, 1e-3), "Two calls in a row got equal noise.", NOISE_FROZEN)
     expect(first.std(0).max() > 1e-3, "Every row of the batch got equal noise.", NOISE_SHARED)
     expect(first.std(1).max() > 1e-3, "All the features of a sample got equal noise; each should get its own.")
-    for noise, level in [(first, low), (third, high)]:
+    levels = [(first, low), (third, high)]
+    # The model makes noise on its input two to three times as large.
+    if all(abs((noise * noisy.scales).std() / level - 1) < 0.1 for noise, level in levels):
+        fail(
+            f"With the level {low}, the model did not scale the noise.",
+            NOISE_ON_OUTPUT,
+        )
+    for noise, level in levels:
         mean, spread = float(noise.mean()), float(noise.std())
         expect(
             abs(mean) < 0.15 * level and abs(spread / level - 1) < 0.1,
-            f"With the level {level}, the noise on the model's input has mean {mean:.2f} and standard deviation "
+            f"With the level {level}, the noise on the model's input has mean {mean:z.2f} and standard deviation "
             f"{spread:.2f}. They should be about 0 and {level}.",
             LEVEL_FROZEN if level == high and abs(spread / low - 1) < 0.1 else None,
         )
