@@ -13,7 +13,7 @@ lab: $(VENV)/.course ## Open the course in JupyterLab; your work is kept in grad
 	"$(BIN)/gradschool" start
 
 demo: $(VENV)/.course ## See an instructor's week with a simulated class, in gradschool-demo/
-	"$(BIN)/python" -m autograder.classroom.demo gradschool-demo
+	"$(BIN)/python" -m autograder.demo gradschool-demo
 
 setup: $(VENV)/.tools ## Only install, into .venv
 

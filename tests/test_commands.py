@@ -36,6 +36,11 @@ def test_start_again_adds_what_is_missing_and_touches_no_work(tmp_path):
     assert lesson_names(tmp_path / "solutions", ".ipynb") == lesson_names()
 
 
+def test_init_works_when_the_environment_is_not_activated(tmp_path):
+    run("gradschool", "init", tmp_path / "my course", env=os.environ | {"PATH": os.defpath})
+    assert lesson_names(tmp_path / "my course/notebooks", ".ipynb") == lesson_names()
+
+
 def test_init_never_overwrites_a_course(course):
     before = (course / "gradebook.db").read_bytes()
     assert "nothing was changed" in command("init", course, status=2)

@@ -25,6 +25,7 @@ MAY_IMPORT = {
     "grading": _NOTEBOOK,
     "classroom": _NOTEBOOK | {"authoring", "grading"},
     "cli": _NOTEBOOK | {"authoring", "grading", "classroom", "proving"},
+    "demo": {"cli", "classroom", "grading"},
 }
 
 

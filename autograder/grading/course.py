@@ -1,6 +1,7 @@
 """An nbgrader course on disk: its settings, its folders and its lock."""
 
 import os
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
@@ -52,6 +53,10 @@ class Course:
         except (Exception, TraitError) as error:
             raise UserError(f"{self._config_file} has an error: {type(error).__name__}: {error}. Correct it.") from None
         self.root = Path(self.directory.root).resolve()
+        # To make a gradebook, nbgrader runs the program `alembic`. It is beside ours, which may not be on the PATH.
+        programs, search = sysconfig.get_path("scripts"), os.environ.get("PATH", "").split(os.pathsep)
+        if programs not in search:
+            os.environ["PATH"] = os.pathsep.join([programs, *search])
 
     def _path(self, step: str, student: str, lesson: str) -> Path:
         return Path(self.directory.format_path(step, student, lesson))
