@@ -42,9 +42,8 @@ def measure(lesson: str) -> dict[str, float]:
 
 
 def main() -> None:
-    print(
-        "| Lesson | Solved lesson (s) | Peak memory (GB) | Median check (s) | Slowest check (s) |\n|---|---|---|---|---|"
-    )
+    print("| Lesson | Solved lesson (s) | Peak memory (GB) | Median check (s) | Slowest check (s) |")
+    print("|---|---|---|---|---|")
     checks = [seconds for lesson in sys.argv[1:] or lesson_names() for seconds in measure(lesson).values()]
     print(f"\nAll {len(checks)} checks: median {statistics.median(checks):.3f} s, slowest {max(checks):.3f} s.")
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from autograder.classroom import demo
+from autograder import demo
 from tests.classroom import (
     NOTEBOOK,
     collect,

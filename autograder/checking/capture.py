@@ -1,6 +1,7 @@
 """Keeps what an answer prints out of the test cell: nbgrader gives 0 for any text on stderr."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -20,7 +21,8 @@ class Printed:
         return len(text)
 
     def __str__(self) -> str:
-        return self._text[:_LIMIT].rstrip() + ("\n[the rest is cut]" if len(self._text) > _LIMIT else "")
+        plain = re.sub(r"\x1b\[[\d;]*m", "", self._text[:_LIMIT])  # Keras colours its progress bars.
+        return plain.rstrip() + ("\n[the rest is cut]" if len(self._text) > _LIMIT else "")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.checking.second_device import MISMATCH
 from autograder.checking.verdict import Finding
 
-_NOT_THE_LEARNER = (
+NOT_THE_LEARNER = (
     str(Path(__file__).parents[1]),
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
@@ -25,7 +25,7 @@ def _learner_frames(error: BaseException, exercise: Exercise) -> list[traceback.
     return [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(_NOT_THE_LEARNER)
+        if not frame.filename.startswith(NOT_THE_LEARNER)
         and frame.filename not in check_files
         and "__autograph_generated" not in frame.filename
     ]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from autograder.checking import Answer, Draw, Exercise, Mistake
 from autograder.checking.exercise import CaseFunction
-from autograder.checking.raised import _NOT_THE_LEARNER, explain
+from autograder.checking.raised import NOT_THE_LEARNER, explain
 from autograder.checking.verdict import CaseFailed, Finding
 from autograder.lessons.gradient_tape.mistakes import COMMON_ERRORS
 from autograder.lessons.gradient_tape.state import known_tensorflow_state
@@ -58,7 +58,7 @@ def _learner_lines(error: Exception) -> tuple[str, ...]:
     lines = [
         f"line {line}, in {name}: {linecache.getline(file, line).strip()}"
         for file, line, name in places[start:]
-        if not file.startswith(_NOT_THE_LEARNER) and "__autograph_generated" not in file
+        if not file.startswith(NOT_THE_LEARNER) and "__autograph_generated" not in file
     ]
     return tuple(dict.fromkeys(lines))[-3:]
 

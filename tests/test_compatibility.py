@@ -1,0 +1,39 @@
+"""What users stored with version 0.1.0 must open whole in every later one. The students are simulated."""
+
+import csv
+import io
+import shutil
+from pathlib import Path
+
+import pytest
+
+from autograder.classroom.export import export
+from autograder.classroom.feedback import write_feedback
+from autograder.classroom.grade import grade
+from autograder.grading.one_notebook import check_notebook
+from tests.notebooks import LESSON
+
+STORED = Path(__file__).parent / "fixtures/0.1.0"
+MARKS = {"sim1": ("6.5", "graded"), "sim2": ("19.6", "graded"), "sim3": ("", "unreadable"), "sim4": ("", "missing")}
+
+pytestmark = pytest.mark.usefixtures("quick")
+
+
+def marks(course):
+    return {row["student_id"]: (row["score"], row["status"]) for row in csv.DictReader(io.StringIO(export(course)))}
+
+
+def test_a_part_solved_notebook_keeps_its_score():
+    lesson, result = check_notebook(STORED / "part-solved.ipynb")
+    assert (lesson, result.score, result.max_score, result.status) == (LESSON, 5, 22, "graded")
+    assert result.tests[0].verdict.mistake.slug == "stale-gradients"
+
+
+def test_a_graded_course_keeps_its_marks_and_can_be_graded_again(tmp_path):
+    shutil.unpack_archive(STORED / "graded-course.zip", tmp_path)
+    assert marks(tmp_path) == MARKS
+    write_feedback(tmp_path, LESSON)
+    page = (tmp_path / "feedback/sim1" / LESSON / f"{LESSON}.html").read_text(encoding="utf-8")
+    assert all(words in page for words in ("Old gradients leaked", "Say why.", "My own cell"))
+    grade(tmp_path, LESSON, force=True)
+    assert marks(tmp_path) == MARKS
