@@ -31,8 +31,8 @@ def _insist(folder: Path, problems: Iterable[str]) -> None:
 
 def _execute(notebook: NotebookNode, folder: Path) -> None:
     metadata = nbformat.from_dict(dict(notebook.metadata))
-    options = {"timeout": 600, "record_timing": False, "coalesce_streams": True}
-    client = NotebookClient(notebook, extra_arguments=["--log-level=ERROR"], **options)
+    client = NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True)
+    client.extra_arguments = ["--log-level=ERROR"]
     try:
         client.execute(cwd=str(folder))
     except CellExecutionError as error:
