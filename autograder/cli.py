@@ -1,5 +1,6 @@
 """The `gradschool` command. Each command imports what it needs, so that `--help` is quick."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,6 +49,8 @@ def _main(
     ] = False,
 ) -> None:
     """A Jupyter course on the mechanics of training neural networks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # A pipe on Windows could otherwise not take ✓, or many names.
 
 
 @app.command(rich_help_panel="For students")

@@ -116,6 +116,13 @@ def test_passing_a_limit_costs_one_exercise(scored, lines, limit, cause):
     assert cause in result.tests[0].verdict.note
 
 
+def test_what_a_quick_scratch_cell_leaves_behind_costs_no_exercise(scored):
+    notebook = add(solved(), "\n".join(WRITES[:-1]), after="train_step")
+    result = scored(notebook, disk_megabytes=1).result
+    assert result.score == FULL
+    assert "more than 1 MB" in result.repairs[0]
+
+
 def test_running_out_of_total_time_is_flagged_and_gives_no_points_unchecked(scored):
     result = scored(add(solved(), "import time\ntime.sleep(1.5)", before="gan_step"), total_seconds=1).result
     assert result.status == "needs_review"

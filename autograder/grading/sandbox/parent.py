@@ -50,8 +50,7 @@ def _become_worker(shell: "Shell", requests: int, replies: int) -> NoReturn:
         os.setsid()
         die_with_parent()
         with os.fdopen(requests, "rb") as lines:
-            request = decode(lines.readline(), Request)
-        serve(shell, request, os.fdopen(replies, "wb"))
+            serve(shell, decode(lines.readline(), Request), os.fdopen(replies, "wb"), lines.readline)
     finally:
         os._exit(1)
 

@@ -40,7 +40,6 @@ class _Conversation:
 
     def __post_init__(self) -> None:
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._looked = time.monotonic()
 
     def begin(self, request: Request) -> None:
         def talk() -> None:
@@ -53,21 +52,32 @@ class _Conversation:
 
         threading.Thread(target=talk, daemon=True).start()
 
-    def next(self, kind: type[T], seconds: float) -> T:
+    def step(self) -> StepResult:
+        with suppress(OSError):  # A worker that has ended is noticed below.
+            self.worker.requests.write(b"go\n")
+            self.worker.requests.flush()
+        result = self.receive(StepResult, self.settings.limits.cell_seconds)
+        self._insist_on_limits()
+        return result
+
+    def receive(self, kind: type[T], seconds: float) -> T:
         deadline = time.monotonic() + seconds
         while not self.closing.is_set():
-            if self.base_memory is not None and time.monotonic() > self._looked + _LOOK_EVERY:
-                self._looked = time.monotonic()
-                if reason := broken_limit(self.worker.pid, self.scratch, self.settings.limits, self.base_memory):
-                    raise _Stopped(reason)
             try:
                 return decode(self._lines.get(timeout=_LOOK_EVERY), kind)
             except queue.Empty:
+                self._insist_on_limits()
                 if time.monotonic() > deadline:
                     raise _Stopped(f"it ran for more than {seconds:g} seconds") from None
             except (ValueError, RecursionError, msgspec.MsgspecError):
                 raise _Stopped from None
         raise InterruptedError("grading was stopped")
+
+    def _insist_on_limits(self) -> None:
+        if self.base_memory is not None and (
+            reason := broken_limit(self.worker.pid, self.scratch, self.settings.limits, self.base_memory)
+        ):
+            raise _Stopped(reason)
 
     def end(self) -> int:
         if self.exit_code is None:
@@ -112,7 +122,7 @@ class Supervisor:
                         return Outcome([results[i] for i in sorted(results)], trouble)
                     began = time.monotonic()
                     try:
-                        results.setdefault(index, conversation.next(StepResult, limits.cell_seconds))
+                        results.setdefault(index, conversation.step())
                     except _Stopped as stopped:
                         stops[index] += 1
                         results.setdefault(index, StepResult(stopped=conversation.reason(stopped)))
@@ -131,7 +141,7 @@ class Supervisor:
             try:
                 conversation.begin(Request(self._settings, scratch, steps, passed))
                 try:
-                    ready = conversation.next(Ready, _START_SECONDS)
+                    ready = conversation.receive(Ready, _START_SECONDS)
                 except _Stopped as stopped:
                     raise UserError(
                         f"A worker could not start: {conversation.reason(stopped)}. "

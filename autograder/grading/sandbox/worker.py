@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,7 +112,11 @@ def _enter(request: Request, shell: Shell) -> tuple[_Session, Ready]:
     return _Session(settings, shell, exercises, ready.device), ready
 
 
-def serve(shell: Shell, request: Request, replies: BinaryIO) -> NoReturn:
+def serve(shell: Shell, request: Request, replies: BinaryIO, wait: Callable[[], object]) -> NoReturn:
+    """`wait` returns when the next step may start. In that pause the limits are measured, so no step gets the blame
+    for what an earlier one left behind.
+    """
+
     def reply(message: object) -> None:
         replies.write(encode(message))
         replies.flush()
@@ -125,12 +130,14 @@ def serve(shell: Shell, request: Request, replies: BinaryIO) -> NoReturn:
     reply(ready)
     passed = set(request.passed)
     for step in request.steps:
+        wait()
         result = StepResult(skipped=True) if step.unless_passed in passed else session.run(step)
         if os.getpid() != me:
             os._exit(0)  # The student's code forked. Only the first process reports.
         if result.passed and step.kind != "code":
             passed.add(step.slot)
         reply(result)
+    wait()
     os._exit(0)
 
 
@@ -143,8 +150,9 @@ def take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
     return streams
 
 
-def _end_with_the_grader(requests: BinaryIO) -> None:
-    requests.read()  # Returns when the grader's end of the pipe closes, however the grader ended.
+def _end_with_the_grader(requests: BinaryIO, go: threading.Semaphore) -> None:
+    while requests.readline():  # Until the grader's end of the pipe closes, however the grader ended.
+        go.release()
     if sys.platform != "win32":
         os.kill(0, signal.SIGKILL)
     os._exit(1)
@@ -153,10 +161,11 @@ def _end_with_the_grader(requests: BinaryIO) -> None:
 def main() -> None:
     requests, replies = take_standard_streams()
     request = decode(requests.readline(), Request)
-    threading.Thread(target=_end_with_the_grader, args=(requests,), daemon=True).start()
+    go = threading.Semaphore(0)
+    threading.Thread(target=_end_with_the_grader, args=(requests, go), daemon=True).start()
     with tempfile.TemporaryDirectory(dir=Path(request.scratch).parent) as empty:
         shell = warm_up(request.settings.lesson, Path(empty))
-    serve(shell, request, replies)
+    serve(shell, request, replies, go.acquire)
 
 
 if __name__ == "__main__":
