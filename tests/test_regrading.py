@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import pytest
 from nbgrader.api import Gradebook
@@ -152,3 +153,20 @@ def test_an_instructors_plain_test_cell_counts_only_if_it_runs_to_its_end(course
     hand_in(course, "none", add(solved(), "train_step.__name__ = 'x'"))
     results = grade(course, LESSON)
     assert [results[student].score - FULL for student in ("full", "part", "none")] == [4, 1, 0]
+
+
+def test_a_folder_that_cannot_be_listed_does_not_stop_the_class(course, monkeypatch):
+    locked = hand_in(course, "ada", solved()).parent
+    hand_in(course, "bo", solved())
+    real = Path.iterdir
+
+    def iterdir(folder):
+        if folder == locked:
+            raise PermissionError(13, "Permission denied", str(folder))
+        return real(folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "iterdir", iterdir)
+        grade(course, LESSON)
+        assert [row["status"] for row in exported(course).values()] == ["unreadable", "graded"]
+    assert grade(course, LESSON)["ada"].score == FULL

@@ -154,3 +154,12 @@ def test_a_demonstration_runs_only_if_a_students_cell_needs_it(tmp_path):
 
 def test_skipping_demonstrations_changes_no_verdict(scored):
     assert scored(mixed(), demonstrations=True).result == scored(mixed()).result
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["!ls\n" * 600, "(" * 5000, "x = " + "-" * 50_000 + "1", "a\0b", "9" * 10_000, "%%\n", "x = %", "\\\n?"],
+    ids=range(8),
+)
+def test_a_cell_that_trips_a_parser_costs_nothing(scored, source):
+    assert scored(add(solved(), source, before="train_step")).result.score == FULL

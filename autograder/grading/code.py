@@ -38,7 +38,7 @@ def analyse(source: str) -> Code:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return _analyse(_parse(source))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except Exception:  # Python's parser and IPython's each have several errors of their own.
         # It will not run, but it still shows which exercise it was meant for.
         return Code(source.strip(), frozenset(re.findall(r"^[ \t]*(?:def|class)[ \t]+(\w+)", source, re.MULTILINE)))
 

@@ -9,6 +9,7 @@ from autograder import __version__
 from autograder.grading.finding import submitted_files
 from autograder.grading.job import Limits, encode
 from autograder.grading.master import Master
+from autograder.grading.timestamps import TIMESTAMP
 from autograder.paths import PACKAGE
 
 
@@ -29,10 +30,14 @@ def of_lesson(master: Master, limits: Limits) -> str:
     return _digest([encode(master), encode(limits), installation(master.lesson).encode()])
 
 
-def of_submission(folder: Path, lesson: str) -> str:
-    """`lesson` is from `of_lesson`. The time of submission is left out: it changes no automatic score."""
-    files = [path for path in submitted_files(folder) if path.name != "timestamp.txt"]
-    return _digest([lesson.encode(), *(_file(path, folder) for path in files)])
+def of_submission(folder: Path) -> str:
+    """The time of submission is left out: it changes no automatic score."""
+    try:
+        files = [path for path in submitted_files(folder) if path.name != TIMESTAMP]
+    except OSError:
+        return ""  # Grading names the cause.
+    # Stored results hold this digest, so its form must never change: their work would look replaced.
+    return _digest([b"", *(_file(path, folder) for path in files)])
 
 
 def _file(path: Path, folder: Path) -> bytes:

@@ -35,7 +35,7 @@ class ClassRun:
     def survey(self, limits: Limits, *, force: bool = False) -> None:
         lesson, lesson_print = self.master.lesson, fingerprint.of_lesson(self.master, limits)
         for student in sorted(self.book.students() | self.course.students_with_folders()):
-            mark = f"{lesson_print}/{_work(self.course.submitted(student, lesson))}"
+            mark = f"{lesson_print}/{fingerprint.of_submission(self.course.submitted(student, lesson))}"
             stored = None if force else self.book.current(student, mark)
             notebook = self.course.autograded(student, lesson) / f"{lesson}.ipynb"
             if stored and (stored.score is None or notebook.is_file()):
@@ -66,11 +66,11 @@ class ClassRun:
         for student in self.waiting:
             try:
                 found = find_notebook(self.course.submitted(student, self.master.lesson), self.master)
+                submission = prepare(self.master, found, demonstrations=demonstrations)
             except (Missing, Unreadable, OSError) as error:
                 status: Status = "missing" if isinstance(error, Missing) else "unreadable"
                 yield student, Scored(Result(status, problems=[str(error)]))
                 continue
-            submission = prepare(self.master, found, demonstrations=demonstrations)
             running[executor.submit(submission.job)] = student, submission
             # Enough to keep every worker busy. More would only make memory grow with the class.
             if len(running) > 2 * executor.slots:
@@ -104,14 +104,10 @@ class ClassRun:
         self.results[student] = result
 
 
-def _work(folder: Path) -> str:
-    return fingerprint.of_submission(folder, "")
-
-
 def is_outdated(result: Result, folder: Path) -> bool:
     """Whether other work has come into `folder` since it gave this result. Work that was filed away has not."""
     graded = result.fingerprint.partition("/")[2]
-    return bool(graded and submitted_files(folder)) and graded != _work(folder)
+    return bool(graded and submitted_files(folder)) and graded != fingerprint.of_submission(folder)
 
 
 def _insist_on_full_marks(solution: Submission, outcome: Outcome) -> None:
