@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from autograder import __version__
+from autograder.checking.keys import id_in, lesson_in
 from autograder.display.terminal import printable
 from autograder.errors import UserError
 from autograder.paths import CONTENT, lesson_folders
@@ -195,21 +196,11 @@ def build(
     check: Annotated[bool, typer.Option("--check", help="Change nothing; exit 1 if out of date.")] = False,
 ) -> None:
     """Make the notebooks again from the lessons' sources."""
-    from autograder.authoring.build import build_contents, build_lesson, find_drift
-    from autograder.grading.course import Course
+    from autograder.classroom import building
 
-    root = Path.cwd()
     if check:
-        problems = list(find_drift(root, lesson))
-        print("\n".join(problems) or "The notebooks are up to date.")
-        raise typer.Exit(1 if problems else 0)
-    folders = lesson_folders(root, lesson)
-    # A course has its own settings, and a gradebook that must learn of the new points. Our checkout has neither.
-    config = None if root.resolve() == CONTENT.resolve() else Course(root).config
-    for folder in folders:
-        build_lesson(folder, config)
-        print(f"Built {folder.name}")
-    build_contents(root)
+        raise typer.Exit(0 if building.check_build(Path.cwd(), lesson) else 1)
+    building.build(Path.cwd(), lesson)
 
 
 @app.command(rich_help_panel="For authors")
@@ -221,6 +212,6 @@ def prove(
     """Test the checks: right answers must pass, and wrong ones must get the right mistake."""
     from autograder.proving import report
 
-    name, _, exercise = (lesson or "").partition("/")
+    name, exercise = lesson_in(lesson or ""), id_in(lesson or "")
     root = Path.cwd() if Path("solutions").is_dir() else CONTENT
     raise typer.Exit(0 if report.prove(lesson_folders(root, name or None), seeds, exercise or None) else 1)

@@ -33,7 +33,7 @@ c.Grading.late_percent_per_day = 10
 """
 
 
-def simulate_downloads(folder: Path, size: int) -> None:
+def _simulate_downloads(folder: Path, size: int) -> None:
     """Writes what Moodle would give: a gradebook export, a zip of submissions and a grading worksheet."""
     master = Course(folder).master(LESSON)
     known, choose = known_answers(folder / "solutions" / LESSON / "answers.py"), random.Random(0)
@@ -61,7 +61,7 @@ def simulate_downloads(folder: Path, size: int) -> None:
         (folder / name).write_text(as_csv(rows), encoding="utf-8", newline="")
 
 
-def simulate_marking(folder: Path) -> None:
+def _simulate_marking(folder: Path) -> None:
     """Marks the written answers, as the instructor would in formgrader."""
     with open_gradebook(Course(folder)) as gradebook:
         for submission in gradebook.notebook_submissions(LESSON, LESSON):
@@ -84,7 +84,7 @@ def demo(folder: Path, size: int = 30) -> Path:
     make_course(folder)
     with (folder / CONFIG).open("a", encoding="utf-8") as config:
         config.write(_SETTINGS)
-    simulate_downloads(folder, size)
+    _simulate_downloads(folder, size)
     _announce("roster roster.csv")
     import_roster(folder, folder / "roster.csv")
     _announce(f'due {LESSON} "{_DUE}"')
@@ -95,7 +95,7 @@ def demo(folder: Path, size: int = 30) -> Path:
     collect(folder, LESSON, folder / "submissions.zip", folder / "worksheet.csv")
     _announce(f"grade {LESSON}")
     grade(folder, LESSON)
-    simulate_marking(folder)
+    _simulate_marking(folder)
     store_penalties(folder, LESSON)
     _announce(f"feedback {LESSON}")
     write_feedback(folder, LESSON)

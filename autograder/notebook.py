@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+from autograder.checking.keys import answer_name, lesson_in
 from autograder.checking.running import HIDDEN_SEED, VISIBLE_SEED, judge
 from autograder.checking.verdict import Verdict
 from autograder.display import html, text
@@ -35,7 +36,7 @@ def check(exercise: str, *, hidden: bool = False) -> None:
     _latest[exercise] = verdict
     _show(html.verdict_html(verdict), text.verdict_text(verdict))
     if verdict.status != "passed":
-        raise failure(verdict)
+        raise _failure(verdict)
 
 
 def hint(exercise: str) -> None:
@@ -60,19 +61,25 @@ def solved(lesson: str, *exercises: str) -> bool:
     names = sys._getframe(1).f_globals
     waiting = [e for e in exercises if _judge(f"{lesson}/{e}", names, VISIBLE_SEED).status != "passed"]
     if waiting:
-        needed = ", ".join(dict.fromkeys(exercise.partition("/")[0] for exercise in waiting))
+        needed = ", ".join(dict.fromkeys(map(answer_name, waiting)))
         print(f"This cell uses your answer to: {needed}. Run it again when the tests for that pass.")
     return not waiting
 
 
-def failure(verdict: Verdict) -> CheckFailed:
+def use_folder(folder: Path) -> None:
+    """For the grader, whose process does not start in the notebook's folder."""
+    global _folder
+    _folder = folder
+
+
+def _failure(verdict: Verdict) -> CheckFailed:
     # nbgrader's Validate shows only this text, and cuts its lines at 80 characters.
     return CheckFailed("\n".join([text.heading(verdict)[:80], *text.wrap(text.message(verdict), 78)]))
 
 
 def _judge(key: str, names: Mapping[str, object], seed: int) -> Verdict:
     exercise = find_exercise(key, _folder)
-    return judge(key.partition("/")[0], exercise, names, seed)
+    return judge(lesson_in(key), exercise, names, seed)
 
 
 def _show(markup: str, plain: str) -> None:

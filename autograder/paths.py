@@ -27,9 +27,3 @@ def lesson_folders(root: Path, lesson: str | None = None) -> list[Path]:
     if lesson is not None and lesson not in names:
         raise UserError(f"There is no lesson {lesson!r}. The lessons are: {', '.join(names)}.")
     return [root / "solutions" / name for name in names if lesson in (None, name)]
-
-
-def test_cell_id(exercise_id: str) -> str:
-    """The grade id of the test cell for an exercise's name, or for "name/part"."""
-    name, _, part = exercise_id.partition("/")
-    return f"{name}_test_{part}" if part else f"{name}_test"

@@ -8,11 +8,12 @@ import pytest
 
 from autograder.paths import PACKAGE
 
-_BASE = {"errors", "paths"}
+_BASE = {"errors", "files", "paths"}
 _CHECKS = _BASE | {"checking", "lessons", "tensorflow_setup"}
 _NOTEBOOK = _CHECKS | {"display", "notebook"}
 MAY_IMPORT = {
     "errors": set(),
+    "files": set(),
     "paths": {"errors"},
     "checking": _BASE,
     "tensorflow_setup": _BASE | {"checking"},

@@ -12,8 +12,8 @@ from typing import Any
 import jupytext
 from nbformat import NotebookNode, from_dict, v4
 
+from autograder.checking.keys import test_cell_id
 from autograder.errors import UserError
-from autograder.paths import test_cell_id
 
 FORMAT = 1
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}

@@ -1,5 +1,6 @@
 """Keeps what an answer prints out of the test cell: nbgrader gives 0 for any text on stderr."""
 
+import io
 import os
 import re
 import sys
@@ -7,26 +8,27 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-_LIMIT = 1500
 
-
-class Printed:
+class Printed(io.TextIOBase):
     """The start of what was written. The rest is dropped as it arrives."""
 
-    def __init__(self) -> None:
+    encoding = "utf-8"
+
+    def __init__(self, limit: int = 1500) -> None:
+        self._limit = limit
         self._text = ""
 
     def write(self, text: str) -> int:
-        self._text += text[: _LIMIT + 1 - len(self._text)]
+        self._text += text[: self._limit + 1 - len(self._text)]
         return len(text)
 
     def __str__(self) -> str:
-        plain = re.sub(r"\x1b\[[\d;]*m", "", self._text[:_LIMIT])  # Keras colours its progress bars.
-        return plain.rstrip() + ("\n[the rest is cut]" if len(self._text) > _LIMIT else "")
+        plain = re.sub(r"\x1b\[[\d;]*m", "", self._text[: self._limit])  # Keras colours its progress bars.
+        return plain.rstrip() + ("\n[the rest is cut]" if len(self._text) > self._limit else "")
 
 
 @contextmanager
-def silenced_native_stderr() -> Iterator[None]:
+def _silenced_native_stderr() -> Iterator[None]:
     """Drops what C++ libraries write to file descriptor 2, which a kernel would forward to the cell."""
     with ExitStack() as undo:
         with suppress(OSError), open(os.devnull, "wb") as nowhere:
@@ -41,7 +43,7 @@ def silenced_native_stderr() -> Iterator[None]:
 def captured_output() -> Iterator[Printed]:
     printed = Printed()
     with ExitStack() as undo:
-        undo.enter_context(silenced_native_stderr())
+        undo.enter_context(_silenced_native_stderr())
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("default")
         warnings.showwarning = lambda message, kind, *_, **__: printed.write(f"{kind.__name__}: {message}\n")  # type: ignore[assignment]

@@ -46,3 +46,7 @@ class Exercise:
             return function
 
         return add
+
+    def run_case(self, case: Case, answer: Answer, draw: Draw) -> None:
+        """A subclass wraps this, to explain errors that its library would leave unclear."""
+        case.run(answer, draw)

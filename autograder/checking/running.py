@@ -60,7 +60,7 @@ def _run_case(
     finding, not_checked, untouched = None, "", False
     with captured_output() as printed, known_state(draw.seed, device), exercise.around(draw):
         try:
-            case.run(answer, draw)
+            exercise.run_case(case, answer, draw)
         except CaseFailed as failure:
             finding = failure.finding
         except NotChecked as reason:

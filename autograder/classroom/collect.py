@@ -18,11 +18,11 @@ from autograder.classroom.students import Directory, read_students
 from autograder.classroom.worksheet import Worksheet, read_worksheet
 from autograder.display.terminal import printable
 from autograder.errors import UserError
-from autograder.grading.course import Course
+from autograder.grading.course import SECRET, Course
 from autograder.grading.finding import find_notebook, submitted_files
 from autograder.grading.gradebook import open_gradebook
 from autograder.grading.master import Master
-from autograder.grading.timestamps import TIMESTAMP, parse_time, read_timestamp
+from autograder.grading.timestamps import TIMESTAMP, parse_time, read_timestamp, timestamp_bytes
 
 REPLACED = "replaced"
 Files = dict[str, bytes]
@@ -100,7 +100,7 @@ def _attempt_time(parcel: Parcel, zone: tzinfo | None) -> datetime | None:
 def _open(parcel: Parcel, time: datetime | None) -> tuple[Files, Receipt]:
     unpacked, problems = unpack(parcel.entries)
     # nbgrader trusts these two files, so a student must not supply them. A plain folder is the instructor's own.
-    taken = {"submission_secret.txt", *([TIMESTAMP] if time or parcel.layout != "plain" else [])}
+    taken = {SECRET, *([TIMESTAMP] if time or parcel.layout != "plain" else [])}
     files: Files = {}
     for parts, content in unpacked:
         *folders, name = map(_safe_name, parts)
@@ -137,7 +137,7 @@ def _store(
     # By the receipt, so that a repair which the instructor has made to the files is left alone.
     if exists and (old.digest if old else _digest_on_disk(target)) == new.digest:
         if new.time and (not old or new.time != old.time):
-            (target / TIMESTAMP).write_text(f"{new.time} UTC", encoding="utf-8")
+            (target / TIMESTAMP).write_bytes(timestamp_bytes(new.time))
         return "unchanged", replace(new, time=new.time or (old.time if old else None))
     if exists and new.problems and not any(map(may_hold_work, files)):
         raise UserError("The work that was there before was kept.")
@@ -145,7 +145,7 @@ def _store(
     staging = submitted / ".collecting"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
-    for name, content in (files | ({TIMESTAMP: f"{new.time} UTC".encode()} if new.time else {})).items():
+    for name, content in (files | ({TIMESTAMP: timestamp_bytes(new.time)} if new.time else {})).items():
         (staging / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).write_bytes(content)
     if exists:

@@ -15,12 +15,10 @@ from autograder.classroom.marks import Mark, cautions, cell_rows, graded_marks
 from autograder.classroom.report import REPORTS
 from autograder.display import pages
 from autograder.display.terminal import printable
-from autograder.grading.autograded import write_atomically
-from autograder.grading.course import Course
+from autograder.files import write_atomically
+from autograder.grading.course import SECRET, Course
 from autograder.grading.gradebook import find_lesson, open_gradebook
 from autograder.grading.timestamps import TIMESTAMP, show_time
-
-_SECRET = "submission_secret.txt"
 
 
 def write_feedback(folder: Path, lesson: str) -> None:
@@ -48,7 +46,7 @@ def write_feedback(folder: Path, lesson: str) -> None:
             path = Path(REPORTS) / f"{lesson}-feedback-{layout}.zip"
             write_atomically(course.root / path, _zipped(files))
             print(f"For {layout.capitalize()}: {path}")
-    if any((course.submitted(mark.student.id, lesson) / _SECRET).is_file() for mark in marks):
+    if any((course.submitted(mark.student.id, lesson) / SECRET).is_file() for mark in marks):
         print(f"To return them through the exchange, run `nbgrader release_feedback {lesson}`.")
     for caution in cautions(marks):
         print(printable(caution))
@@ -60,7 +58,7 @@ def _write_for_exchange(course: Course, mark: Mark, page: bytes) -> None:
     It files the page under the secret. Where the work did not come through the exchange, nobody holds that secret.
     """
     folder, submitted = course.feedback(mark.student.id, mark.lesson), course.submitted(mark.student.id, mark.lesson)
-    for name, otherwise in ((TIMESTAMP, "unknown"), (_SECRET, secrets.token_hex(64))):
+    for name, otherwise in ((TIMESTAMP, "unknown"), (SECRET, secrets.token_hex(64))):
         if (submitted / name).is_file() and not (submitted / name).is_symlink():
             write_atomically(folder / name, (submitted / name).read_bytes())
         elif not (folder / name).is_file():

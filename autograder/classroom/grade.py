@@ -16,7 +16,7 @@ from autograder.grading.result import Result
 from autograder.grading.sandbox.launch import Launcher, make_launcher
 
 
-def default_jobs() -> int:
+def _default_jobs() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -43,7 +43,7 @@ def grade(
         run = ClassRun(course, master, LessonBook(stack.enter_context(open_gradebook(course)), master))
         run.survey(settings.limits, force=force)
         if run.waiting:
-            executor = stack.enter_context(closing(_executor(settings, jobs or default_jobs(), scheduler, early)))
+            executor = stack.enter_context(closing(_executor(settings, jobs or _default_jobs(), scheduler, early)))
             _announce(executor, lesson)
             columns = (*Progress.get_default_columns(), MofNCompleteColumn())
             with Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty()) as progress:

@@ -141,9 +141,7 @@ def _with_scores(course: Course, mark: Mark, rows: list[Any]) -> Mark:
 
 def _is_ours(result: Result, automatic: dict[str, float]) -> bool:
     """False once nbgrader has replaced the scores that `result` explains, or removed them."""
-    if result.score is None:
-        return not automatic
-    return all(automatic.get(test.grade_id) == test.score for test in result.tests)
+    return not automatic if result.score is None else result.agrees_with(automatic)
 
 
 def _with_receipt(mark: Mark) -> Mark:

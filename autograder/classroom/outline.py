@@ -36,7 +36,7 @@ def questions(master: Master) -> list[Question]:
         if cell.role in ("answer", "written"):
             found[cell.grade_id] = Question(cell.grade_id, section)
         if cell.points is not None:
-            name = cell.check.split("/")[1] if cell.check else re.sub(r"_test(_\d+)?$", "", cell.grade_id)
+            name = cell.checked_answer or re.sub(r"_test(_\d+)?$", "", cell.grade_id)
             name = name if name in found and cell.role == "test" else cell.grade_id
             found.setdefault(name, Question(name, section)).graded.append(cell)
     return list(found.values())

@@ -10,7 +10,7 @@ from autograder.classroom import outline
 from autograder.classroom.answers import Answer, answer_to
 from autograder.classroom.marks import Mark, graded_marks
 from autograder.display import pages
-from autograder.grading.autograded import write_atomically
+from autograder.files import write_atomically
 from autograder.grading.course import Course
 from autograder.grading.gradebook import find_lesson, open_gradebook
 from autograder.grading.timestamps import show_time

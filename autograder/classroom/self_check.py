@@ -12,11 +12,11 @@ from autograder.grading.result import Result
 def check(path: Path, *, as_json: bool = False) -> bool:
     """Prints the scores, and returns whether they are full marks."""
     lesson, result = check_notebook(path)
-    print(json.dumps(as_object(lesson, result), indent=2) if as_json else printable(_as_text(lesson, result)))
+    print(json.dumps(_as_object(lesson, result), indent=2) if as_json else printable(_as_text(lesson, result)))
     return result.score == result.max_score
 
 
-def as_object(lesson: str, result: Result) -> dict[str, object]:
+def _as_object(lesson: str, result: Result) -> dict[str, object]:
     """One entry for each exercise. The parts of a clinic exercise are added up."""
     exercises = []
     for name, tests in result.by_exercise().items():

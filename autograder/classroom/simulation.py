@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autograder.checking.keys import answer_name
 from autograder.grading.code import analyse
 from autograder.grading.master import Master
 
@@ -37,7 +38,7 @@ def known_answers(path: Path) -> list[KnownAnswer]:
         for mark in marks:
             match mark:
                 case ast.Call(ast.Attribute(attr="right" | "wrong" as kind), [ast.Constant(str(exercise)), *_]):
-                    name = exercise.partition("/")[0]
+                    name = answer_name(exercise)
                     found.append(KnownAnswer(name, kind == "right", _cell(name, value, statements[: place + 1])))
     return found
 

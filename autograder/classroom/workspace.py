@@ -2,13 +2,13 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from autograder.errors import UserError
+from autograder.files import write_atomically
 from autograder.paths import CONTENTS_PAGE, NOTEBOOKS, SOLUTIONS, lesson_names
 
 _INSTRUCTOR_TOOLS = ["formgrader", "course-list", "create-assignment", "assignment-list", "menu"]
@@ -28,11 +28,8 @@ def copy_lessons(folder: Path, *, with_solutions: bool = False) -> list[Path]:
             wanted[folder / "solutions" / name] = SOLUTIONS / name
     new = [target for target in wanted if not os.path.lexists(target)]
     for target in new:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # In two steps, so that an interrupted copy is not taken for the learner's work next time.
-        partial = target.with_name(f".{target.name}.partial")
-        shutil.copyfile(wanted[target], partial)
-        partial.rename(target)
+        # Half of a copy would be taken for the learner's work next time.
+        write_atomically(target, wanted[target].read_bytes())
     return new
 
 

@@ -19,7 +19,7 @@ def _with_code(words: str) -> Markup:
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(words))))
 
 
-_environment = Environment(
+environment = Environment(
     loader=PackageLoader("autograder.display"),
     autoescape=True,
     undefined=StrictUndefined,
@@ -27,17 +27,17 @@ _environment = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_environment.filters["with_code"] = _with_code
-_environment.globals["text"] = text
+environment.filters["with_code"] = _with_code
+environment.globals["text"] = text
 
 
 def verdict_html(verdict: Verdict) -> str:
-    return _environment.get_template("verdict.html").render(verdict=verdict)
+    return environment.get_template("verdict.html").render(verdict=verdict)
 
 
 def hints_html(hints: Sequence[str], total: int) -> str:
-    return _environment.get_template("hints.html").render(hints=hints, total=total)
+    return environment.get_template("hints.html").render(hints=hints, total=total)
 
 
 def scoreboard_html(lesson: str, rows: Sequence[text.ScoreRow]) -> str:
-    return _environment.get_template("scoreboard.html").render(lesson=lesson, rows=rows)
+    return environment.get_template("scoreboard.html").render(lesson=lesson, rows=rows)

@@ -21,7 +21,7 @@ def _points(value: float) -> str:
     return f"{round(value, 2):g}"
 
 
-_environment = html._environment.overlay()
+_environment = html.environment.overlay()
 _environment.filters = _environment.filters | {"python": _python, "points": _points, "prose": student_text.as_html}
 
 

@@ -27,19 +27,19 @@ def _attribute(tag: str, name: str, value: str) -> str | None:
     return value if allowed else None
 
 
-def as_listing(source: str) -> Markup:
+def _as_listing(source: str) -> Markup:
     return Markup('<pre style="white-space:pre-wrap">{}</pre>').format(source)
 
 
 def as_html(source: str, images: Images) -> Markup:
     """Tags that the student typed are shown as text. The sanitiser then checks what Markdown itself made."""
     if len(_PICTURE.sub("", source)) > _MAX_MARKDOWN:
-        return as_listing(source)
+        return _as_listing(source)
     options: dict[str, Any] = {"escape": True, "exclude_anchor_links": True, "attachments": images}
     try:
         html = MarkdownWithMath(renderer=_Renderer(**options)).render(source)
     except Exception:  # Whatever trips the parser must not stop the class from being graded.
-        return as_listing(source)
+        return _as_listing(source)
     attributes, schemes = {"a": {"href"}, "img": {"src"}, "ol": {"start"}}, {"http", "https", "data"}
     return Markup(nh3.clean(html, attributes=attributes, url_schemes=schemes, attribute_filter=_attribute))
 
@@ -48,6 +48,6 @@ def as_markdown(kind: str, source: str, images: Images) -> str:
     """The text for a Markdown cell that shows a student's Markdown or raw cell. Formgrader sanitises neither."""
     if kind == "markdown" and len(source) < _MAX_MARKDOWN and not re.search(r"[<>\[&\\]|```|~~~", source):
         return source
-    html = str(as_html(source, images) if kind == "markdown" else as_listing(source))
+    html = str(as_html(source, images) if kind == "markdown" else _as_listing(source))
     # A block of HTML on one line is passed through as it is. After an empty line, Markdown would start again.
     return "<div>" + re.sub(r"\r\n?|[\n\v\f\x1c-\x1e\x85\u2028\u2029]", "&#10;", html) + "</div>"

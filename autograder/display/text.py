@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from autograder.checking.keys import id_in
 from autograder.checking.verdict import CaseResult, Grid, Picture, Verdict
 
 MARKS = {"passed": "✓", "failed": "✗", "not_attempted": "○"}
@@ -48,7 +49,7 @@ def outcome(verdict: Verdict) -> str:
 
 
 def heading(verdict: Verdict) -> str:
-    return f"{MARKS[verdict.status]} {exercise_title(verdict.key.partition('/')[2])} · {outcome(verdict)}"
+    return f"{MARKS[verdict.status]} {exercise_title(id_in(verdict.key))} · {outcome(verdict)}"
 
 
 def case_line(case: CaseResult) -> str:

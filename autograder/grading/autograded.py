@@ -4,8 +4,6 @@ Outputs are plain text, or HTML that we render from a verdict. No HTML from a st
 """
 
 import json
-import os
-from pathlib import Path
 from typing import Any
 
 from autograder.display import html, student_text, text
@@ -16,14 +14,6 @@ from autograder.grading.result import Result, TestResult
 from autograder.grading.scoring import Scored
 
 Json = dict[str, Any]
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one. Only the holder of the course's lock may call this."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    os.replace(partial, path)
 
 
 def notebook_bytes(master: Master, scored: Scored) -> bytes:

@@ -19,8 +19,11 @@ from autograder.errors import UserError
 from autograder.grading.job import Limits, Settings
 from autograder.grading.master import Master, load_master
 from autograder.grading.timestamps import find_zone
+from autograder.paths import lesson_names
 
 CONFIG = "nbgrader_config.py"
+# nbgrader's exchange puts this file in a submission, and files the feedback under what it holds.
+SECRET = "submission_secret.txt"
 
 
 @dataclass(frozen=True)
@@ -74,13 +77,10 @@ class Course:
         folder = self.root / self.directory.submitted_directory
         return {path.name for path in folder.glob("*") if path.is_dir() and not path.name.startswith((".", "__"))}
 
-    def lessons(self) -> list[str]:
-        notebooks = (self.root / self.directory.source_directory).glob("*/*.ipynb")
-        return sorted(path.stem for path in notebooks if path.stem == path.parent.name)
-
     def master(self, lesson: str) -> Master:
-        if lesson not in self.lessons():
-            raise UserError(f"This course has no lesson {lesson!r}. Its lessons are: {', '.join(self.lessons())}.")
+        lessons = lesson_names(self.root / self.directory.source_directory, ".ipynb")
+        if lesson not in lessons:
+            raise UserError(f"This course has no lesson {lesson!r}. Its lessons are: {', '.join(lessons)}.")
         steps = (self.directory.source_directory, self.directory.release_directory)
         source, release = (self._path(step, ".", lesson) for step in steps)
         return load_master(source, release, lesson)

@@ -56,7 +56,7 @@ def lesson_of(notebook: Notebook) -> str:
     return named.most_common(1)[0][0]
 
 
-def belongs_to(notebook: Notebook, master: Master) -> bool:
+def _belongs_to(notebook: Notebook, master: Master) -> bool:
     lesson, answers = lesson_of(notebook), count_answers(master, notebook.cells)
     if lesson:
         # Two lessons may share the name of one exercise, so one answer proves nothing.
@@ -82,7 +82,7 @@ def find_notebook(folder: Path, master: Master) -> Found:
         except (Unreadable, OSError) as error:
             damaged.append(valid_text(str(error)))
             continue
-        if belongs_to(notebook, master):
+        if _belongs_to(notebook, master):
             found.append(Found(path, notebook))
         else:
             foreign.append(f"{notebook.name} is {lesson_of(notebook) or 'another notebook'}, not {master.lesson}.")

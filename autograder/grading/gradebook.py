@@ -121,8 +121,9 @@ class LessonBook:
         result = read_result(self._gradebook, self._master.lesson, student)
         if result is None or result.fingerprint != fingerprint:
             return None
-        stored = {self._graded.get(row.cell_id): row.auto_score for row in self._rows(api.Grade, self._ids(student)[1])}
-        return result if all(stored.get(test.grade_id) == test.score for test in result.tests) else None
+        grades = self._rows(api.Grade, self._ids(student)[1])
+        stored = {self._graded.get(row.cell_id, ""): row.auto_score for row in grades}
+        return result if result.agrees_with(stored) else None
 
     def has_entry(self, student: str) -> bool:
         return self._ids(student)[0] is not None

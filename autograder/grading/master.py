@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from autograder.checking.keys import answer_name, id_in
 from autograder.errors import UserError
 from autograder.grading.code import analyse
 from autograder.grading.reading import Cell, read_notebook
@@ -40,6 +41,11 @@ class MasterCell:
         """The function or class that an answer cell is named after, or ""."""
         named = self.role == "answer" and self.grade_id in analyse(self.source).binds
         return self.grade_id if named else ""
+
+    @property
+    def checked_answer(self) -> str:
+        """The function or class that a test cell checks, or ""."""
+        return answer_name(id_in(self.check))
 
     def is_untouched(self, cell: Cell) -> bool:
         if self.blank.kind == "code":

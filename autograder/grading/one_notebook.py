@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autograder.checking.devices import DEVICE_VARIABLE
+from autograder.checking.keys import answer_name, id_in, test_cell_id
 from autograder.errors import UserError
 from autograder.grading.executor import LocalExecutor
 from autograder.grading.finding import Found, lesson_of
@@ -15,7 +16,7 @@ from autograder.grading.matching import count_answers
 from autograder.grading.reading import Cell, Notebook, read_notebook
 from autograder.grading.result import Result
 from autograder.grading.scoring import prepare, score
-from autograder.paths import NOTEBOOKS, OWN_CHECKS, SOLUTIONS, lesson_names, test_cell_id
+from autograder.paths import NOTEBOOKS, OWN_CHECKS, SOLUTIONS, lesson_names
 
 
 def built_in_master(lesson: str) -> Master:
@@ -42,10 +43,10 @@ def identify(notebook: Notebook, folder: Path) -> Master:
 def _as_handed_out(ours: Master, notebook: Notebook, checks: Path) -> Master:
     """An instructor may have left exercises out, changed points or added exercises. The notebook lists them."""
     points = {f"{ours.lesson}/{exercise}": value for exercise, value in notebook.points.items()}
-    names = {exercise.partition("/")[0] for exercise in notebook.points}
+    names = set(map(answer_name, notebook.points))
 
     def test(key: str) -> MasterCell:
-        grade_id, source = test_cell_id(key.partition("/")[2]), f"import autograder; autograder.check({key!r})"
+        grade_id, source = test_cell_id(id_in(key)), f"import autograder; autograder.check({key!r})"
         metadata = {"nbgrader": {"grade": True, "points": points.pop(key)}}
         return MasterCell("test", Cell("code", source, grade_id, grade_id), source, metadata, key)
 
@@ -58,7 +59,7 @@ def _as_handed_out(ours: Master, notebook: Notebook, checks: Path) -> Master:
     if not checks.is_file():
         raise UserError(f"{notebook.name} has an instructor's own exercises. Put their {OWN_CHECKS} in its folder.")
     for key in list(points):
-        if (name := key.split("/")[1]) not in {cell.defines for cell in cells}:
+        if (name := answer_name(id_in(key))) not in {cell.defines for cell in cells}:
             starter = f"def {name}(): raise NotImplementedError()"
             cells.append(MasterCell("answer", Cell("code", starter, name, name), starter, {}))
         cells.append(test(key))

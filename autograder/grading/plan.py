@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from autograder.grading.code import DYNAMIC, analyse
 from autograder.grading.job import Step
 from autograder.grading.matching import defining
-from autograder.grading.repair import Slot
+from autograder.grading.repair import Slot, answer_cell
 
 _VERSIONS = 5  # How many versions of one answer are tried, counting back from the last.
 
@@ -66,7 +66,7 @@ def _providers(names: Iterable[str], among: set[int], slots: list[Slot], given: 
 
 
 def _exercise(slot: Slot) -> str:
-    return _check(slot).partition("/")[2].partition("/")[0]
+    return slot.master.checked_answer if slot.master else ""
 
 
 def _needs_a_later_cell(test: int, mine: set[int], slots: list[Slot]) -> bool:
@@ -76,8 +76,7 @@ def _needs_a_later_cell(test: int, mine: set[int], slots: list[Slot]) -> bool:
 
 
 def _earlier_versions(test: int, mine: set[int], slots: list[Slot]) -> Iterator[Step]:
-    name = _exercise(slots[test])
-    answer = next((slot.master for slot in slots if name and slot.master and slot.master.defines == name), None)
+    answer = answer_cell(_exercise(slots[test]), slots)
     versions = defining(answer, [slot.cell for slot in slots]) if answer else []
     for place in reversed([place for place in versions if place in mine][-_VERSIONS:-1]):
         yield _run(place, slots, unless_passed=test)

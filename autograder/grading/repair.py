@@ -34,6 +34,11 @@ class Rebuilt:
     doubts: list[str] = field(default_factory=list)
 
 
+def answer_cell(name: str, slots: list[Slot]) -> MasterCell | None:
+    """The lesson's cell for the function or class `name`."""
+    return next((slot.master for slot in slots if name and slot.master and slot.master.defines == name), None)
+
+
 def rebuild(master: Master, cells: list[Cell]) -> Rebuilt:
     """The student's code keeps its order. The lesson's other cells go back to where they belong."""
     places = match_cells(master, cells)

@@ -1,8 +1,10 @@
 """What grading found for one submission. It is stored as JSON, so fields may be added but never changed."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from autograder.checking.keys import answer_name
 from autograder.checking.verdict import Verdict
 
 FORMAT = 1
@@ -44,9 +46,13 @@ class Result:
     def max_score(self) -> float:
         return sum(test.max_score for test in self.tests)
 
+    def agrees_with(self, scores: Mapping[str, float | None]) -> bool:
+        """Whether `scores`, by grade id, are still this result's. Stock nbgrader may have replaced them."""
+        return all(scores.get(test.grade_id) == test.score for test in self.tests)
+
     def by_exercise(self) -> dict[str, list[TestResult]]:
         """An exercise with several parts has several tests."""
         groups: dict[str, list[TestResult]] = {}
         for test in self.tests:
-            groups.setdefault(test.exercise.partition("/")[0], []).append(test)
+            groups.setdefault(answer_name(test.exercise), []).append(test)
         return groups

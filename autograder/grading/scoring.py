@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from autograder.checking.keys import answer_name, id_in
 from autograder.checking.verdict import Verdict
 from autograder.grading.code import analyse
 from autograder.grading.finding import Found, own_modules
@@ -11,7 +12,7 @@ from autograder.grading.master import Master, MasterCell
 from autograder.grading.matching import versions_of
 from autograder.grading.plan import plan
 from autograder.grading.reading import Cell
-from autograder.grading.repair import Rebuilt, Slot, rebuild
+from autograder.grading.repair import Rebuilt, Slot, answer_cell, rebuild
 from autograder.grading.result import Result, TestResult
 from autograder.paths import OWN_CHECKS
 
@@ -85,8 +86,8 @@ def _describe(slot: Slot) -> str:
 def _test_result(
     lesson: str, test: MasterCell, tries: list[StepResult], slots: list[Slot], outputs: dict[int, StepResult]
 ) -> TestResult:
-    exercise, points = test.check.partition("/")[2] or test.grade_id, test.points or 0.0
-    key, name = f"{lesson}/{exercise}", exercise.partition("/")[0]
+    exercise, points = id_in(test.check) or test.grade_id, test.points or 0.0
+    key, name = f"{lesson}/{exercise}", answer_name(exercise)
     # A later try says more than "not defined" or "not attempted" does.
     telling = [result for result in tries if not result.verdict or result.verdict.status != "not_attempted"]
     result = next(iter([result for result in tries if result.passed] or telling or tries), None)
@@ -125,8 +126,8 @@ def _passed_after(test: int, ran: list[tuple[Step, StepResult]]) -> bool:
 def _explain_second_try(
     exercise: str, earlier_version: bool, slots: list[Slot], repair: Callable[[str], None], doubt: Callable[[str], None]
 ) -> None:
-    name = exercise.partition("/")[0]
-    answer = next((slot.master for slot in slots if slot.master and slot.master.defines == name), None)
+    name = answer_name(exercise)
+    answer = answer_cell(name, slots)
     if not (earlier_version and answer):
         repair(f"`{name}` needs a cell that is below its test, so it was checked again at the end.")
     elif len(versions_of(answer, [slot.cell for slot in slots])) > 1:

@@ -61,6 +61,11 @@ def show_time(moment: datetime, zone: tzinfo | None) -> str:
     return local.strftime("%a %d %b %Y, %H:%M:%S %Z" if local.second else "%a %d %b %Y, %H:%M %Z")
 
 
+def timestamp_bytes(moment: datetime) -> bytes:
+    """The content of a timestamp.txt, for a time in UTC."""
+    return f"{moment} UTC".encode()
+
+
 def read_timestamp(folder: Path) -> datetime | None:
     """The time at which a submission was handed in. As in nbgrader, one with no zone is in UTC."""
     path = folder / TIMESTAMP

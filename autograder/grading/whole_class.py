@@ -8,8 +8,9 @@ from pathlib import Path
 
 from autograder.display import text
 from autograder.errors import UserError
+from autograder.files import write_atomically
 from autograder.grading import fingerprint
-from autograder.grading.autograded import notebook_bytes, write_atomically
+from autograder.grading.autograded import notebook_bytes
 from autograder.grading.course import Course
 from autograder.grading.executor import Executor
 from autograder.grading.finding import Missing, find_notebook, submitted_files
@@ -19,7 +20,7 @@ from autograder.grading.master import Master
 from autograder.grading.reading import Unreadable
 from autograder.grading.result import Result, Status
 from autograder.grading.scoring import Scored, Submission, prepare, prepare_cells, score
-from autograder.grading.timestamps import TIMESTAMP, read_timestamp
+from autograder.grading.timestamps import TIMESTAMP, read_timestamp, timestamp_bytes
 
 
 @dataclass
@@ -97,7 +98,7 @@ class ClassRun:
             folder = self.course.autograded(student, lesson)
             write_atomically(folder / f"{lesson}.ipynb", notebook_bytes(self.master, replace(scored, result=result)))
             if timestamp:
-                write_atomically(folder / TIMESTAMP, f"{timestamp} UTC".encode())
+                write_atomically(folder / TIMESTAMP, timestamp_bytes(timestamp))
             else:
                 (folder / TIMESTAMP).unlink(missing_ok=True)
         self.book.commit(student, result, timestamp)

@@ -10,6 +10,7 @@ import runpy
 from pathlib import Path
 
 from autograder.checking import Exercise
+from autograder.checking.keys import id_in, lesson_in
 from autograder.errors import TensorFlowMissing, UserError
 from autograder.paths import OWN_CHECKS, lesson_names
 
@@ -47,7 +48,7 @@ def load_exercises(lesson: str, folder: Path) -> dict[str, Exercise]:
 
 def find_exercise(key: str, folder: Path) -> Exercise:
     """The exercise for a key such as "01_zero_grad/train_step"."""
-    lesson, _, name = str(key).partition("/")
+    lesson, name = lesson_in(str(key)), id_in(str(key))
     # Ours first: a learner's unrelated checks.py is then never run.
     if name in _built_in(lesson):
         return _built_in(lesson)[name]

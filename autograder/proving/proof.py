@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from autograder.checking.keys import answer_name
 from autograder.errors import UserError
 from autograder.lessons import load_exercises
 from autograder.proving.answers import Known
@@ -46,4 +47,4 @@ def prove_lesson(folder: Path, seeds: int = 2, only: str | None = None) -> Itera
 
 
 def _for(name: str, group: list[Known]) -> list[Known]:
-    return [known for known in group if known.exercise.partition("/")[0] == name]
+    return [known for known in group if answer_name(known.exercise) == name]

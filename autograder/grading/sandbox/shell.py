@@ -1,6 +1,5 @@
 """Runs cells as a notebook's kernel would, but with no kernel, no display and no shell commands."""
 
-import io
 import sys
 import traceback
 from numbers import Real
@@ -9,28 +8,11 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from autograder.checking.capture import Printed
 from autograder.grading.job import StepResult
 from autograder.grading.reading import valid_text
 
 _INSTALLERS = ("pip", "conda", "mamba", "micromamba", "uv")
-
-
-class _Output(io.TextIOBase):
-    """Keeps the start of what is written. The rest is dropped as it arrives."""
-
-    encoding = "utf-8"
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._text = ""
-
-    def write(self, text: str) -> int:
-        if len(self._text) <= self._limit:
-            self._text += text[: self._limit + 1 - len(self._text)]
-        return len(text)
-
-    def __str__(self) -> str:
-        return valid_text(self._text[: self._limit]) + ("\n[the rest is cut]" if len(self._text) > self._limit else "")
 
 
 class Shell(InteractiveShell):
@@ -57,16 +39,17 @@ class Shell(InteractiveShell):
 
     def run(self, source: str, output_limit: int) -> StepResult:
         """`passed` says that the last line was reached, whatever settings earlier cells have changed."""
-        output = sys.stdout = sys.stderr = _Output(output_limit)
+        output = sys.stdout = sys.stderr = Printed(output_limit)
         self.ast_node_interactivity = "last_expr"
         result = self.run_cell(source, store_history=False)
+        printed = valid_text(str(output))
         error = result.error_before_exec or result.error_in_exec
         if error is not None:
             summary = "".join(traceback.format_exception_only(error)).strip().splitlines()[-1]
             line = f" (line {error.lineno})" if isinstance(error, SyntaxError) else ""
-            return StepResult(printed=str(output), error=valid_text(summary[:500]) + line)
+            return StepResult(printed=printed, error=valid_text(summary[:500]) + line)
         is_number = isinstance(result.result, Real) and not isinstance(result.result, bool)
-        return StepResult(passed=True, value=float(result.result) if is_number else None, printed=str(output))
+        return StepResult(passed=True, value=float(result.result) if is_number else None, printed=printed)
 
 
 def make_shell(folder: str) -> Shell:

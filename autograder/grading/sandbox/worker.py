@@ -20,6 +20,7 @@ import autograder
 from autograder import notebook
 from autograder.checking import Exercise
 from autograder.checking.devices import DEVICE_VARIABLE, pick_device
+from autograder.checking.keys import lesson_in
 from autograder.checking.running import HIDDEN_SEED, VISIBLE_SEED, judge
 from autograder.checking.verdict import Verdict
 from autograder.errors import UserError
@@ -74,7 +75,7 @@ class _Session:
         return self.shell.run(step.source, self.settings.limits.output_characters)
 
     def _judge(self, key: str) -> Verdict:
-        lesson, exercise, names = key.partition("/")[0], self.exercises[key], self.shell.user_ns
+        lesson, exercise, names = lesson_in(key), self.exercises[key], self.shell.user_ns
         self.shell.run("", 0)  # Gives the check working streams, whatever the student did to them.
         try:
             visible = judge(lesson, exercise, names, VISIBLE_SEED)
@@ -93,7 +94,7 @@ def _enter(request: Request, shell: Shell) -> tuple[_Session, Ready]:
     tempfile.tempdir = str(scratch)
     sys.dont_write_bytecode = True
     sys.path.append(str(scratch))  # Last, so that a stray torch.py hides nothing.
-    notebook._folder = scratch
+    notebook.use_folder(scratch)
     load_exercises(settings.lesson, scratch.parent)  # Only ours. A checks.py waits for the isolation.
     ready = Ready(str(pick_device()))
     if sys.platform != "win32":
@@ -141,7 +142,7 @@ def serve(shell: Shell, request: Request, replies: BinaryIO, wait: Callable[[], 
     os._exit(0)
 
 
-def take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
+def _take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
     """Moves standard input and output out of the way of `input()` and `print()`."""
     streams = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     nowhere = os.open(os.devnull, os.O_RDWR)
@@ -159,7 +160,7 @@ def _end_with_the_grader(requests: BinaryIO, go: threading.Semaphore) -> None:
 
 
 def main() -> None:
-    requests, replies = take_standard_streams()
+    requests, replies = _take_standard_streams()
     request = decode(requests.readline(), Request)
     go = threading.Semaphore(0)
     threading.Thread(target=_end_with_the_grader, args=(requests, go), daemon=True).start()

@@ -3,11 +3,11 @@
 import linecache
 import re
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from autograder.checking import Answer, Draw, Exercise, Mistake
-from autograder.checking.exercise import CaseFunction
+from autograder.checking.exercise import Case
 from autograder.checking.raised import NOT_THE_LEARNER, explain
 from autograder.checking.verdict import CaseFailed, Finding
 from autograder.lessons.gradient_tape.mistakes import COMMON_ERRORS
@@ -26,21 +26,13 @@ class TapeExercise(Exercise):
     def __init__(self, name: str, hints: Sequence[str], errors: Mapping[Mistake, str] | None = None) -> None:
         super().__init__(name, hints, {**COMMON_ERRORS, **(errors or {})}, around=known_tensorflow_state)
 
-    def case(self, title: str) -> Callable[[CaseFunction], CaseFunction]:
-        add = super().case(title)
-
-        def add_with_plain_errors(function: CaseFunction) -> CaseFunction:
-            def run(answer: Answer, draw: Draw) -> None:
-                try:
-                    function(answer, draw)
-                except Exception as error:
-                    if _cause(error) == "NotImplementedError":
-                        raise NotImplementedError from None
-                    raise CaseFailed(_explain(error, self)) from None
-
-            return add(run)
-
-        return add_with_plain_errors
+    def run_case(self, case: Case, answer: Answer, draw: Draw) -> None:
+        try:
+            case.run(answer, draw)
+        except Exception as error:
+            if _cause(error) == "NotImplementedError":
+                raise NotImplementedError from None
+            raise CaseFailed(_explain(error, self)) from None
 
 
 def _cause(error: Exception) -> str:

@@ -1,15 +1,13 @@
 """An exercise that can tell when PyTorch failed to call the learner's hook."""
 
-import functools
 import re
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, fail
-from autograder.checking.exercise import CaseFunction
+from autograder.checking.exercise import Case
 
 HOOK_ARGUMENTS = Mistake(
     "hook-arguments",
@@ -33,20 +31,11 @@ def _from_calling_a_hook(error: TypeError) -> bool:
 class HookExercise(Exercise):
     """Such an error has none of the learner's lines in it, so it would look like a wrong call of the answer."""
 
-    def case(self, title: str) -> Callable[[CaseFunction], CaseFunction]:
-        add = super().case(title)
-
-        def add_guarded(function: CaseFunction) -> CaseFunction:
-            @functools.wraps(function)
-            def guarded(answer: Answer, draw: Draw) -> None:
-                try:
-                    function(answer, draw)
-                except TypeError as error:
-                    if _from_calling_a_hook(error):
-                        message = str(error).rpartition("<locals>.")[2]
-                        fail(f"PyTorch could not call it: {message}.", HOOK_ARGUMENTS)
-                    raise
-
-            return add(guarded)
-
-        return add_guarded
+    def run_case(self, case: Case, answer: Answer, draw: Draw) -> None:
+        try:
+            case.run(answer, draw)
+        except TypeError as error:
+            if _from_calling_a_hook(error):
+                message = str(error).rpartition("<locals>.")[2]
+                fail(f"PyTorch could not call it: {message}.", HOOK_ARGUMENTS)
+            raise

@@ -2,13 +2,14 @@
 
 import copy
 
-from torch import Tensor, nn
+from torch import nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_type
 from autograder.lessons.hooks.exercise import HookExercise
 from autograder.lessons.hooks.mistakes import GRAD_READ_TOO_EARLY
 from autograder.lessons.hooks.models import Net, batch, gradients, stored_gradients
 from autograder.lessons.hooks.traces import expect_no_trace, remove, run_failing_passes
+from autograder.lessons.oracles import weights
 
 PARAMETER_FOR_GRADIENT = Mistake(
     "parameter-taken-for-gradient",
@@ -59,10 +60,6 @@ step_in_backward = HookExercise(
 )
 
 
-def _weights(model: nn.Module) -> dict[str, Tensor]:
-    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
-
-
 def _expect_sgd(answer: Answer, draw: Draw, model: nn.Module, steps: int) -> None:
     lr, twin = draw.number(0.05, 0.2), copy.deepcopy(model)
     _handles = expect_type(answer(model.parameters(), lr), list)
@@ -71,7 +68,7 @@ def _expect_sgd(answer: Answer, draw: Draw, model: nn.Module, steps: int) -> Non
     for (name, parameter), original in zip(model.named_parameters(), twin.parameters(), strict=True):
         expect(parameter.requires_grad == original.requires_grad, f"Your code changed `{name}.requires_grad`.")
     for step in range(1, steps + 1):
-        x, before = batch(draw), _weights(twin)
+        x, before = batch(draw), weights(twin)
         found = gradients(twin, twin(x).sum())
         expected = {name: value - lr * found[name] if name in found else value for name, value in before.items()}
         twin.load_state_dict(expected, strict=False)  # A reused layer has a second name, which is not needed.
@@ -79,7 +76,7 @@ def _expect_sgd(answer: Answer, draw: Draw, model: nn.Module, steps: int) -> Non
         model(x).sum().backward()
         shrunk = {name: value * (1 - lr) if name in found else value for name, value in before.items()}
         expect_close(
-            _weights(model),
+            weights(model),
             expected,
             f"the model after backward pass {step}",
             mistakes={PARAMETER_FOR_GRADIENT: shrunk, NOTHING_MOVED: before},

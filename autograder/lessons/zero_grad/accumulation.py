@@ -19,6 +19,7 @@ from autograder.checking import (
     expect_unchanged,
     fail,
 )
+from autograder.lessons.oracles import weights
 from autograder.lessons.zero_grad.mistakes import (
     GRAPH_ERRORS,
     NOT_AVERAGED,
@@ -30,7 +31,6 @@ from autograder.lessons.zero_grad.training import (
     expect_loss,
     gradients,
     watched_loss,
-    weights,
 )
 
 MEAN_OF_MEANS = Mistake(

@@ -11,7 +11,8 @@ from torch.optim import SGD, Optimizer
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, expect_unchanged, fail
 from autograder.checking.mistakes import GRADIENT_IS_NONE, SCALAR_SLICED
-from autograder.lessons.zero_grad.training import Problem, weights
+from autograder.lessons.oracles import weights
+from autograder.lessons.zero_grad.training import Problem
 
 TENSOR_AS_CONDITION = Mistake(
     "tensor-as-condition",

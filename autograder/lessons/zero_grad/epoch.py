@@ -14,7 +14,7 @@ from autograder.checking import (
     OneOf,
     expect_close,
 )
-from autograder.lessons.oracles import added, update
+from autograder.lessons.oracles import added, update, weights
 from autograder.lessons.zero_grad.mistakes import (
     GRAPH_ERRORS,
     NOT_AVERAGED,
@@ -22,7 +22,7 @@ from autograder.lessons.zero_grad.mistakes import (
     STALE_GRADIENTS,
     STEPS_TOO_EARLY,
 )
-from autograder.lessons.zero_grad.training import Problem, Weights, expect_a_real_step, gradients, watched_loss, weights
+from autograder.lessons.zero_grad.training import Problem, Weights, expect_a_real_step, gradients, watched_loss
 
 CLEARED_PER_EPOCH = Mistake(
     "cleared-per-epoch",

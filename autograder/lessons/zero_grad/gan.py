@@ -8,9 +8,9 @@ from torch.nn.functional import softplus
 from torch.optim import SGD
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, OneOf
-from autograder.lessons.oracles import added, update
+from autograder.lessons.oracles import added, update, weights
 from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS, STALE_GRADIENTS
-from autograder.lessons.zero_grad.training import Weights, expect_a_real_step, expect_weights, gradients, weights
+from autograder.lessons.zero_grad.training import Weights, expect_a_real_step, expect_weights, gradients
 
 GENERATOR_LOSS_LEAKS = Mistake(
     "generator-loss-leaks",

@@ -11,7 +11,7 @@ from torch.nn.functional import mse_loss
 from torch.optim import SGD
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, OneOf
-from autograder.lessons.oracles import added, parameters_of, update
+from autograder.lessons.oracles import added, parameters_of, update, weights
 from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS, LOSS_AFTER_UPDATE, STALE_GRADIENTS, STEPS_TOO_EARLY
 from autograder.lessons.zero_grad.training import (
     Problem,
@@ -21,7 +21,6 @@ from autograder.lessons.zero_grad.training import (
     expect_weights,
     gradients,
     watched_loss,
-    weights,
 )
 
 LOOSE_PARAMETER_STALE = Mistake(

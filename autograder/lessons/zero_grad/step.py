@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close, expect_unchanged
-from autograder.lessons.oracles import added, update
+from autograder.lessons.oracles import added, update, weights
 from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS, LOSS_AFTER_UPDATE, STALE_GRADIENTS
 from autograder.lessons.zero_grad.training import (
     LossFunction,
@@ -17,7 +17,6 @@ from autograder.lessons.zero_grad.training import (
     expect_loss,
     gradients,
     watched_loss,
-    weights,
 )
 
 UPDATE_DOUBLED = Mistake(

@@ -42,10 +42,6 @@ class Problem:
         return model, SGD(model.parameters(), lr=self.rate)
 
 
-def weights(model: nn.Module) -> Weights:
-    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
-
-
 def gradients(loss: Tensor, parameters: Iterable[Tensor]) -> list[Tensor]:
     return list(torch.autograd.grad(loss, list(parameters), retain_graph=True))
 

@@ -1,0 +1,12 @@
+"""Writes a file so that an interruption cannot leave half of it."""
+
+import os
+from pathlib import Path
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the new one. There must be one writer: in a course, the holder of its lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(content)
+    os.replace(partial, path)
