@@ -370,8 +370,8 @@ for label, tensor in saved.items():
     print(f"{label:31} {tensor.item():.0f}")
 
 # %% [markdown]
-# `.cpu()` copies only if the tensor is on another device. So code that relies on it works on a GPU and fails on a
-# laptop.
+# A tensor's *device* is where it is stored and computed on: the CPU, or a GPU. `.cpu()` copies only if the tensor is
+# on another device. So code that relies on that copy works on a GPU and fails on a laptop.
 #
 # An optimizer has a `state_dict()` too, with its settings and what it remembers, such as momentum. It has dicts inside
 # dicts, and the same trap:
@@ -524,6 +524,12 @@ print("buffer:      ", box.buffer.dtype)
 
 # %% [markdown]
 # A layer in a plain list runs in `forward`, so nothing looks wrong. But it is never trained, saved or moved.
+#
+# `to()` changes the *dtype*, the type of the numbers, as it did here. It also moves a model to a device, as in
+# `model.to("cuda")`. Tensors that meet in one operation must be on one device, and a new tensor is made on the CPU
+# unless you say otherwise. So make it from a tensor `x` that you have: `torch.zeros_like(x)`, or
+# `torch.zeros(n, dtype=x.dtype, device=x.device)`. Where an exercise mentions the device, its test checks this even
+# if you have no GPU.
 #
 # A tie is easy to get wrong too. Below are two layers in a row, each with a weight of 2, and one step of Adam, which
 # moves each parameter by about its learning rate, 0.1.

@@ -359,8 +359,8 @@ for label, result in [
 
 # %% [markdown]
 # By hand, `exp` overflows. `softmax` avoids that by subtracting the row's largest logit first, but it rounds a tiny
-# probability to 0. `log_softmax` avoids both. None of them can help a row in which *every* place is masked, such as a
-# sequence that is all padding. You must decide what that row means.
+# probability to 0. `log_softmax` avoids both. None of them can help a row in which *every* place is masked, such as the
+# moves of a player who has no legal move. You must decide what that row means.
 
 # %% [markdown] exercise="masked_log_softmax" points=3 minutes=12 difficulty="medium" core=false
 # `logits` has two or more axes, and `mask` is a bool tensor of the same shape. A *row* runs along the last axis.
