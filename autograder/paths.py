@@ -27,3 +27,9 @@ def lesson_folders(root: Path, lesson: str | None = None) -> list[Path]:
     if lesson is not None and lesson not in names:
         raise UserError(f"There is no lesson {lesson!r}. The lessons are: {', '.join(names)}.")
     return [root / "solutions" / name for name in names if lesson in (None, name)]
+
+
+def same_checks(source: Path, release: Path) -> bool:
+    """Whether a lesson's released folder has the instructor's own checks as they now are in its source folder."""
+    written, released = (folder / OWN_CHECKS for folder in (source, release))
+    return not written.is_file() or (released.is_file() and released.read_bytes() == written.read_bytes())

@@ -15,12 +15,13 @@ from autograder.authoring.contents import contents_page
 from autograder.authoring.release import release
 from autograder.authoring.source import read_lesson
 from autograder.errors import UserError
-from autograder.paths import CONTENTS_PAGE, lesson_folders
+from autograder.paths import CONTENTS_PAGE, OWN_CHECKS, lesson_folders, same_checks
 
 
 def _source(folder: Path) -> NotebookNode:
     notebook = read_lesson(folder / f"{folder.name}.py")
-    _insist(folder, [*rules.markers_are_spelt_right(notebook), *rules.every_exercise_has_an_answer(notebook)])
+    for rule in (rules.markers_are_spelt_right, rules.markers_come_in_pairs, rules.every_exercise_has_an_answer):
+        _insist(folder, rule(notebook))
     return notebook
 
 
@@ -40,14 +41,24 @@ def _execute(notebook: NotebookNode, folder: Path) -> None:
     notebook.metadata = metadata  # The kernel adds its Python version, which differs between machines.
 
 
+def _trial_release(solution: NotebookNode, lesson: str) -> NotebookNode:
+    """The student notebook, made in a scratch folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "solutions", lesson)
+        folder.mkdir(parents=True)
+        nbformat.write(solution, folder / f"{lesson}.ipynb")
+        return _read(release(Path(scratch), lesson))
+
+
 def build_lesson(folder: Path, config: Config | None = None) -> None:
     """`config` is a course's nbgrader configuration. A checkout has none, and no gradebook."""
     solution = _source(folder)
+    # Every rule comes before the first write: nbgrader deletes the student notebook before it makes the new one.
+    _insist(folder, rules.nothing_is_given_away(_trial_release(solution, folder.name), solution))
     _execute(solution, folder)
     _insist(folder, rules.every_cell_ran_cleanly(solution))
     nbformat.write(solution, folder / f"{folder.name}.ipynb")
-    student = _read(release(folder.parents[1], folder.name, config))
-    _insist(folder, rules.nothing_is_given_away(student, solution))
+    release(folder.parents[1], folder.name, config)
 
 
 def _contents(root: Path) -> NotebookNode:
@@ -74,10 +85,9 @@ def find_drift(root: Path, lesson: str | None = None) -> Iterator[str]:
     for folder in lesson_folders(root, lesson):
         name = Path(folder.name, f"{folder.name}.ipynb")
         solution = _source(folder)
-        with tempfile.TemporaryDirectory() as scratch:
-            (Path(scratch, "solutions") / folder.name).mkdir(parents=True)
-            nbformat.write(solution, Path(scratch, "solutions") / name)
-            student = _read(release(Path(scratch), folder.name))
+        student = _trial_release(solution, folder.name)
+        if not same_checks(folder, root / "notebooks" / folder.name):
+            yield f"{Path('notebooks', folder.name, OWN_CHECKS)} is out of date. Run `gradschool build {folder.name}`."
         for kind, wanted in (("solutions", solution), ("notebooks", student)):
             path = root / kind / name
             if _differs(path, wanted):

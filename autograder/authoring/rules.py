@@ -26,6 +26,15 @@ def markers_are_spelt_right(solution: NotebookNode) -> Iterator[str]:
                 yield f"{_name(cell)} has the misspelt marker {marker[0].strip()!r}"
 
 
+def markers_come_in_pairs(solution: NotebookNode) -> Iterator[str]:
+    for cell in _code_cells(solution):
+        edges = re.findall(r"### (BEGIN|END) SOLUTION", cell.source)
+        if edges != ["BEGIN", "END"] * (len(edges) // 2):
+            yield f"{_name(cell)} needs one ### END SOLUTION after each ### BEGIN SOLUTION"
+        elif edges and not cell.metadata.get("nbgrader", {}).get("solution"):
+            yield f'{_name(cell)} has a solution in it, so its `# %%` line needs answer="name"'
+
+
 def every_exercise_has_an_answer(solution: NotebookNode) -> Iterator[str]:
     cells = {cell.id: cell for cell in solution.cells}
     for exercise in solution.metadata.gradschool.exercises:

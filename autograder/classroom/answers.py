@@ -38,6 +38,8 @@ class Answer:
 
     @property
     def is_full(self) -> bool:
+        if not self.max_score and self.verdicts:  # An exercise that does not count can still be wrong.
+            return all(verdict.status == "passed" for verdict in self.verdicts)
         return self.score is not None and self.score >= self.max_score
 
     @property

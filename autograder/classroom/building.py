@@ -1,20 +1,50 @@
 """`gradschool build`, in our checkout or in a course."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
+from nbgrader.api import MissingEntry
+
 from autograder.authoring.build import build_contents, build_lesson, find_drift
+from autograder.authoring.source import read_lesson
+from autograder.errors import UserError
 from autograder.grading.course import Course
+from autograder.grading.gradebook import open_gradebook
 from autograder.paths import CONTENT, lesson_folders
 
 
 def build(root: Path, lesson: str | None = None) -> None:
     folders = lesson_folders(root, lesson)
     # A course has its own settings, and a gradebook that must learn of the new points. Our checkout has neither.
-    config = None if root.resolve() == CONTENT.resolve() else Course(root).config
-    for folder in folders:
-        build_lesson(folder, config)
-        print(f"Built {folder.name}")
-    build_contents(root)
+    course = None if root.resolve() == CONTENT.resolve() else Course(root)
+    with course.locked() if course else nullcontext():
+        for folder in folders:
+            if course:
+                _insist_that_grades_fit(course, folder)
+            build_lesson(folder, course.config if course else None)
+            print(f"Built {folder.name}")
+        build_contents(root)
+
+
+def _insist_that_grades_fit(course: Course, folder: Path) -> None:
+    """nbgrader refuses this too, but only after it has deleted the student notebook."""
+    lesson = folder.name
+    with open_gradebook(course) as gradebook:
+        try:
+            stored = gradebook.find_notebook(lesson, lesson)
+        except MissingEntry:
+            return
+        if not stored.num_submissions:
+            return
+        old = {cell.name for cell in stored.source_cells}
+    cells = read_lesson(folder / f"{lesson}.py").cells
+    new = {cell.metadata.nbgrader.grade_id for cell in cells if "nbgrader" in cell.metadata}
+    changes = {"added": new - old, "removed": old - new}
+    if listed := "; ".join(f"{how}: {', '.join(sorted(names))}" for how, names in changes.items() if names):
+        raise UserError(
+            f"{lesson} has grades, so nbgrader cannot add or remove its cells ({listed}). Nothing was changed. "
+            "Undo that edit. To stop an exercise from counting, give it points=0; put a new one in a new lesson."
+        )
 
 
 def check_build(root: Path, lesson: str | None = None) -> bool:

@@ -90,7 +90,7 @@ def lesson_marks(course: Course, gradebook: api.Gradebook, lesson: str) -> list[
             receipt=collected.get(name),
             due=assignment.duedate and assignment.duedate + extended.get(name, timedelta()),
         )
-        mark = _with_receipt(_with_scores(course, mark, grades[name]))
+        mark = _with_receipt(_with_scores(course, mark, grades[name], worth))
         mark = replace(mark, awaited=sum(worth[cell] for cell, points in mark.points.items() if points is None))
         marks.append(mark if mark.score is None else _with_penalty(mark, policy))
     return marks
@@ -114,7 +114,7 @@ def cell_rows(gradebook: api.Gradebook, kind: type[api.Base], assignment_id: str
     return rows
 
 
-def _with_scores(course: Course, mark: Mark, rows: list[Any]) -> Mark:
+def _with_scores(course: Course, mark: Mark, rows: list[Any], worth: dict[str, float]) -> Mark:
     folder, result = course.submitted(mark.student.id, mark.lesson), mark.result
     automatic = {row.name: row.auto_score for row in rows if row.auto_score is not None}
     handed_in = rows[0].timestamp if rows else None
@@ -124,6 +124,10 @@ def _with_scores(course: Course, mark: Mark, rows: list[Any]) -> Mark:
         mark = replace(mark, result=None, status="graded" if rows else "not_graded" if folder.is_dir() else "missing")
     elif is_outdated(result, folder):
         return replace(mark, result=None, status="not_graded", notes=["New work has come in since the last grading."])
+    elif any(worth.get(test.grade_id) != test.max_score for test in result.tests):
+        return replace(
+            mark, result=None, status="not_graded", notes=["The points have changed since the last grading."]
+        )
     else:
         mark = replace(mark, status=result.status, notes=result.problems)
         with suppress(UserError):  # Grading names a timestamp that cannot be read.

@@ -9,6 +9,7 @@ from autograder.checking.keys import answer_name, id_in
 from autograder.errors import UserError
 from autograder.grading.code import analyse
 from autograder.grading.reading import Cell, read_notebook
+from autograder.paths import OWN_CHECKS, same_checks
 
 # "fixed" is the lesson's text and its demonstrations. "written" is marked by a person.
 Role = Literal["setup", "answer", "written", "test", "fixed"]
@@ -79,6 +80,8 @@ def load_master(source: Path, release: Path, lesson: str) -> Master:
     )
     if not (release / name).is_file():
         raise stale
+    if not same_checks(source, release):
+        raise UserError(f"{source / OWN_CHECKS} has changed since the last build. Run `gradschool build {lesson}`.")
     written, released = read_notebook(source / name).cells, read_notebook(release / name).cells
     if others := sorted(path.name for path in release.glob("*.ipynb") if path.name != name):
         raise UserError(f"{lesson} also has {others[0]}. gradschool grades lessons of one notebook: move it out.")
