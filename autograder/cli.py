@@ -180,13 +180,12 @@ def export(
     to: Annotated[Path | None, typer.Option(metavar="FILE", help="Write to this file, not to the screen.")] = None,
 ) -> None:
     """Export the marks of every graded lesson as CSV, with manual marks and late penalties."""
-    from autograder.classroom.export import export
+    from autograder.classroom.export import export, export_to
 
-    table = export(Path.cwd(), form)
     if to:
-        to.write_text(table, encoding="utf-8", errors="replace", newline="")
+        export_to(to, Path.cwd(), form)
     else:
-        print(table, end="")
+        print(export(Path.cwd(), form), end="")
 
 
 @app.command(rich_help_panel="For authors")

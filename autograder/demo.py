@@ -10,7 +10,7 @@ from pathlib import Path
 
 from autograder.classroom.collect import collect
 from autograder.classroom.due import due, store_penalties
-from autograder.classroom.export import as_csv, export
+from autograder.classroom.export import as_csv, export_to
 from autograder.classroom.feedback import write_feedback
 from autograder.classroom.grade import grade
 from autograder.classroom.new_course import make_course
@@ -103,7 +103,7 @@ def demo(folder: Path, size: int = 30) -> Path:
     report = write_report(folder, LESSON)
     print(f"Wrote {report}")
     _announce("export --format moodle --to marks.csv")
-    (folder / "marks.csv").write_text(export(folder, "moodle"), encoding="utf-8", newline="")
+    export_to(folder / "marks.csv", folder, "moodle")
     print("\nOpen these in a browser:")
     for path in (report, Course(folder).feedback("sim03", LESSON) / f"{LESSON}.html"):
         print(f"  {path.as_uri()}")

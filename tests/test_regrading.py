@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from nbgrader.api import Gradebook
 
-from autograder.classroom.export import export
+from autograder.classroom.export import export, export_to
 from autograder.classroom.grade import grade
 from autograder.errors import UserError
 from autograder.grading import fingerprint
@@ -67,6 +67,31 @@ def test_manual_marks_and_comments_survive(course):
     assert (row["score"], row["awaiting_manual_mark"]) == (str(FULL - 2 + 1.5), "0")
     with book(course) as gradebook:
         assert gradebook.find_comment("none_or_zeros", LESSON, LESSON, "ada").comment == "Nearly."
+
+
+def test_manual_marks_for_earlier_work_are_flagged_until_the_next_grading(course):
+    for student in ("ada", "bo"):
+        hand_in(course, student, solved())
+    grade(course, LESSON)
+    mark_by_hand(course, "ada")
+    for student in ("ada", "bo"):
+        hand_in(course, student, solved(none_or_zeros="I do not know."))
+    grade(course, LESSON)
+    rows = exported(course)
+    assert (rows["ada"]["status"], rows["bo"]["status"]) == ("needs_review", "graded")
+    assert "given to earlier work" in rows["ada"]["notes"]
+    grade(course, LESSON, force=True)
+    assert [exported(course)["ada"][column] for column in ("score", "status")] == [str(FULL + 1.5), "graded"]
+
+
+def test_export_replaces_a_table_but_not_the_gradebook(course):
+    hand_in(course, "ada", solved())
+    grade(course, LESSON)
+    with pytest.raises(UserError, match="not a CSV file"):
+        export_to(course / "gradebook.db", course)
+    (course / "marks.csv").write_text("old")
+    export_to(course / "marks.csv", course)
+    assert f"{LESSON},{FULL}," in (course / "marks.csv").read_text()
 
 
 def test_a_damaged_resubmission_does_not_keep_the_old_score(course):

@@ -42,6 +42,13 @@ def export(folder: Path, form: str = "csv") -> str:
     return as_csv(rows, quote_all=form == "blackboard")
 
 
+def export_to(path: Path, folder: Path, form: str = "csv") -> None:
+    # One press of Tab after "grade" gives gradebook.db, which holds every manual mark.
+    if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".csv", ".txt"):
+        raise UserError(f"{path} exists and is not a CSV file, so it was not replaced. Name a file such as marks.csv.")
+    path.write_text(export(folder, form), encoding="utf-8", errors="replace", newline="")
+
+
 def _plain(mark: Mark) -> Row:
     who = (mark.student.id, mark.student.last_name, mark.student.first_name)
     notes = " ".join(mark.notes + (["The time of submission is not known."] if mark.untimed else []))

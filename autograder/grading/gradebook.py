@@ -116,9 +116,12 @@ class LessonBook:
     def students(self) -> set[str]:
         return set(self._db.execute(select(api.Student.id)).scalars())
 
+    def result(self, student: str) -> Result | None:
+        return read_result(self._gradebook, self._master.lesson, student)
+
     def current(self, student: str, fingerprint: str) -> Result | None:
         """The stored result, if it is for this fingerprint and nbgrader has not replaced its scores since."""
-        result = read_result(self._gradebook, self._master.lesson, student)
+        result = self.result(student)
         if result is None or result.fingerprint != fingerprint:
             return None
         grades = self._rows(api.Grade, self._ids(student)[1])

@@ -85,6 +85,13 @@ class ClassRun:
         except UserError as error:
             return None, str(error)
 
+    def _with_note_on_manual_marks(self, student: str, result: Result) -> Result:
+        earlier, folder = self.book.result(student), self.course.submitted(student, self.master.lesson)
+        if result.score is not None and earlier and is_outdated(earlier, folder):
+            doubt = "The manual marks were given to earlier work, and were kept. Check that they fit this work."
+            return replace(result, status="needs_review", problems=[*result.problems, doubt])
+        return replace(result, repairs=[*result.repairs, "Manual marks from before this grading were kept."])
+
     def _record(self, student: str, scored: Scored) -> None:
         lesson, result = self.master.lesson, replace(scored.result, fingerprint=self.waiting[student])
         timestamp, problem = self._timestamp(student)
@@ -92,7 +99,7 @@ class ClassRun:
             # No fingerprint: the next run looks at this submission again.
             result = replace(result, status="needs_review", problems=[*result.problems, problem], fingerprint="")
         if self.book.has_manual_marks(student):
-            result = replace(result, repairs=[*result.repairs, "Manual marks from before this grading were kept."])
+            result = self._with_note_on_manual_marks(student, result)
         # The gradebook comes last. If the grader is killed before that, the next run grades this student again.
         if result.score is not None or self.book.has_entry(student):
             folder = self.course.autograded(student, lesson)
