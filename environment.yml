@@ -2,7 +2,6 @@
 name: gradschool
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.12
   - pytorch>=2.10
