@@ -1,8 +1,10 @@
 """What a learner calls in a notebook."""
 
+import json
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from autograder.checking.keys import answer_name, lesson_in
@@ -11,6 +13,7 @@ from autograder.checking.verdict import Verdict
 from autograder.display import html, text
 from autograder.errors import UserError
 from autograder.lessons import find_exercise, load_exercises
+from autograder.paths import NOTEBOOKS
 
 _latest: dict[str, Verdict] = {}
 _hints_shown: Counter[str] = Counter()
@@ -48,8 +51,8 @@ def hint(exercise: str) -> None:
 
 
 def scoreboard(lesson: str, points: Mapping[str, float] | None = None) -> None:
-    """Shows the latest result of each test cell. Without `points`, each exercise counts as one."""
-    points = points or dict.fromkeys(load_exercises(lesson, _folder), 1)
+    """Shows the latest result of each test cell. Without `points`, those of the lesson's notebook are used."""
+    points = points or _points(lesson) or dict.fromkeys(load_exercises(lesson, _folder), 1)
     if not points:
         raise UserError(f"There is no lesson {lesson!r}. Use the name of the notebook, without .ipynb.")
     rows = [text.ScoreRow(text.exercise_title(n), p, _latest.get(f"{lesson}/{n}")) for n, p in points.items()]
@@ -70,6 +73,14 @@ def use_folder(folder: Path) -> None:
     """For the grader, whose process does not start in the notebook's folder."""
     global _folder
     _folder = folder
+
+
+def _points(lesson: str) -> dict[str, float]:
+    """The learner's own copy comes first, since an instructor may have changed the points."""
+    for folder in (_folder, NOTEBOOKS / lesson):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return json.loads((folder / f"{lesson}.ipynb").read_bytes())["metadata"]["gradschool"]["points"]
+    return {}
 
 
 def _failure(verdict: Verdict) -> CheckFailed:

@@ -25,7 +25,10 @@ def lesson_folders(root: Path, lesson: str | None = None) -> list[Path]:
             f"{root} has no lessons in solutions/. Go to a course folder, or make one with `gradschool init`."
         )
     if lesson is not None and lesson not in names:
-        raise UserError(f"There is no lesson {lesson!r}. The lessons are: {', '.join(names)}.")
+        raise UserError(
+            f"There is no lesson {lesson!r} in {root}. The lessons there are: {', '.join(names)}. For one of your own, "
+            f"run this in the course's top folder, with the source in solutions/{lesson}/{lesson}.py."
+        )
     return [root / "solutions" / name for name in names if lesson in (None, name)]
 
 

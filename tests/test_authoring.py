@@ -8,11 +8,14 @@ import pytest
 from typer.testing import CliRunner
 
 from autograder.authoring.build import build_contents, build_lesson, find_drift
+from autograder.authoring.source import read_lesson
 from autograder.classroom.grade import grade
 from autograder.classroom.simulation import with_answers
 from autograder.cli import app
 from autograder.errors import UserError
+from autograder.grading.code import analyse
 from autograder.grading.one_notebook import check_notebook
+from autograder.paths import SOLUTIONS, lesson_names
 from tests.manual import ANSWERS, CHECKS, SOURCE, write_lesson
 from tests.notebooks import FULL, LESSON, RIGHT, cell_of, hand_in, save
 
@@ -64,11 +67,39 @@ def test_a_changed_source_makes_the_notebooks_out_of_date(built, tmp_path, monke
         ("BEGIN SOLUTION", "BEGIN SOLUTON", "misspelt marker"),
         ("minutes=2 ", "", "minutes"),
         ("def row_", "def ", "defines"),
+        ('answer="row_sums"', "answer=row_sums", "`answer=row_sums` cannot be read"),
+        ("points=3", 'points="3"', "must be numbers"),
+        ("[markdown] exercise", "exercise", "must start with"),
+        ("### ", "# the ", "around its solution"),
+        ("import torch", "import torche", "the cell setup_1 raised ModuleNotFoundError: No module named 'torche'$"),
     ],
 )
 def test_a_slip_in_the_source_is_named(tmp_path, old, new, problem):
     with pytest.raises(UserError, match=problem):
         build_lesson(write_lesson(tmp_path, source=SOURCE.replace(old, new)))
+
+
+@pytest.mark.parametrize("lesson", lesson_names())
+def test_any_exercise_can_be_left_out(lesson):
+    """No cell needs what goes with an exercise: its answer and, in the clinic, the cell that shows its symptom."""
+    cells = [cell for cell in read_lesson(SOLUTIONS / lesson / f"{lesson}.py").cells if cell.cell_type == "code"]
+    for place, answer in enumerate(cells):
+        if not answer.metadata.get("nbgrader", {}).get("solution"):
+            continue
+        gone = [answer]
+        if "gradschool" in answer.metadata:
+            gone.append(next(cell for cell in cells[place:] if "nbgrader" not in cell.metadata))
+        kept = [cell for cell in cells if cell not in gone]
+        lost = {name for cell in gone for name in analyse(cell.source).binds}
+        lost -= {name for cell in kept for name in analyse(cell.source).binds}
+        for cell in kept:
+            is_guarded = re.search(rf'solved\([^)]*"{answer.id}["/]', cell.source)
+            assert is_guarded or not lost & analyse(cell.source).reads, f"without {answer.id}: {cell.source}"
+
+
+def test_a_solved_notebook_needs_no_repair(quick):
+    result = check_notebook(SOLUTIONS / LESSON / f"{LESSON}.ipynb")[1]
+    assert (result.score, result.repairs) == (FULL, [])
 
 
 def command(*arguments):
@@ -93,7 +124,8 @@ def test_the_manuals_own_lesson_is_proved_built_and_graded(course, monkeypatch, 
     with pytest.raises(UserError, match="Put their checks.py in its folder"):
         check_notebook(mine)
     shutil.copy(released.with_name("checks.py"), mine.parent)
-    assert check_notebook(mine)[1].score == 3
+    result = check_notebook(mine)[1]
+    assert (result.score, result.repairs) == (3, [])
 
 
 def test_an_instructor_drops_reweights_and_adds_exercises(course, monkeypatch, quick):

@@ -144,7 +144,7 @@ def test_the_notebook_calls(capsys):
     autograder.hint("01_zero_grad/clear_gradients")
     autograder.scoreboard("01_zero_grad")
     said = capsys.readouterr().out
-    assert all(words in said for words in ("Hint 2", "✗ clear_gradients", "0 of 8 points", "not run yet"))
+    assert all(words in said for words in ("Hint 2", "✗ clear_gradients", "0 of 22 points", "not run yet"))
 
 
 @pytest.mark.parametrize(("key", "says"), [("01_zero_grad/step", "has no exercise"), ("train_step", "no lesson")])

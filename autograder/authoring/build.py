@@ -37,7 +37,10 @@ def _execute(notebook: NotebookNode, folder: Path) -> None:
     try:
         client.execute(cwd=str(folder))
     except CellExecutionError as error:
-        raise UserError(f"{folder.name}: the solution notebook does not run.\n{error}") from error
+        # Execution stops at the error, so it is in the last cell that has one.
+        failed = [cell for cell in notebook.cells if any("ename" in output for output in cell.get("outputs", []))][-1]
+        problem = f"{rules.name_of(failed)} raised {error.ename}: {error.evalue}"
+        raise UserError(f"{folder.name}: the solution notebook does not run, because {problem}") from error
     notebook.metadata = metadata  # The kernel adds its Python version, which differs between machines.
 
 

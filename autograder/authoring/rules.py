@@ -14,7 +14,9 @@ def _code_cells(notebook: NotebookNode) -> list[NotebookNode]:
     return [cell for cell in notebook.cells if cell.cell_type == "code"]
 
 
-def _name(cell: NotebookNode) -> str:
+def name_of(cell: NotebookNode) -> str:
+    if grade_id := cell.metadata.get("nbgrader", {}).get("grade_id"):
+        return f"the cell {grade_id}"
     return f"the cell that starts {cell.source.strip().partition(chr(10))[0][:60]!r}"
 
 
@@ -23,16 +25,18 @@ def markers_are_spelt_right(solution: NotebookNode) -> Iterator[str]:
     for cell in _code_cells(solution):
         for marker in _MARKER_LIKE.finditer(cell.source):
             if marker[0].strip() not in _MARKERS:
-                yield f"{_name(cell)} has the misspelt marker {marker[0].strip()!r}"
+                yield f"{name_of(cell)} has the misspelt marker {marker[0].strip()!r}"
 
 
 def markers_come_in_pairs(solution: NotebookNode) -> Iterator[str]:
     for cell in _code_cells(solution):
         edges = re.findall(r"### (BEGIN|END) SOLUTION", cell.source)
         if edges != ["BEGIN", "END"] * (len(edges) // 2):
-            yield f"{_name(cell)} needs one ### END SOLUTION after each ### BEGIN SOLUTION"
+            yield f"{name_of(cell)} needs one ### END SOLUTION after each ### BEGIN SOLUTION"
         elif edges and not cell.metadata.get("nbgrader", {}).get("solution"):
-            yield f'{_name(cell)} has a solution in it, so its `# %%` line needs answer="name"'
+            yield f'{name_of(cell)} has a solution in it, so its `# %%` line needs answer="name"'
+        elif not edges and cell.metadata.get("nbgrader", {}).get("solution") and "gradschool" not in cell.metadata:
+            yield f"{name_of(cell)} needs ### BEGIN SOLUTION and ### END SOLUTION around its solution, or a starter"
 
 
 def every_exercise_has_an_answer(solution: NotebookNode) -> Iterator[str]:
@@ -47,18 +51,18 @@ def every_cell_ran_cleanly(solution: NotebookNode) -> Iterator[str]:
     """nbval compares nothing in a notebook that was not executed, and accepts stderr that is stored."""
     for cell in _code_cells(solution):
         if cell.execution_count is None:
-            yield f"{_name(cell)} was not executed"
+            yield f"{name_of(cell)} was not executed"
         for output in cell.outputs:
             if output.output_type == "error" or output.get("name") == "stderr":
-                yield f"{_name(cell)} gave an error or wrote to stderr: {output.get('text', output.get('evalue'))}"
+                yield f"{name_of(cell)} gave an error or wrote to stderr: {output.get('text', output.get('evalue'))}"
 
 
 def nothing_is_given_away(student: NotebookNode, solution: NotebookNode) -> Iterator[str]:
     for cell in student.cells:
         if cell.get("outputs") or cell.get("execution_count"):
-            yield f"{_name(cell)} holds an output"
+            yield f"{name_of(cell)} holds an output"
         if "hidden=True" in cell.source or "HIDDEN TESTS" in cell.source:
-            yield f"{_name(cell)} holds a hidden test"
+            yield f"{name_of(cell)} holds a hidden test"
     released = "\n".join(cell.source for cell in student.cells)
     for cell in solution.cells:
         if cell.metadata.get("nbgrader", {}).get("solution"):

@@ -52,7 +52,7 @@ def read_lesson(source: Path) -> NotebookNode:
     cells: list[NotebookNode] = []
     for cell in written:
         marker, cell.metadata = cell.metadata, from_dict({})
-        _check_marker(marker, exercises, source)
+        _check_marker(marker, cell.cell_type, exercises, source)
         if "tags" in marker:
             cell.metadata.tags = marker.tags
         if "exercise" in marker:
@@ -76,11 +76,19 @@ def read_lesson(source: Path) -> NotebookNode:
     return new_notebook(cells, lesson=source.stem, exercises=summary, points=_points(list(exercises.values())))
 
 
-def _check_marker(marker: NotebookNode, exercises: dict[str, NotebookNode], source: Path) -> None:
+def _check_marker(marker: NotebookNode, kind: str, exercises: dict[str, NotebookNode], source: Path) -> None:
+    if written := marker.get("incorrectly_encoded_metadata"):
+        raise UserError(f'{source}: `{written}` cannot be read. Write values as in name="text", points=2 or core=true.')
     if unknown := set(marker) - _MARKER_KEYS:
         raise UserError(f"{source}: a `# %%` line has {sorted(unknown)}. docs/authors.md lists what it may have.")
     if "exercise" in marker and (missing := _EXERCISE_KEYS - set(marker)):
         raise UserError(f"{source}: the exercise {marker.exercise} also needs {sorted(missing)} in its `# %%` line.")
+    if "exercise" in marker and kind != "markdown":
+        raise UserError(f"{source}: the line of the exercise {marker.exercise} must start with `# %% [markdown]`.")
+    points = marker.get("points", 0)
+    for number in [*(points if isinstance(points, list) else [points]), marker.get("minutes", 0)]:
+        if not isinstance(number, int | float) or number < 0:
+            raise UserError(f"{source}: points and minutes must be numbers of 0 or more, not {number!r}.")
     if marker.get("exercise") in exercises:
         raise UserError(f"{source}: two exercises are called {marker.exercise}. Rename one.")
     if "answer" in marker and marker.answer not in exercises:

@@ -26,6 +26,6 @@ def pick_device() -> "torch.device":
     if device is None or device.type not in ("cpu", "cuda", "mps"):
         raise UserError(
             f"PyTorch cannot use the device {name!r} on this machine. "
-            f"Set {DEVICE_VARIABLE} to cpu, or to a cuda or mps device that this machine has."
+            f"Choose cpu, or a cuda or mps device that it has, with {DEVICE_VARIABLE} or the grader's --device."
         )
     return device

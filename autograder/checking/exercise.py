@@ -40,6 +40,8 @@ class Exercise:
 
     def case(self, title: str) -> Callable[[CaseFunction], CaseFunction]:
         """Adds a case. The title is the sentence that the case tests; learners read it."""
+        if not isinstance(title, str):
+            raise TypeError('a case needs a title, as in @exercise.case("each row is summed")')
 
         def add(function: CaseFunction) -> CaseFunction:
             self.cases.append(Case(title, function))

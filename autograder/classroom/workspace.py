@@ -37,6 +37,8 @@ def open_lab(folder: Path) -> int:
     """Runs JupyterLab until it is stopped. Our settings last only for this run; the user's own are not changed."""
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
     command += [f"--LabApp.default_url=/lab/tree/{CONTENTS_PAGE}"]
+    # Outside a course, formgrader would log that nbgrader "will not work correctly". Validate does not need it.
+    command += ["--ServerApp.jpserver_extensions=nbgrader.server_extensions.formgrader=False"]
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         command.append("--allow-root")  # As in most containers.
     with tempfile.TemporaryDirectory() as settings:

@@ -78,7 +78,10 @@ class Course:
         return {path.name for path in folder.glob("*") if path.is_dir() and not path.name.startswith((".", "__"))}
 
     def master(self, lesson: str) -> Master:
-        lessons = lesson_names(self.root / self.directory.source_directory, ".ipynb")
+        sources = self.root / self.directory.source_directory
+        lessons = lesson_names(sources, ".ipynb")
+        if lesson not in lessons and lesson in lesson_names(sources):
+            raise UserError(f"{lesson} has no notebooks yet. Run `gradschool build {lesson}`.")
         if lesson not in lessons:
             raise UserError(f"This course has no lesson {lesson!r}. Its lessons are: {', '.join(lessons)}.")
         steps = (self.directory.source_directory, self.directory.release_directory)

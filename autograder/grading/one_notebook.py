@@ -46,9 +46,10 @@ def _as_handed_out(ours: Master, notebook: Notebook, checks: Path) -> Master:
     names = set(map(answer_name, notebook.points))
 
     def test(key: str) -> MasterCell:
-        grade_id, source = test_cell_id(id_in(key)), f"import autograder; autograder.check({key!r})"
+        grade_id, visible = test_cell_id(id_in(key)), f"import autograder; autograder.check({key!r})"
+        source = f"{visible}; autograder.check({key!r}, hidden=True)"
         metadata = {"nbgrader": {"grade": True, "points": points.pop(key)}}
-        return MasterCell("test", Cell("code", source, grade_id, grade_id), source, metadata, key)
+        return MasterCell("test", Cell("code", visible, grade_id, grade_id), source, metadata, key)
 
     kept = [
         cell for cell in ours.cells if cell.check in points or cell.defines in names or not (cell.check or cell.defines)
@@ -71,6 +72,9 @@ def check_notebook(path: Path) -> tuple[str, Result]:
     notebook = read_notebook(path)
     master = identify(notebook, path.parent)
     submission = prepare(master, Found(path, notebook))
+    if OWN_CHECKS in master.files:
+        # Only the instructor has the lesson's true layout. Against our guess at it, sound cells would look moved.
+        submission.rebuilt.repairs.clear()
     settings = Settings(master.lesson, device=os.environ.get(DEVICE_VARIABLE, ""), hidden=(str(path.parent.resolve()),))
     with closing(LocalExecutor(settings)) as executor:
         return master.lesson, score(submission, executor.submit(submission.job).result()).result

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from autograder.checking import Exercise
 from autograder.checking.keys import id_in, lesson_in
-from autograder.errors import TensorFlowMissing, UserError
+from autograder.errors import TensorFlowMissing, UserError, error_in
 from autograder.paths import OWN_CHECKS, lesson_names
 
 
@@ -31,12 +31,12 @@ def _built_in(lesson: str) -> dict[str, Exercise]:
 @functools.cache
 def _own(path: Path, modified: int) -> dict[str, Exercise]:
     try:
-        return {exercise.id: exercise for exercise in runpy.run_path(str(path))["EXERCISES"]}
+        exercises = runpy.run_path(str(path)).get("EXERCISES")
     except Exception as error:
-        raise UserError(
-            f"{path} could not be loaded: {type(error).__name__}: {error}. "
-            "It must run without an error and define a list called EXERCISES."
-        ) from error
+        raise error_in(path, error) from error
+    if not isinstance(exercises, list | tuple) or not all(isinstance(one, Exercise) for one in exercises):
+        raise UserError(f"{path} must define EXERCISES, a list of its `Exercise` objects.")
+    return {exercise.id: exercise for exercise in exercises}
 
 
 def load_exercises(lesson: str, folder: Path) -> dict[str, Exercise]:
@@ -55,9 +55,10 @@ def find_exercise(key: str, folder: Path) -> Exercise:
     exercises = load_exercises(lesson, folder)
     if name in exercises:
         return exercises[name]
+    own = f"An instructor's own needs its checks in {OWN_CHECKS}, in the notebook's folder."
     if exercises:
-        raise UserError(f"{lesson} has no exercise {name!r}. Its exercises are: {', '.join(exercises)}.")
+        raise UserError(f"{lesson} has no exercise {name!r}. Its exercises are: {', '.join(exercises)}.\n{own}")
     raise UserError(
         f'There is no lesson {lesson!r}. Name an exercise as "lesson/exercise", as its test cell does. '
-        f"The lessons are: {', '.join(lesson_names())}."
+        f"The lessons are: {', '.join(lesson_names())}.\n{own}"
     )

@@ -9,7 +9,8 @@ from autograder.proving.proof import Proof, prove_lesson
 
 def _counts(proofs: Sequence[Proof]) -> str:
     return (
-        f"{len(proofs)} exercises, {sum(proof.right for proof in proofs)} other right answers accepted, "
+        f"{len(proofs)} exercise{'' if len(proofs) == 1 else 's'}, "
+        f"{sum(proof.right for proof in proofs)} other right answers accepted, "
         f"{sum(proof.wrong for proof in proofs)} wrong answers refused with the right mistake named"
     )
 
@@ -26,7 +27,8 @@ def prove(folders: Sequence[Path], seeds: int = 2, only: str | None = None) -> b
             broken += bool(proof.problems)
             held += [] if proof.problems else [proof]
         print(f"{folder.name}: {_counts(held[first:])}", flush=True)
-    print(f"Proved on {seeds} seeds, on {pick_device()}: {_counts(held)}.")
     if broken:
-        print(f"Exercises that do not hold: {broken}.")
+        print(f"Not proved. Exercises that do not hold: {broken} of {broken + len(held)}.")
+    else:
+        print(f"Proved on {seeds} seeds, on {pick_device()}: {_counts(held)}.")
     return not broken

@@ -36,7 +36,8 @@ def _why(verdict: Verdict) -> str:
     case = verdict.shown_case
     if not (case and case.finding):
         return verdict.note or verdict.status
-    return f'"{case.title}": {case.finding.evidence} {" ".join(case.finding.code[-1:])}'.strip()
+    where = ["It was raised in the check, not in the answer."] if case.finding.unexplained else case.finding.code[-1:]
+    return " ".join([f'"{case.title}": {case.finding.evidence}', *where])
 
 
 def _must_pass(subject: Subject, label: str, answer: Answer, part: Exercise) -> Iterator[str]:
@@ -86,7 +87,8 @@ def the_starter_earns_nothing(subject: Subject) -> Iterator[str]:
     for part in subject.parts:
         for seed, verdict in subject.verdicts(subject.written.starter, part):
             if verdict.status != wanted:
-                yield f"the starter is {verdict.status} in {part.id} on seed {seed}; it should be {wanted}"
+                advice = "" if subject.written.faulty else ". Is all of the solution between its BEGIN and END markers?"
+                yield f"the starter is {verdict.status} in {part.id} on seed {seed}; it should be {wanted}{advice}"
                 break
 
 

@@ -6,10 +6,11 @@ import sys
 import types
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from autograder.checking import Answer
 from autograder.checking.capture import captured_output
-from autograder.errors import UserError
+from autograder.errors import UserError, error_in
 from autograder.proving.answers import Answers
 
 _CELL = re.compile(r"^# %%(?P<marker>.*)\n(?P<code>(?:(?!# %%).*\n?)*)", re.MULTILINE)
@@ -41,17 +42,25 @@ def read_exercises(source: Path) -> dict[str, Written]:
     shared = types.ModuleType(f"lesson_{source.stem}")
     sys.modules[shared.__name__] = shared  # Dataclasses and TensorFlow's tracing look a module up by name.
 
+    def run(code: str, names: dict[str, Any]) -> None:
+        try:
+            exec(compile(code, str(source), "exec"), names)
+        except UserError:
+            raise
+        except Exception as error:
+            raise error_in(source, error) from error
+
     def define(name: str, code: str) -> Answer:
         # Only the set-up cells run first, which proves that each exercise stands alone.
         names = dict(vars(shared))
-        exec(compile(code, str(source), "exec"), names)
+        run(code, names)
         if name not in names:
             raise UserError(f"{source}: the cell for {name} must define a function or class of that name.")
         return names[name]
 
     with captured_output():
         for code in setup:
-            exec(compile(code, str(source), "exec"), vars(shared))
+            run(code, vars(shared))
     return {
         name: Written(
             solution=define(name, code),
@@ -64,7 +73,12 @@ def read_exercises(source: Path) -> dict[str, Written]:
 
 
 def read_answers(path: Path) -> Answers:
-    answers = runpy.run_path(str(path)).get("answers") if path.is_file() else None
+    try:
+        answers = runpy.run_path(str(path)).get("answers") if path.is_file() else None
+    except UserError:
+        raise
+    except Exception as error:
+        raise error_in(path, error) from error
     if not isinstance(answers, Answers):
         raise UserError(f"{path} must exist and hold `answers = Answers()`. See docs/authors.md.")
     return answers

@@ -51,6 +51,11 @@ def batches_of(x, y, size):
     return list(zip(x.split(size), y.split(size), strict=True))
 
 
+@torch.no_grad()
+def accuracy(model, x, y):
+    return (model.eval()(x).argmax(dim=1) == y).float().mean().item()
+
+
 def train_plainly(model, batches):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     losses = []
@@ -340,11 +345,6 @@ def fine_tune(model, init, batches, lr) -> list[float]:
 
 
 # %%
-@torch.no_grad()
-def accuracy(model, x, y):
-    return (model.eval()(x).argmax(dim=1) == y).float().mean().item()
-
-
 def show_fine_tune():
     def task(x, y, first):
         chosen = (first <= y) & (y < first + 5)
