@@ -78,7 +78,7 @@ def run(template: Path, lesson: str, submissions: list[str], *command: str) -> R
 
 
 def compare(template: Path, lesson: str) -> None:
-    submissions = different_submissions(lesson, LARGE_CLASS if lesson == TORCH_LESSON else CLASS)
+    submissions = different_submissions(lesson, LARGE_CLASS)
     ours = [str(Path(sys.executable).with_name("gradschool")), "grade"]
     print(f"\n{lesson}\n\n| Grader | Submissions | Seconds | Each | Times as fast | Peak memory (GB) |\n{'|---' * 6}|")
     stock = run(template, lesson, submissions[:CLASS], "-m", "nbgrader", "autograde")
@@ -99,8 +99,7 @@ def compare(template: Path, lesson: str) -> None:
         ("with demonstrations run", ["-c", _WITH_DEMONSTRATIONS]),
     ]:
         report(label, run(template, lesson, submissions[:CLASS], *command))
-    if len(submissions) > CLASS:
-        report("`gradschool grade`", run(template, lesson, submissions, *ours), len(submissions))
+    report("`gradschool grade`", run(template, lesson, submissions, *ours), LARGE_CLASS)
 
 
 def main() -> None:
