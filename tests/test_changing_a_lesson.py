@@ -100,3 +100,10 @@ def test_changed_checks_are_not_passed_over(graded):
         grade(graded, LESSON)
     build(graded, LESSON)
     assert grade(graded, LESSON)["ada"].score == 3
+
+
+def test_a_leak_that_the_courses_own_settings_cause_is_named(graded):
+    with (graded / "nbgrader_config.py").open("a") as config:
+        config.write("c.ClearHiddenTests.enabled = False\n")
+    with pytest.raises(UserError, match="holds a hidden test"):
+        build(graded, LESSON)

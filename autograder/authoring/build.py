@@ -56,12 +56,14 @@ def _trial_release(solution: NotebookNode, lesson: str) -> NotebookNode:
 def build_lesson(folder: Path, config: Config | None = None) -> None:
     """`config` is a course's nbgrader configuration. A checkout has none, and no gradebook."""
     solution = _source(folder)
-    # Every rule comes before the first write: nbgrader deletes the student notebook before it makes the new one.
+    # A trial comes before the first write: nbgrader deletes the student notebook before it makes the new one.
     _insist(folder, rules.nothing_is_given_away(_trial_release(solution, folder.name), solution))
     _execute(solution, folder)
     _insist(folder, rules.every_cell_ran_cleanly(solution))
     nbformat.write(solution, folder / f"{folder.name}.ipynb")
-    release(folder.parents[1], folder.name, config)
+    # The trial had no outputs to clear, and none of the course's own settings.
+    student = _read(release(folder.parents[1], folder.name, config))
+    _insist(folder, rules.nothing_is_given_away(student, solution))
 
 
 def _contents(root: Path) -> NotebookNode:
