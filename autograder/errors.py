@@ -1,6 +1,8 @@
 """Errors that are meant for people to read."""
 
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -21,11 +23,19 @@ class TensorFlowMissing(UserError):
         )
 
 
-def error_in(path: Path, error: Exception) -> UserError:
-    """For an error that an author's file raised when it was run."""
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    cause = str(error)
-    if isinstance(error, SyntaxError) and error.filename == str(path):
-        lines, cause = [error.lineno], error.msg
-    place = f"{path}, line {lines[-1]}" if lines else path
-    return UserError(f"{place}: {type(error).__name__}: {cause.rstrip('.')}. Correct it; docs/authors.md has examples.")
+@contextmanager
+def errors_in(path: Path) -> Iterator[None]:
+    """Runs an author's file. What it raises becomes a UserError that gives the line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        cause = str(error)
+        if isinstance(error, SyntaxError) and error.filename == str(path):
+            lines, cause = [error.lineno], error.msg
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(
+            f"{place}: {type(error).__name__}: {cause.rstrip('.')}. Correct it; docs/authors.md has examples."
+        ) from error

@@ -101,6 +101,12 @@ def load_master(source: Path, release: Path, lesson: str) -> Master:
     return Master(lesson, cells, stored["metadata"], files)
 
 
+def usual_test(key: str) -> tuple[str, str]:
+    """The code of one of our test cells, as students get it and with its hidden part."""
+    visible = f"import autograder; autograder.check({key!r})"
+    return visible, f"{visible}; autograder.check({key!r}, hidden=True)"
+
+
 def _master_cell(blank: Cell, source: str, metadata: dict[str, Any]) -> MasterCell:
     grading, ours = metadata.get("nbgrader", {}), metadata.get("gradschool", {})
     role: Role = "setup" if ours.get("setup") else "fixed"
@@ -109,6 +115,6 @@ def _master_cell(blank: Cell, source: str, metadata: dict[str, Any]) -> MasterCe
     elif grading.get("grade") and blank.kind == "code":
         role = "test"
     key = ours.get("check", "")
-    usual = f"import autograder; autograder.check({key!r}); autograder.check({key!r}, hidden=True)"
+    _, usual = usual_test(key)
     # If the instructor has added to one of our test cells, it runs as the plain code that it now is.
     return MasterCell(role, blank, source, metadata, key if analyse(source).shape == analyse(usual).shape else "")

@@ -11,7 +11,7 @@ from autograder.errors import UserError
 from autograder.grading.executor import LocalExecutor
 from autograder.grading.finding import Found, lesson_of
 from autograder.grading.job import Settings
-from autograder.grading.master import Master, MasterCell, load_master
+from autograder.grading.master import Master, MasterCell, load_master, usual_test
 from autograder.grading.matching import count_answers
 from autograder.grading.reading import Cell, Notebook, read_notebook
 from autograder.grading.result import Result
@@ -46,8 +46,8 @@ def _as_handed_out(ours: Master, notebook: Notebook, checks: Path) -> Master:
     names = set(map(answer_name, notebook.points))
 
     def test(key: str) -> MasterCell:
-        grade_id, visible = test_cell_id(id_in(key)), f"import autograder; autograder.check({key!r})"
-        source = f"{visible}; autograder.check({key!r}, hidden=True)"
+        grade_id = test_cell_id(id_in(key))
+        visible, source = usual_test(key)
         metadata = {"nbgrader": {"grade": True, "points": points.pop(key)}}
         return MasterCell("test", Cell("code", visible, grade_id, grade_id), source, metadata, key)
 

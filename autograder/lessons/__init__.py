@@ -11,7 +11,7 @@ from pathlib import Path
 
 from autograder.checking import Exercise
 from autograder.checking.keys import id_in, lesson_in
-from autograder.errors import TensorFlowMissing, UserError, error_in
+from autograder.errors import TensorFlowMissing, UserError, errors_in
 from autograder.paths import OWN_CHECKS, lesson_names
 
 
@@ -30,10 +30,8 @@ def _built_in(lesson: str) -> dict[str, Exercise]:
 
 @functools.cache
 def _own(path: Path, modified: int) -> dict[str, Exercise]:
-    try:
+    with errors_in(path):
         exercises = runpy.run_path(str(path)).get("EXERCISES")
-    except Exception as error:
-        raise error_in(path, error) from error
     if not isinstance(exercises, list | tuple) or not all(isinstance(one, Exercise) for one in exercises):
         raise UserError(f"{path} must define EXERCISES, a list of its `Exercise` objects.")
     return {exercise.id: exercise for exercise in exercises}

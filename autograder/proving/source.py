@@ -10,7 +10,7 @@ from typing import Any
 
 from autograder.checking import Answer
 from autograder.checking.capture import captured_output
-from autograder.errors import UserError, error_in
+from autograder.errors import UserError, errors_in
 from autograder.proving.answers import Answers
 
 _CELL = re.compile(r"^# %%(?P<marker>.*)\n(?P<code>(?:(?!# %%).*\n?)*)", re.MULTILINE)
@@ -43,12 +43,8 @@ def read_exercises(source: Path) -> dict[str, Written]:
     sys.modules[shared.__name__] = shared  # Dataclasses and TensorFlow's tracing look a module up by name.
 
     def run(code: str, names: dict[str, Any]) -> None:
-        try:
+        with errors_in(source):
             exec(compile(code, str(source), "exec"), names)
-        except UserError:
-            raise
-        except Exception as error:
-            raise error_in(source, error) from error
 
     def define(name: str, code: str) -> Answer:
         # Only the set-up cells run first, which proves that each exercise stands alone.
@@ -73,12 +69,8 @@ def read_exercises(source: Path) -> dict[str, Written]:
 
 
 def read_answers(path: Path) -> Answers:
-    try:
+    with errors_in(path):
         answers = runpy.run_path(str(path)).get("answers") if path.is_file() else None
-    except UserError:
-        raise
-    except Exception as error:
-        raise error_in(path, error) from error
     if not isinstance(answers, Answers):
         raise UserError(f"{path} must exist and hold `answers = Answers()`. See docs/authors.md.")
     return answers
