@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 .DEFAULT_GOAL := help
-.PHONY: help lab setup test test-full lint notebooks bench demo
+.PHONY: help lab setup test test-full test-gpu lint notebooks bench demo
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-10s %s\n", $$1, $$2 }'
@@ -26,6 +26,9 @@ test: lint ## Lint, types, unit tests, drift, nbval, the proof of the checks, an
 test-full: test ## Also what is too slow for CI: 50 seeds, stock nbgrader on every lesson, install routes
 	"$(BIN)/gradschool" prove --seeds 50
 	"$(BIN)/pytest" -q -n 2 -m slow
+
+test-gpu: setup ## On a CUDA GPU: the proof, nbval, and one class graded there and on the CPU
+	@"$(BIN)/python" -m tests.gpu
 
 lint: setup
 	"$(BIN)/ruff" check .

@@ -1,12 +1,18 @@
-"""Checks for the gradschool course. In a notebook, call `check`, `hint` and `scoreboard`."""
+"""The gradschool course. In a notebook, call `check`, `hint`, `solution`, `scoreboard` and `progress`."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autograder.notebook import check, hint, scoreboard
+    from autograder.notebook import check, hint, progress, scoreboard, solution
 
-__all__ = ["check", "hint", "scoreboard"]
+__all__ = ["check", "hint", "progress", "scoreboard", "solution"]
 __version__ = "0.1.0"
+
+if "IPython" in sys.modules:
+    from autograder.kernel.events import attach
+
+    attach()
 
 
 def __getattr__(name: str) -> Any:

@@ -14,12 +14,14 @@ from autograder import __version__
 from autograder.checking.keys import id_in, lesson_in
 from autograder.display.terminal import printable
 from autograder.errors import UserError
-from autograder.paths import CONTENT, lesson_folders
+from autograder.paths import CONTENT, WORK, lesson_folders
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 Lesson = Annotated[str, typer.Argument(help="A lesson, such as 01_zero_grad.")]
 AnyLesson = Annotated[str | None, typer.Argument(help="One lesson, such as 01_zero_grad. Default: all.")]
+WorkFolder = Annotated[Path | None, typer.Argument(metavar="[DIR]", help=f"Where your work is kept. Default: {WORK}.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @contextmanager
@@ -51,33 +53,52 @@ def _main(
 ) -> None:
     """A Jupyter course on the mechanics of training neural networks."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # A pipe on Windows could otherwise not take ✓, or many names.
+        # A pipe on Windows could otherwise not take ✓ or many names, and would end a CSV's rows in CR CR LF.
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
 
 
 @app.command(rich_help_panel="For students")
 @_plain_errors()
 def start(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where your work is kept.")] = Path("gradschool-work"),
+    folder: WorkFolder = None,
     no_launch: Annotated[bool, typer.Option("--no-launch", help="Only copy the lessons.")] = False,
     with_solutions: Annotated[bool, typer.Option("--with-solutions", help="Copy the solved notebooks too.")] = False,
+    update: Annotated[
+        bool, typer.Option("--update", help="Move your work into the current edition, and keep the old files.")
+    ] = False,
+    colab: Annotated[bool, typer.Option("--colab", help="Write the course for Colab and Kaggle.")] = False,
 ) -> None:
     """Copy the lessons that DIR lacks, and open them in JupyterLab. Your work is never overwritten."""
-    from autograder.classroom.workspace import copy_lessons, open_lab
+    from autograder.student.lab import open_lab
+    from autograder.student.workspace import existing_folder, prepare_folder
 
-    new = copy_lessons(folder, with_solutions=with_solutions)
-    print(f"Your notebooks are in {folder.resolve()}. New files: {len(new)}.", flush=True)
-    if not no_launch:
+    folder = folder or (existing_folder(None) if update else WORK)
+    is_whole = prepare_folder(folder, with_solutions=with_solutions, for_colab=colab, renew=update)
+    sys.stdout.flush()
+    if not is_whole:
+        raise typer.Exit(1)
+    if not (no_launch or colab):
         raise typer.Exit(open_lab(folder))
+
+
+@app.command(rich_help_panel="For students")
+@_plain_errors()
+def progress(folder: WorkFolder = None, as_json: AsJson = False) -> None:
+    """Show your points in the whole course, and where to go on."""
+    from autograder.student.progress import show_progress
+    from autograder.student.workspace import existing_folder
+
+    show_progress(existing_folder(folder), as_json=as_json)
 
 
 @app.command(rich_help_panel="For students")
 @_plain_errors()
 def check(
     notebook: Annotated[Path, typer.Argument(help="A lesson's notebook.", readable=False)],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Score a notebook as a grader would. Exit 0 at full marks, 1 below, 2 if it cannot be scored."""
-    from autograder.classroom import self_check
+    from autograder.student import self_check
 
     raise typer.Exit(0 if self_check.check(notebook, as_json=as_json) else 1)
 
@@ -136,7 +157,7 @@ def grade(
     lesson: Lesson,
     jobs: Annotated[int | None, typer.Option(min=1, help="Submissions at a time. Default: one for each core.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Also grade what has not changed.")] = False,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or mps. Default: a GPU if there is one.")] = None,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or mps. Default: cpu, which is faster.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
 ) -> None:
     """Grade submitted/<student>/LESSON/ into autograded/ and the gradebook. Manual marks are kept."""

@@ -1,24 +1,27 @@
-"""What a learner calls in a notebook."""
+"""What a learner calls in a notebook, and what the lessons' own cells call."""
 
-import json
+import os
 import sys
-from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
-from autograder.checking.keys import answer_name, lesson_in
-from autograder.checking.running import HIDDEN_SEED, VISIBLE_SEED, judge
-from autograder.checking.verdict import Verdict
-from autograder.display import html, text
-from autograder.errors import UserError
-from autograder.lessons import find_exercise, load_exercises
-from autograder.paths import NOTEBOOKS
+import torch
 
-_latest: dict[str, Verdict] = {}
-_hints_shown: Counter[str] = Counter()
-# A kernel starts in its notebook's folder. A learner may leave it later.
-_folder = Path.cwd()
+from autograder.checking.devices import choose_device, hide_unwanted_gpu
+from autograder.checking.keys import answer_name, id_in, lesson_in
+from autograder.checking.running import HIDDEN_SEED, VISIBLE_SEED
+from autograder.checking.verdict import Verdict
+from autograder.display import html, scores, text
+from autograder.display.output import show, show_note
+from autograder.errors import UserError
+from autograder.kernel import events, judging, results
+from autograder.learner.saved import saved_notebook
+from autograder.learner.standing import course_folder, course_standing, score_rows
+from autograder.lessons import find_exercise, load_exercises
+from autograder.paths import SOLUTIONS
+from autograder.source_text import worked_solution
+
+hide_unwanted_gpu()
 
 
 class CheckFailed(AssertionError):
@@ -31,71 +34,139 @@ class CheckFailed(AssertionError):
 def check(exercise: str, *, hidden: bool = False) -> None:
     """Checks your answer to an exercise, such as "01_zero_grad/train_step", and shows the verdict.
 
-    Raises an AssertionError unless the answer passes. `hidden` runs the same cases on other inputs.
+    Raises an AssertionError unless the answer passes, except on Colab and Kaggle, where that would end Run All.
+    `hidden` runs the same cases on other inputs.
     """
-    verdict = _judge(exercise, sys._getframe(1).f_globals, HIDDEN_SEED if hidden else VISIBLE_SEED)
+    judged = judging.judge_here(exercise, sys._getframe(1).f_globals, HIDDEN_SEED if hidden else VISIBLE_SEED)
+    verdict = judged.verdict
     if hidden and verdict.status == "passed":
         return
-    _latest[exercise] = verdict
-    _show(html.verdict_html(verdict), text.verdict_text(verdict))
-    if verdict.status != "passed":
-        raise _failure(verdict)
+    show(html.verdict_html(verdict), text.verdict_text(verdict))
+    if judged.ran:
+        results.note_result(verdict)
+    if verdict.status != "passed" and not _error_would_end_run_all():
+        # With the answer's own traceback, `%debug` opens where the answer failed.
+        raise _failure(verdict).with_traceback(judged.error.__traceback__ if judged.error else None)
 
 
 def hint(exercise: str) -> None:
     """Shows a hint for an exercise, such as "01_zero_grad/train_step". Each call shows one more."""
-    hints = find_exercise(exercise, _folder).hints
-    _hints_shown[exercise] += 1
-    shown = hints[: _hints_shown[exercise]]
-    _show(html.hints_html(shown, len(hints)), text.hints_text(shown, len(hints)))
+    hints = find_exercise(exercise, events.folder).hints
+    with results.changing(lesson_in(exercise)) as record:
+        count = record.hints[id_in(exercise)] = min(record.hints.get(id_in(exercise), 0) + 1, len(hints))
+    then = ""
+    if count < len(hints):
+        then = "Run this again for the next hint."
+    elif not _why_no_solution(exercise):
+        then = f'Still stuck? `autograder.solution("{exercise}")` shows a worked solution.'
+    show(html.hints_html(hints[:count], len(hints), then), text.hints_text(hints[:count], len(hints), then))
+
+
+def solution(exercise: str) -> None:
+    """Shows one worked solution to an exercise, once you have taken its last hint or passed it."""
+    lesson, wanted = lesson_in(str(exercise)), id_in(str(exercise))
+    parts = [one for one in load_exercises(lesson, events.folder).values() if wanted in (one.id, one.name)]
+    parts = parts or [find_exercise(exercise, events.folder)]
+    record = results.record_of(lesson)
+    left = min(len(part.hints) - record.hints.get(part.id, 0) for part in parts)
+    has_passed = any(part.id in record.results and record.results[part.id].status == "passed" for part in parts)
+    if reason := _why_no_solution(exercise):
+        show_note(reason)
+    elif left > 0 and not has_passed:
+        call = f'autograder.hint("{lesson}/{parts[0].id}")'
+        show_note(f"The solution comes after the last hint. Hints left: {left}. Run `{call}` for the next one.")
+    else:
+        words = f"One solution to `{parts[0].name}`. Others pass too. Read it, then write yours without looking."
+        show_note(words, worked_solution(SOLUTIONS / lesson / f"{lesson}.py", parts[0].name))
 
 
 def scoreboard(lesson: str, points: Mapping[str, float] | None = None) -> None:
     """Shows the latest result of each test cell. Without `points`, those of the lesson's notebook are used."""
-    points = points or _points(lesson) or dict.fromkeys(load_exercises(lesson, _folder), 1)
+    points = points or _about(lesson).get("points") or dict.fromkeys(load_exercises(lesson, events.folder), 1)
     if not points:
         raise UserError(f"There is no lesson {lesson!r}. Use the name of the notebook, without .ipynb.")
-    rows = [text.ScoreRow(text.exercise_title(n), p, _latest.get(f"{lesson}/{n}")) for n, p in points.items()]
-    _show(html.scoreboard_html(lesson, rows), text.scoreboard_text(lesson, rows))
+    rows = score_rows(events.folder, lesson, points, *results.live(events.folder, lesson))
+    show(html.scoreboard_html(lesson, rows), scores.scoreboard_text(lesson, rows))
+
+
+def progress() -> None:
+    """Shows your points in the whole course, and where to go on."""
+    course = course_standing(course_folder(events.folder), results.live)
+    show(html.progress_html(course, events.folder), scores.course_text(course))
 
 
 def solved(lesson: str, *exercises: str) -> bool:
-    """Guards a demonstration that uses the learner's answers. Says which of them do not pass yet."""
-    names = sys._getframe(1).f_globals
-    waiting = [e for e in exercises if _judge(f"{lesson}/{e}", names, VISIBLE_SEED).status != "passed"]
+    """Guards a demonstration that uses the learner's answers. Says which of them it cannot use yet."""
+    cell = sys._getframe(1)
+    waiting, cautions = [], []
+    for exercise in exercises:
+        name = answer_name(exercise)
+        if _is_endless(name, cell.f_globals):
+            waiting.append(name)
+            continue
+        verdict = judging.judge_here(f"{lesson}/{exercise}", cell.f_globals, VISIBLE_SEED).verdict
+        waiting += [name] if verdict.status != "passed" else []
+        cautions += [f"`{name}` passes, but this cell cannot use it. {verdict.caution}"] if verdict.caution else []
     if waiting:
-        needed = ", ".join(dict.fromkeys(map(answer_name, waiting)))
+        needed = ", ".join(dict.fromkeys(waiting))
         print(f"This cell uses your answer to: {needed}. Run it again when the tests for that pass.")
-    return not waiting
+    elif cautions:
+        show_note(cautions[0])
+    else:
+        judging.limit_rest_of_cell(cell)
+    return not (waiting or cautions)
+
+
+def runnable(name: str) -> bool:
+    """Guards a demonstration that runs the learner's answer, right or wrong, unless it is known not to end."""
+    cell = sys._getframe(1)
+    reason = judging.cell_failure(name)
+    if _is_endless(name, cell.f_globals):
+        reason = f"`{name}` had to be stopped in its test, so it is not run here. Correct it, and run its cell again."
+    if reason:
+        show_note(reason)
+    else:
+        judging.limit_rest_of_cell(cell)
+    return not reason
+
+
+def training_device() -> torch.device:
+    """The device for a lesson's closing run: the GPU, if there is one that works. Says which it is."""
+    device, no_gpu = choose_device()
+    print(f"Training on {device}. {no_gpu}".strip())
+    return device
 
 
 def use_folder(folder: Path) -> None:
-    """For the grader, whose process does not start in the notebook's folder."""
-    global _folder
-    _folder = folder
+    """For the grader, whose process does not start in the notebook's folder, and which has its own limits."""
+    events.folder, judging.is_limited = folder, False
 
 
-def _points(lesson: str) -> dict[str, float]:
-    """The learner's own copy comes first, since an instructor may have changed the points."""
-    for folder in (_folder, NOTEBOOKS / lesson):
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            return json.loads((folder / f"{lesson}.ipynb").read_bytes())["metadata"]["gradschool"]["points"]
-    return {}
+def _is_endless(name: str, names: Mapping[str, object]) -> bool:
+    return name in judging.endless and judging.endless[name] is names.get(name)
+
+
+def _about(lesson: str) -> dict:
+    notebook = saved_notebook(events.folder, lesson)
+    return notebook.about if notebook else {}
+
+
+def _why_no_solution(key: str) -> str:
+    lesson, name = lesson_in(key), answer_name(id_in(key))
+    if _about(lesson).get("solutions") is False:
+        return "Your instructor has turned the solutions off for this course."
+    if not SOLUTIONS.is_dir():
+        return "The file for Colab and Kaggle holds no solutions. They are in `solutions/` in the course's repository."
+    if not worked_solution(SOLUTIONS / lesson / f"{lesson}.py", name):
+        return f"`{name}` is your instructor's own exercise, and its solution is not handed out."
+    return ""
+
+
+def _error_would_end_run_all() -> bool:
+    """Colab and Kaggle do not go on past an error, whatever tags the cell has."""
+    return ("google.colab" in sys.modules or "KAGGLE_KERNEL_RUN_TYPE" in os.environ) and not events.is_graded()
 
 
 def _failure(verdict: Verdict) -> CheckFailed:
     # nbgrader's Validate shows only this text, and cuts its lines at 80 characters.
     return CheckFailed("\n".join([text.heading(verdict)[:80], *text.wrap(text.message(verdict), 78)]))
-
-
-def _judge(key: str, names: Mapping[str, object], seed: int) -> Verdict:
-    exercise = find_exercise(key, _folder)
-    return judge(lesson_in(key), exercise, names, seed)
-
-
-def _show(markup: str, plain: str) -> None:
-    ipython = sys.modules.get("IPython")
-    if ipython and ipython.get_ipython():
-        ipython.display.display({"text/html": markup, "text/plain": plain}, raw=True)
-    else:
-        print(plain)

@@ -1,5 +1,7 @@
 """Where lessons and their parts are. Ours are inside an installed package, or beside it in a checkout."""
 
+import site
+import sysconfig
 from pathlib import Path
 
 from autograder.errors import UserError
@@ -8,8 +10,18 @@ PACKAGE = Path(__file__).parent
 CONTENT = PACKAGE / "content" if (PACKAGE / "content").is_dir() else PACKAGE.parent
 SOLUTIONS = CONTENT / "solutions"
 NOTEBOOKS = CONTENT / "notebooks"
+WORK = Path("gradschool-work")
 CONTENTS_PAGE = "contents.ipynb"
 OWN_CHECKS = "checks.py"
+PROGRESS_SUFFIX = ".progress.json"
+# How the names of files start that hold no code of a learner's.
+NOT_THE_LEARNER = (
+    str(PACKAGE),
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    "<frozen",
+)
 
 
 def lesson_names(folder: Path = SOLUTIONS, suffix: str = ".py") -> list[str]:

@@ -12,7 +12,7 @@ from traitlets.config import Config
 
 from autograder.authoring import rules
 from autograder.authoring.contents import contents_page
-from autograder.authoring.release import release
+from autograder.authoring.release import release, without_gradebook
 from autograder.authoring.source import read_lesson
 from autograder.errors import UserError
 from autograder.paths import CONTENTS_PAGE, OWN_CHECKS, lesson_folders, same_checks
@@ -44,13 +44,13 @@ def _execute(notebook: NotebookNode, folder: Path) -> None:
     notebook.metadata = metadata  # The kernel adds its Python version, which differs between machines.
 
 
-def _trial_release(solution: NotebookNode, lesson: str) -> NotebookNode:
+def _trial_release(solution: NotebookNode, lesson: str, config: Config | None = None) -> NotebookNode:
     """The student notebook, made in a scratch folder."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "solutions", lesson)
         folder.mkdir(parents=True)
         nbformat.write(solution, folder / f"{lesson}.ipynb")
-        return _read(release(Path(scratch), lesson))
+        return _read(release(Path(scratch), lesson, without_gradebook(Path(scratch), config)))
 
 
 def build_lesson(folder: Path, config: Config | None = None) -> None:
@@ -85,12 +85,12 @@ def _differs(path: Path, wanted: NotebookNode) -> bool:
     return not path.is_file() or text(_read(path)) != text(wanted)
 
 
-def find_drift(root: Path, lesson: str | None = None) -> Iterator[str]:
+def find_drift(root: Path, lesson: str | None = None, config: Config | None = None) -> Iterator[str]:
     """Compares the stored notebooks with their sources. Nothing is executed, and nothing in `root` changes."""
     for folder in lesson_folders(root, lesson):
         name = Path(folder.name, f"{folder.name}.ipynb")
         solution = _source(folder)
-        student = _trial_release(solution, folder.name)
+        student = _trial_release(solution, folder.name, config)
         if not same_checks(folder, root / "notebooks" / folder.name):
             yield f"{Path('notebooks', folder.name, OWN_CHECKS)} is out of date. Run `gradschool build {folder.name}`."
         for kind, wanted in (("solutions", solution), ("notebooks", student)):

@@ -1,25 +1,39 @@
 """The nbgrader settings that the lessons need. A course's nbgrader_config.py calls `configure`."""
 
+import json
 from pathlib import Path
 
 from nbformat import NotebookNode
 from nbgrader.converters import GenerateAssignment
 from nbgrader.coursedir import CourseDirectory
 from nbgrader.preprocessors import ClearSolutions
-from nbgrader.utils import is_grade, is_solution
 from traitlets.config import Config
 
-from autograder.paths import lesson_names
+from autograder.cell_code import digest
+from autograder.paths import PROGRESS_SUFFIX, lesson_names
 
 
 class ClearSolutionsKeepStarters(ClearSolutions):
-    """Also releases starter code, and lets Run All go on past a test cell that fails."""
+    """Also releases starter code, and lets Run All go on past a cell that an answer makes fail."""
+
+    def preprocess(self, notebook: NotebookNode, resources: dict) -> tuple[NotebookNode, dict]:
+        notebook, resources = super().preprocess(notebook, resources)
+        if about := notebook.metadata.get("gradschool"):
+            # `start --update` compares editions, and leaves a course's notebook alone.
+            cells = [(cell.source, cell.metadata.get("tags")) for cell in notebook.cells]
+            about.edition = digest(json.dumps(cells))[:12]
+            if self.config.CourseDirectory.get("course_id"):
+                about.from_course = True
+            if self.config.Grading.get("solutions") is False:
+                about.solutions = False
+        return notebook, resources
 
     def preprocess_cell(self, cell: NotebookNode, resources: dict, cell_index: int) -> tuple[NotebookNode, dict]:
         cell, resources = super().preprocess_cell(cell, resources, cell_index)
         if "starter" in cell.metadata.get("gradschool", {}):
             cell.source = cell.metadata.pop("gradschool")["starter"]
-        if is_grade(cell) and not is_solution(cell):
+        is_set_up = cell.metadata.get("gradschool", {}).get("setup")
+        if cell.cell_type == "code" and not is_set_up:
             cell.metadata.tags = sorted({*cell.metadata.get("tags", []), "raises-exception"})
         return cell, resources
 
@@ -30,7 +44,7 @@ def configure(c: Config, root: Path) -> None:
     c.CourseDirectory.release_directory = "notebooks"
     # By name and not "*.py", so that an instructor's checks.py reaches the students.
     sources = [f"{lesson}.py" for lesson in lesson_names(root / "solutions")]
-    c.CourseDirectory.ignore = [*CourseDirectory.ignore.default(), "answers.py", *sources]
+    c.CourseDirectory.ignore = [*CourseDirectory.ignore.default(), "answers.py", f"*{PROGRESS_SUFFIX}", *sources]
     c.GenerateAssignment.preprocessors = [
         ClearSolutionsKeepStarters if step is ClearSolutions else step
         for step in GenerateAssignment.preprocessors.default()

@@ -11,13 +11,22 @@ from autograder.authoring.config import configure
 from autograder.errors import UserError
 
 
+def without_gradebook(root: Path, course: Config | None = None) -> Config:
+    """Our own settings, with those of a `course` that show in the notebook."""
+    config = Config()
+    configure(config, root)
+    config.GenerateAssignment.no_database = True
+    config.SaveCells.enabled = False
+    if course:
+        config.Grading = course.Grading
+        config.CourseDirectory.course_id = course.CourseDirectory.get("course_id", "")
+    return config
+
+
 def release(root: Path, lesson: str, config: Config | None = None) -> Path:
     """With a course's `config`, the lesson is also entered in that course's gradebook."""
     if config is None:
-        config = Config()
-        configure(config, root)
-        config.GenerateAssignment.no_database = True
-        config.SaveCells.enabled = False
+        config = without_gradebook(root)
     log = logging.getLogger(__name__)
     directory = CourseDirectory(config=config, assignment_id=lesson)
     try:

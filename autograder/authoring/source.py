@@ -3,7 +3,6 @@
 The cell markers are described in docs/authors.md.
 """
 
-import hashlib
 import json
 from collections import Counter
 from pathlib import Path
@@ -12,11 +11,13 @@ from typing import Any
 import jupytext
 from nbformat import NotebookNode, from_dict, v4
 
+from autograder.cell_code import text_id
 from autograder.checking.keys import test_cell_id
 from autograder.errors import UserError
 
 FORMAT = 1
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
+_SET_UP = "# Set-up cell. Run it again whenever the kernel has restarted."
 _EXERCISE_KEYS = {"exercise", "points", "minutes", "difficulty", "core"}
 _MARKER_KEYS = _EXERCISE_KEYS | {
     "setup",
@@ -33,7 +34,7 @@ def new_notebook(cells: list[NotebookNode], **about: Any) -> NotebookNode:
     """Gives each cell an id that stays the same from build to build."""
     seen: Counter[str] = Counter()
     for cell in cells:
-        name = cell.metadata.get("nbgrader", {}).get("grade_id") or hashlib.sha256(cell.source.encode()).hexdigest()[:8]
+        name = cell.metadata.get("nbgrader", {}).get("grade_id") or text_id(cell.source)
         seen[name] += 1
         cell.id = name if seen[name] == 1 else f"{name}-{seen[name]}"
     metadata = {
@@ -60,6 +61,8 @@ def read_lesson(source: Path) -> NotebookNode:
             cell.source = f"{_heading(len(exercises), marker)}\n\n{cell.source}"
         elif "setup" in marker:
             count = sum(other.metadata.get("gradschool", {}).get("setup", False) for other in cells)
+            # So that running the set-up is all that `autograder.hint(...)` needs after a restart.
+            cell.source = f"{_SET_UP}\n{cell.source}" + ("" if count else "\n\nimport autograder")
             _mark(cell, f"setup_{count + 1}", locked=True, ours={"setup": True})
         elif "answer" in marker:
             name = marker.answer

@@ -4,9 +4,11 @@ import io
 import os
 import re
 import sys
+import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 
 class Printed(io.TextIOBase):
@@ -39,6 +41,12 @@ def _silenced_native_stderr() -> Iterator[None]:
         yield
 
 
+def _write(to_the_cell: Callable[[str], int], printed: Printed, text: str) -> int:
+    # After `breakpoint()`, the learner must see what the debugger says.
+    in_debugger = any(frame.f_globals.get("__name__") == "bdb" for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (to_the_cell if in_debugger else printed.write)(text)
+
+
 @contextmanager
 def captured_output() -> Iterator[Printed]:
     printed = Printed()
@@ -54,5 +62,5 @@ def captured_output() -> Iterator[Printed]:
                 undo.callback(own.__setitem__, "write", own["write"])
             else:
                 undo.callback(own.pop, "write", None)
-            own["write"] = printed.write
+            own["write"] = partial(_write, stream.write, printed)
         yield printed

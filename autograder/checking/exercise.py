@@ -25,6 +25,7 @@ class Exercise:
     `name` is the function or class that the learner writes. An answer with several test cells has one
     Exercise for each, numbered by `part`. `errors` gives, for a mistake, a regular expression for the
     "Type: message" of the error that it causes. `around` makes a context in which each case runs.
+    In a notebook, a case that takes more than `seconds` is stopped.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Exercise:
     part: int | None = None
     around: Callable[[Draw], AbstractContextManager[object]] = nullcontext
     cases: list[Case] = field(default_factory=list)
+    seconds: float = 15
 
     @property
     def id(self) -> str:

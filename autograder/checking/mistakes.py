@@ -19,7 +19,7 @@ WRONG_DEVICE = Mistake(
     "wrong-device",
     "A tensor is on the wrong device.",
     "That fails when the input is on a GPU. A new tensor is made on the CPU unless you pass `device=` with the "
-    "input's device. A trip through `.cpu()`, `.cuda()` or NumPy also leaves that device.",
+    "input's device. `.cpu()`, `.cuda()`, NumPy and `.to(device)` with a global `device` can all leave that device.",
 )
 WRONG_DTYPE = Mistake(
     "wrong-dtype",

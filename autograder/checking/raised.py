@@ -1,34 +1,27 @@
 """Explains an exception in the learner's terms: their lines, and none of ours."""
 
 import re
-import site
-import sysconfig
 import traceback
-from pathlib import Path
+from collections.abc import Sequence
 
 from autograder.checking.exercise import Exercise
 from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.checking.second_device import MISMATCH
 from autograder.checking.verdict import Finding
-
-NOT_THE_LEARNER = (
-    str(Path(__file__).parents[1]),
-    sysconfig.get_path("stdlib"),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    "<frozen",
-)
+from autograder.paths import NOT_THE_LEARNER
 
 
-def _learner_frames(error: BaseException, exercise: Exercise) -> list[traceback.FrameSummary]:
+def learner_lines(frames: Sequence[traceback.FrameSummary], exercise: Exercise) -> tuple[str, ...]:
+    """The last few of the learner's own lines in a stack."""
     check_files = {case.run.__code__.co_filename for case in exercise.cases}
-    return [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
+    lines = [
+        f"line {frame.lineno}, in {frame.name}: {frame.line}"
+        for frame in frames
         if not frame.filename.startswith(NOT_THE_LEARNER)
         and frame.filename not in check_files
         and "__autograph_generated" not in frame.filename
     ]
+    return tuple(lines[-3:])
 
 
 def is_untouched(error: BaseException) -> bool:
@@ -39,14 +32,13 @@ def is_untouched(error: BaseException) -> bool:
 def explain(error: BaseException, exercise: Exercise) -> Finding:
     full = f"{type(error).__name__}: {error}".strip().removesuffix(":")
     summary = full if len(full) <= 500 else full[:500] + " …"
-    frames = _learner_frames(error, exercise)
-    code = tuple(f"line {frame.lineno}, in {frame.name}: {frame.line}" for frame in frames[-3:])
+    code = learner_lines(traceback.extract_tb(error.__traceback__), exercise)
 
     named = [mistake for mistake, pattern in exercise.errors.items() if re.search(pattern, full, re.DOTALL)]
     mistake = WRONG_DEVICE if MISMATCH.search(full) else named[0] if len(named) == 1 else None
     if isinstance(error, MemoryError) or "can't allocate memory" in full:
         return Finding("Your code ran out of memory.", code=code)
-    if frames:
+    if code:
         return Finding(f"Your code raised {summary}", mistake, code=code)
     if isinstance(error, TypeError) and re.search(r"\(\) (takes|missing|got an unexpected)", full):
         return Finding(f"The check could not call your code: {error}. Keep the arguments as the exercise gives them.")

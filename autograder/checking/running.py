@@ -1,71 +1,139 @@
-"""Runs an exercise's cases on an answer and gives the verdict."""
+"""Runs an exercise's cases on an answer and gives the verdict.
 
-from collections.abc import Mapping
+The CPU decides it, in the same way on every machine. An answer that passes then runs on the GPU, if there is one.
+What goes wrong only there is a caution and costs nothing, because a laptop could not have seen it.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
 from autograder.checking.capture import captured_output
-from autograder.checking.devices import pick_device
+from autograder.checking.cpu_only import NO_SUCH_GPU, as_on_a_laptop, gpu_means_cpu, noting_gpu_errors
+from autograder.checking.devices import choose_device, gpu_trouble
 from autograder.checking.draw import Draw
 from autograder.checking.exercise import Answer, Case, Exercise
-from autograder.checking.raised import explain, is_untouched
+from autograder.checking.raised import explain, is_untouched, learner_lines
 from autograder.checking.state import known_state
-from autograder.checking.verdict import CaseFailed, CaseResult, NotChecked, Status, Verdict
+from autograder.checking.verdict import CaseFailed, CaseResult, Finding, NotChecked, Stopped, Verdict
 
 VISIBLE_SEED = 0
 HIDDEN_SEED = 1
 
+Guard = Callable[[Case], AbstractContextManager[object]]
+
+_CPU = torch.device("cpu")
 _UNTOUCHED = "Replace `raise NotImplementedError()` with your answer, run that cell, then run this one."
 
 
 def judge(
-    lesson: str, exercise: Exercise, names: Mapping[str, object], seed: int, *, stop_at_mistake: bool = False
+    lesson: str,
+    exercise: Exercise,
+    names: Mapping[str, object],
+    seed: int,
+    *,
+    stop_at_mistake: bool = False,
+    guard: Guard = nullcontext,
 ) -> Verdict:
-    """Looks the answer up in `names`. `stop_at_mistake` saves time, and changes only the list of cases."""
-    device = pick_device()
+    """Looks the answer up in `names`. `stop_at_mistake` saves time, and changes only the list of cases.
 
-    def verdict(status: Status, note: str = "", printed: str = "") -> Verdict:
-        key = f"{lesson}/{exercise.id}"
-        return Verdict(key, status, () if note else tuple(results), note, printed, str(device), seed != VISIBLE_SEED)
-
-    results: list[CaseResult] = []
+    `guard` makes a context for each case, and may end the check by raising Stopped.
+    """
+    device, no_gpu = choose_device()
+    verdict = Verdict(f"{lesson}/{exercise.id}", "failed", hidden=seed != VISIBLE_SEED)
     answer = names.get(exercise.name)
     if exercise.name not in names:
         note = f"`{exercise.name}` is not defined. Run the cell that defines it, and fix any error it shows."
-        return verdict("not_attempted", note)
+        return replace(verdict, status="not_attempted", note=note)
     if not callable(answer):
         note = f"`{exercise.name}` is of type {type(answer).__name__}, so it cannot be called. "
-        return verdict("failed", note + "Did another cell use that name? Run your answer's cell again.")
+        return replace(verdict, note=note + "Did another cell use that name? Run your answer's cell again.")
 
+    has_gpu = no_gpu or device != _CPU or torch.cuda.is_initialized()
+    on_cpu = partial(as_on_a_laptop, names, hide_gpu=bool(no_gpu)) if has_gpu else noting_gpu_errors
+    run = _Run(exercise, answer, seed, guard, on_cpu)
+    results: list[CaseResult] = []
     for case in exercise.cases:
-        # The CPU first. There a bad index is an ordinary error; on CUDA it would make every later exercise fail too.
-        for place in dict.fromkeys([torch.device("cpu"), device]):
-            result, untouched = _run_case(exercise, case, answer, seed, place)
-            if result.finding:
-                break
-        if untouched:
-            return verdict("not_attempted", _UNTOUCHED, result.printed)
-        results.append(result)
-        if stop_at_mistake and result.finding and result.finding.mistake:
+        results.append(result := run.deciding(case))
+        if run.untouched:
+            return replace(verdict, status="not_attempted", note=_UNTOUCHED, printed=result.printed)
+        if run.stopped or (stop_at_mistake and result.finding and result.finding.mistake):
             break
-    failures = [result for result in results if result.finding]
-    return verdict("failed") if failures else verdict("passed", printed=results[0].printed)
+    verdict = replace(verdict, cases=tuple(results), stopped=run.stopped, no_gpu=no_gpu)
+    if any(result.finding for result in results):
+        return verdict  # It never reaches the GPU, which one bad index would stop until the kernel restarts.
+    verdict = replace(verdict, status="passed", printed=results[0].printed, caution=run.missing_gpu(device))
+    return verdict if device == _CPU else run.on_gpu(device, verdict)
 
 
-def _run_case(
-    exercise: Exercise, case: Case, answer: Answer, seed: int, device: torch.device
-) -> tuple[CaseResult, bool]:
-    """Returns the result, and whether the answer still raises the starter's error."""
-    draw = Draw(seed, f"{exercise.id}/{case.title}", device)
-    finding, not_checked, untouched = None, "", False
-    with captured_output() as printed, known_state(draw.seed, device), exercise.around(draw):
-        try:
-            exercise.run_case(case, answer, draw)
-        except CaseFailed as failure:
-            finding = failure.finding
-        except NotChecked as reason:
-            not_checked = str(reason)
-        except (Exception, SystemExit) as error:
-            untouched = is_untouched(error)
-            finding = explain(error, exercise)
-    return CaseResult(case.title, finding, not_checked, str(printed)), untouched
+@dataclass
+class _Run:
+    """`untouched` says that the answer still raises the starter's error."""
+
+    exercise: Exercise
+    answer: Answer
+    seed: int
+    guard: Guard
+    on_cpu: Callable[[], AbstractContextManager[set[str]]]
+    untouched: bool = False
+    stopped: bool = False
+    asked_for: set[str] = field(default_factory=set)
+
+    def deciding(self, case: Case) -> CaseResult:
+        result = self.case(case, _CPU)
+        needs_gpu = result.finding and (self.asked_for or NO_SUCH_GPU.search(result.finding.evidence))
+        if needs_gpu and self.on_cpu is noting_gpu_errors and not self.stopped:
+            self.on_cpu = gpu_means_cpu
+            return self.case(case, _CPU)
+        return result
+
+    def case(self, case: Case, device: torch.device) -> CaseResult:
+        exercise, draw = self.exercise, Draw(self.seed, f"{self.exercise.id}/{case.title}", device)
+        finding, not_checked = None, ""
+        with captured_output() as printed, known_state(draw.seed, device), exercise.around(draw):
+            try:
+                with ExitStack() as stack:
+                    if device == _CPU:
+                        stack.callback(self.asked_for.update, stack.enter_context(self.on_cpu()))
+                    else:  # A GPU reports an error only when something waits for it.
+                        stack.callback(torch.get_device_module(device).synchronize)
+                    stack.enter_context(self.guard(case))
+                    exercise.run_case(case, self.answer, draw)
+            except CaseFailed as failure:
+                finding = failure.finding
+            except NotChecked as reason:
+                not_checked = str(reason)
+            except Stopped as stop:
+                self.stopped = True
+                finding = Finding(stop.reason, code=learner_lines(stop.frames, exercise))
+            except (Exception, SystemExit) as error:
+                self.untouched = is_untouched(error)
+                finding = explain(error, exercise)
+        return CaseResult(case.title, finding, not_checked, str(printed))
+
+    def missing_gpu(self, device: torch.device) -> str:
+        missing = sorted(self.asked_for - {device.type})
+        if not missing:
+            return ""
+        return (
+            f"Your code names the device `{missing[0]}`, which cannot be used here. The check used the CPU in its "
+            "place, but outside the check that is an error. Use the device of an input, such as `x.device`."
+        )
+
+    def on_gpu(self, device: torch.device, verdict: Verdict) -> Verdict:
+        for case in self.exercise.cases:
+            try:
+                finding = self.case(case, device).finding
+            except RuntimeError as error:  # A GPU that has stopped also refuses to have its state put back.
+                finding = Finding(str(error))
+            if not finding:
+                continue
+            if no_gpu := choose_device()[1] or gpu_trouble(finding.evidence):
+                return replace(verdict, no_gpu=no_gpu)
+            line = f" ({finding.code[-1]})" if finding.code else ""
+            caution = f"On {device} it fails the case “{case.title}”. {finding.evidence}{line}"
+            return replace(verdict, caution=f"{caution} This costs no points: the CPU decides the mark.")
+        return replace(verdict, device=str(device))

@@ -25,7 +25,7 @@ MISMATCH = re.compile(
     r"|indices should be either on cpu"
     # PyTorch's words alone also fit right answers, so `_WritesToCpuTensors` adds a sentence to the wrong ones.
     r"|incompatible tensor type\. You set"
-    # The answer names a device that this machine lacks. Where it exists, the answer mixes devices instead.
+    # The answer needs a GPU in a way that `cpu_only` does not cover, such as `torch.cuda.FloatTensor`.
     r"|not compiled with CUDA|no NVIDIA driver|not linked with support for mps"
 )
 # A GPU lets these take a CPU tensor too: copies, and indexing with a CPU index.

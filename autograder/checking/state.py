@@ -2,13 +2,15 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.modules import module as module_globals
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from autograder.checking.precision import full_float32
 
 _GLOBAL_HOOKS: list[dict] = [
     _global_optimizer_pre_hooks,
@@ -23,10 +25,6 @@ def _default_device() -> torch.device | None:
     return context.device if context else None
 
 
-def _set_cudnn_tf32(allowed: bool) -> None:
-    torch.backends.cudnn.allow_tf32 = allowed
-
-
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = [
     (torch.get_default_dtype, torch.set_default_dtype, torch.float32),
     (_default_device, torch.set_default_device, None),
@@ -35,9 +33,6 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = [
     (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, False),
     # The tensors are tiny: more threads only cost time, and change the order of sums.
     (torch.get_num_threads, torch.set_num_threads, 1),
-    # TF32 keeps three decimal digits, which would make a score depend on the device.
-    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
-    (lambda: torch.backends.cudnn.allow_tf32, _set_cudnn_tf32, False),
 ]
 
 
@@ -56,11 +51,10 @@ def known_state(seed: int, device: torch.device) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.autocast(device.type, enabled=False))
+        undo.enter_context(full_float32())
         for get, put, value in _SETTINGS:
-            # The TF32 getters raise if the learner has used PyTorch's other TF32 interface.
-            with suppress(RuntimeError):
-                undo.callback(_change, get, put, get())
-                _change(get, put, value)
+            undo.callback(_change, get, put, get())
+            _change(get, put, value)
         for hooks in _GLOBAL_HOOKS:
             undo.callback(_refill, hooks, dict(hooks))
             hooks.clear()

@@ -1,9 +1,11 @@
 """The result of a check, as plain data. `display` draws it."""
 
 from dataclasses import dataclass
+from traceback import StackSummary
 from typing import Literal
 
 from autograder.checking.mistakes import Mistake
+from autograder.paths import NOT_THE_LEARNER
 
 Status = Literal["passed", "failed", "not_attempted"]
 
@@ -49,7 +51,11 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`key` is "lesson/exercise". `note` explains a verdict that has no cases."""
+    """`key` is "lesson/exercise". `note` explains a verdict that has no cases.
+
+    `device` is the GPU if every case passed there too. `no_gpu` says why the machine's GPU could not be used.
+    `caution` says why an answer that passes may not run on this machine. `stopped` says that a case did not end.
+    """
 
     key: str
     status: Status
@@ -58,10 +64,15 @@ class Verdict:
     printed: str = ""
     device: str = "cpu"
     hidden: bool = False
+    no_gpu: str = ""
+    caution: str = ""
+    stopped: bool = False
 
     @property
     def shown_case(self) -> CaseResult | None:
-        """The failure to explain: the first with a named mistake, or else the first."""
+        """The failure to explain: the one that was stopped, or else the first with a named mistake, or the first."""
+        if self.stopped:
+            return self.cases[-1]
         failed = [case for case in self.cases if case.finding]
         named = [case for case in failed if case.finding and case.finding.mistake]
         return next(iter(named or failed), None)
@@ -81,6 +92,20 @@ class CaseFailed(BaseException):
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding.evidence)
         self.finding = finding
+
+
+class Stopped(BaseException):
+    """Ends a check whose answer did not end by itself. `frames` are where it was."""
+
+    def __init__(self, reason: str, frames: StackSummary) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.frames = frames
+
+    def _render_traceback_(self) -> list[str]:
+        # For a demonstration. A test cell shows a card.
+        own = [frame for frame in self.frames if frame.line and not frame.filename.startswith(NOT_THE_LEARNER)]
+        return [f"Stopped. {self.reason}", *(f"line {one.lineno}, in {one.name}: {one.line}" for one in own[-3:])]
 
 
 class NotChecked(BaseException):

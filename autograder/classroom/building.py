@@ -8,15 +8,23 @@ from nbgrader.api import MissingEntry
 from autograder.authoring.build import build_contents, build_lesson, find_drift
 from autograder.authoring.source import read_lesson
 from autograder.errors import UserError
-from autograder.grading.course import Course
+from autograder.grading.course import CONFIG, Course
 from autograder.grading.gradebook import open_gradebook
 from autograder.paths import CONTENT, lesson_folders
 
 
+def _course(root: Path) -> Course | None:
+    """A course has its own settings, and a gradebook that must learn of the new points. Our checkout has neither."""
+    if root.resolve() == CONTENT.resolve():
+        return None
+    course = Course(root)
+    course.policy()  # A misspelt `c.Grading.solutions` must not leave them on.
+    return course
+
+
 def build(root: Path, lesson: str | None = None) -> None:
     folders = lesson_folders(root, lesson)
-    # A course has its own settings, and a gradebook that must learn of the new points. Our checkout has neither.
-    course = None if root.resolve() == CONTENT.resolve() else Course(root)
+    course = _course(root)
     with course.locked() if course else nullcontext():
         for folder in folders:
             if course:
@@ -49,6 +57,7 @@ def _insist_that_grades_fit(course: Course, folder: Path) -> None:
 
 def check_build(root: Path, lesson: str | None = None) -> bool:
     """Prints what is out of date, and returns whether nothing is."""
-    problems = list(find_drift(root, lesson))
+    course = _course(root) if (root / CONFIG).is_file() else None
+    problems = list(find_drift(root, lesson, course.config if course else None))
     print("\n".join(problems) or "The notebooks are up to date.")
     return not problems

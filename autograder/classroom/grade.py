@@ -70,6 +70,8 @@ def _announce(executor: Executor, lesson: str) -> None:
             file=sys.stderr,
             flush=True,
         )
+    for reason in sorted({machine.no_gpu for machine in machines} - {""}):
+        print(reason, flush=True)
     devices = ", ".join(sorted({machine.device for machine in machines}))
     isolated = "" if any(machine.not_isolated for machine in machines) else ", each one isolated"
     print(f"Grading {lesson} on {devices}, {executor.slots} at a time{isolated}.", flush=True)

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
+from autograder.authoring.build import build_contents
 from autograder.authoring.release import release
 from autograder.errors import UserError
 from autograder.grading.course import CONFIG, Course
@@ -31,6 +32,9 @@ c.Exchange.root = str(root / "exchange")
 # Late work loses this share of the lesson's points for each day or part of a day.
 # c.Grading.late_percent_per_day = 10
 
+# Turns `autograder.solution()` off in the notebooks that you hand out. Run `gradschool build` afterwards.
+# c.Grading.solutions = False
+
 # The limits of `gradschool grade`, with their defaults.
 {limits}
 '''
@@ -56,4 +60,5 @@ def make_course(folder: Path) -> list[str]:
     course = Course(folder)
     for lesson in lessons:
         release(course.root, lesson, course.config)
+    build_contents(course.root)
     return lessons

@@ -4,14 +4,17 @@ Styles are inline, because JupyterLab drops style sheets from a notebook that it
 the theme's colour and backgrounds are translucent, so the same HTML suits light and dark themes.
 """
 
+import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from autograder.checking.verdict import Verdict
-from autograder.display import text
+from autograder.display import scores, text
 
 
 def _with_code(words: str) -> Markup:
@@ -35,9 +38,22 @@ def verdict_html(verdict: Verdict) -> str:
     return environment.get_template("verdict.html").render(verdict=verdict)
 
 
-def hints_html(hints: Sequence[str], total: int) -> str:
-    return environment.get_template("hints.html").render(hints=hints, total=total)
+def hints_html(hints: Sequence[str], total: int, then: str = "") -> str:
+    return environment.get_template("hints.html").render(hints=hints, total=total, then=then)
 
 
-def scoreboard_html(lesson: str, rows: Sequence[text.ScoreRow]) -> str:
-    return environment.get_template("scoreboard.html").render(lesson=lesson, rows=rows)
+def note_html(words: str, code: str = "") -> str:
+    return environment.get_template("note.html").render(words=words, code=code)
+
+
+def scoreboard_html(lesson: str, rows: Sequence[scores.ScoreRow]) -> str:
+    return environment.get_template("scoreboard.html").render(heading=scores.score_heading(lesson, rows), rows=rows)
+
+
+def progress_html(course: scores.Course, folder: Path) -> str:
+    """Its links start from `folder`, where the notebook that shows it is."""
+
+    def address(notebook: Path) -> str:
+        return quote(Path(os.path.relpath(notebook, folder)).as_posix())
+
+    return environment.get_template("progress.html").render(course=course, address=address)

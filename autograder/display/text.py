@@ -1,36 +1,12 @@
-"""Verdicts, hints and scoreboards as plain text. The HTML uses the same words."""
+"""Verdicts and hints as plain text. The HTML uses the same words."""
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from autograder.checking.keys import id_in
 from autograder.checking.verdict import CaseResult, Grid, Picture, Verdict
 
 MARKS = {"passed": "✓", "failed": "✗", "not_attempted": "○"}
-
-
-@dataclass(frozen=True)
-class ScoreRow:
-    """`verdict` is None until the exercise's test cell has run."""
-
-    name: str
-    points: float
-    verdict: Verdict | None
-
-    @property
-    def earned(self) -> float:
-        return self.points if self.verdict and self.verdict.status == "passed" else 0
-
-    @property
-    def mark(self) -> str:
-        return MARKS[self.verdict.status if self.verdict else "not_attempted"]
-
-    @property
-    def state(self) -> str:
-        if self.verdict is None:
-            return "test cell not run yet"
-        return self.verdict.mistake.headline if self.verdict.mistake else outcome(self.verdict)
 
 
 def exercise_title(exercise_id: str) -> str:
@@ -40,6 +16,8 @@ def exercise_title(exercise_id: str) -> str:
 def outcome(verdict: Verdict) -> str:
     if verdict.status == "not_attempted":
         return "not attempted yet"
+    if verdict.stopped:
+        return "stopped before it ended"
     checked = [case for case in verdict.cases if not case.not_checked]
     if not checked:
         return "cannot be checked"
@@ -55,7 +33,13 @@ def heading(verdict: Verdict) -> str:
 def case_line(case: CaseResult) -> str:
     if case.not_checked:
         return f"– {case.title} (not checked: {case.not_checked})"
-    return f"{MARKS['failed' if case.finding else 'passed']} {case.title}"
+    # A title says what should be true. Bare after a cross, it would read as a claim about the answer.
+    return f"{MARKS['failed']} fails the case “{case.title}”" if case.finding else f"{MARKS['passed']} {case.title}"
+
+
+def can_hint(verdict: Verdict) -> bool:
+    """A hint is no help where a cell must be run or corrected first."""
+    return bool(verdict.cases) or "NotImplementedError" in verdict.note
 
 
 def printed_by(verdict: Verdict) -> str:
@@ -102,24 +86,15 @@ def verdict_text(verdict: Verdict) -> str:
         body += wrap(finding.mistake.why if finding.mistake else "")
         body += _picture_lines(finding.picture) if finding.picture else []
     body += [case_line(case) for case in verdict.cases if verdict.status == "failed" or case.not_checked]
+    body += wrap(verdict.caution) + wrap(verdict.no_gpu)
     if printed := printed_by(verdict):
         body += ["Your code printed:", *(f"  {line}" for line in printed.splitlines())]
-    if verdict.status != "passed":
+    if verdict.status != "passed" and can_hint(verdict):
         body.append(f'Stuck? autograder.hint("{verdict.key}")')
     device = f" · checked on {verdict.device}" if verdict.cases else ""
     return "\n".join([heading(verdict) + device, *(f"  {line}" for line in body)])
 
 
-def hints_text(hints: Sequence[str], total: int) -> str:
+def hints_text(hints: Sequence[str], total: int, then: str = "") -> str:
     lines = [f"Hint {step} of {total}: {hint}" for step, hint in enumerate(hints, 1)]
-    return "\n".join(lines + (["Run this again for the next hint."] if len(hints) < total else []))
-
-
-def score_heading(lesson: str, rows: Sequence[ScoreRow]) -> str:
-    return f"{lesson} · {sum(row.earned for row in rows):g} of {sum(row.points for row in rows):g} points"
-
-
-def scoreboard_text(lesson: str, rows: Sequence[ScoreRow]) -> str:
-    width = max((len(row.name) for row in rows), default=0)
-    lines = [f"  {row.mark} {row.name:<{width}}  {row.earned:g}/{row.points:g}  {row.state}" for row in rows]
-    return "\n".join([score_heading(lesson, rows), *lines])
+    return "\n".join(lines + ([then] if then else []))

@@ -2,19 +2,15 @@
 
 import ast
 import functools
-import re
-import symtable
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from IPython.core.inputtransformer2 import TransformerManager
+from autograder.cell_code import meant_to_define, parse, sets_and_uses
 
 # With one of these, code can reach any name.
 DYNAMIC = frozenset({"globals", "eval", "exec", "vars", "locals", "__main__"})
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
-_WRAPPING_MAGIC = re.compile(r"\A\s*%%(time|capture|prun)\b.*")
 
 
 @dataclass(frozen=True)
@@ -37,30 +33,17 @@ def analyse(source: str) -> Code:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _analyse(_parse(source))
-    except Exception:  # Python's parser and IPython's each have several errors of their own.
-        # It will not run, but it still shows which exercise it was meant for.
-        return Code(source.strip(), frozenset(re.findall(r"^[ \t]*(?:def|class)[ \t]+(\w+)", source, re.MULTILINE)))
-
-
-def _parse(source: str) -> ast.Module:
-    source = _WRAPPING_MAGIC.sub("", source)
-    try:
-        return ast.parse(source)
-    except SyntaxError:
-        # IPython's own syntax. Its translation is slow on a huge cell, and such a cell is data, not an answer.
-        return ast.parse(TransformerManager().transform_cell(source) if len(source) < 50_000 else source)
+            return _analyse(parse(source))
+    except Exception:
+        return Code(source.strip(), frozenset(meant_to_define(source)))
 
 
 def _analyse(tree: ast.Module) -> Code:
     binds: set[str] = set()
     reads: set[str] = set()
     for statement in tree.body:
-        table = symtable.symtable(ast.unparse(statement), "cell", "exec")
-        symbols = [symbol for scope in _scopes(table) for symbol in scope.get_symbols() if symbol.is_global()]
-        sets = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
-        uses = {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
-        reads |= (uses | (sets if isinstance(statement, ast.AugAssign) else set())) - binds
+        sets, uses = sets_and_uses(statement)
+        reads |= uses - binds
         binds |= sets
     functions = [statement for statement in tree.body if isinstance(statement, ast.FunctionDef)]
     return Code(
@@ -70,12 +53,6 @@ def _analyse(tree: ast.Module) -> Code:
         {function.name: tuple(argument.arg for argument in function.args.args) for function in functions},
         "\n".join(ast.unparse(statement) for statement in tree.body if _only_defines(statement)),
     )
-
-
-def _scopes(table: symtable.SymbolTable) -> Iterator[symtable.SymbolTable]:
-    yield table
-    for child in table.get_children():
-        yield from _scopes(child)
 
 
 def _only_defines(statement: ast.stmt) -> bool:

@@ -14,7 +14,7 @@ from nbgrader.coursedir import CourseDirectory
 from traitlets import TraitError
 from traitlets.config import PyFileConfigLoader
 
-from autograder.checking.devices import DEVICE_VARIABLE
+from autograder.checking.devices import grading_device
 from autograder.errors import UserError
 from autograder.grading.job import Limits, Settings
 from autograder.grading.master import Master, load_master
@@ -28,10 +28,11 @@ SECRET = "submission_secret.txt"
 
 @dataclass(frozen=True)
 class Policy:
-    """The `c.Grading` settings about time. They change no automatic score."""
+    """The `c.Grading` settings that change no automatic score."""
 
     timezone: str = ""
     late_percent_per_day: float = 0
+    solutions: bool = True
 
     def __post_init__(self) -> None:
         if not 0 <= self.late_percent_per_day <= 100:
@@ -112,7 +113,7 @@ class Course:
         folders = [self.root, self.root / self.directory.submitted_directory, self.config.Exchange.get("root")]
         given |= {"lesson": lesson, "limits": limits, "hidden": [str(folder) for folder in folders if folder]}
         try:
-            return msgspec.convert(given | {"device": device or os.environ.get(DEVICE_VARIABLE, "")}, Settings)
+            return msgspec.convert(given | {"device": device or grading_device()}, Settings)
         except msgspec.ValidationError as error:
             raise UserError(f"{self._config_file}: a c.Grading setting is wrong. {error}") from None
 

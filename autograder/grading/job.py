@@ -76,18 +76,23 @@ class Request:
 
 @dataclass(frozen=True)
 class Ready:
-    """A worker's first reply. `refusal` says why it cannot run the lesson, and `not_isolated` why it is not."""
+    """A worker's first reply. `refusal` says why it cannot run the lesson, and `not_isolated` why it is not.
+
+    `no_gpu` says why it cannot use the GPU that it was asked to.
+    """
 
     device: str = ""
     not_isolated: str = ""
     refusal: str = ""
+    no_gpu: str = ""
 
 
 @dataclass(frozen=True)
 class StepResult:
     """`passed` is the positive evidence that a test ran and passed. `stopped` says why the step was ended.
 
-    `value` is what a plain test gave as its result, if that is a number.
+    `value` is what a plain test gave as its result, if that is a number. `gpu_failed` says that the GPU has stopped
+    or is full.
     """
 
     skipped: bool = False
@@ -97,14 +102,19 @@ class StepResult:
     printed: str = ""
     error: str = ""
     stopped: str = ""
+    gpu_failed: bool = False
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One result for each step that was reached. `trouble` says why the others were not."""
+    """One result for each step that was reached. `trouble` says why the others were not.
+
+    `left_gpu` says that the job was started again on the CPU.
+    """
 
     results: list[StepResult]
     trouble: str = ""
+    left_gpu: bool = False
 
 
 def encode(message: object) -> bytes:

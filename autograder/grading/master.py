@@ -9,7 +9,7 @@ from autograder.checking.keys import answer_name, id_in
 from autograder.errors import UserError
 from autograder.grading.code import analyse
 from autograder.grading.reading import Cell, read_notebook
-from autograder.paths import OWN_CHECKS, same_checks
+from autograder.paths import OWN_CHECKS, PROGRESS_SUFFIX, same_checks
 
 # "fixed" is the lesson's text and its demonstrations. "written" is marked by a person.
 Role = Literal["setup", "answer", "written", "test", "fixed"]
@@ -90,13 +90,13 @@ def load_master(source: Path, release: Path, lesson: str) -> Master:
     if set(sources) != {cell.grade_id for cell in released if cell.grade_id}:
         raise stale
     cells = [
-        _master_cell(blank, sources.get(blank.grade_id, blank.source), cell["metadata"])
+        master_cell(blank, sources.get(blank.grade_id, blank.source), cell["metadata"])
         for blank, cell in zip(released, stored["cells"], strict=True)
     ]
     files = {
         path.relative_to(release).as_posix(): path.read_bytes()
         for path in sorted(release.rglob("*"))
-        if path.is_file() and path.suffix not in (".ipynb", ".pyc")
+        if path.is_file() and not path.name.endswith((".ipynb", ".pyc", PROGRESS_SUFFIX))
     }
     return Master(lesson, cells, stored["metadata"], files)
 
@@ -107,7 +107,7 @@ def usual_test(key: str) -> tuple[str, str]:
     return visible, f"{visible}; autograder.check({key!r}, hidden=True)"
 
 
-def _master_cell(blank: Cell, source: str, metadata: dict[str, Any]) -> MasterCell:
+def master_cell(blank: Cell, source: str, metadata: dict[str, Any]) -> MasterCell:
     grading, ours = metadata.get("nbgrader", {}), metadata.get("gradschool", {})
     role: Role = "setup" if ours.get("setup") else "fixed"
     if grading.get("solution"):

@@ -1,11 +1,10 @@
 """Scores a single notebook with no course."""
 
-import os
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from autograder.checking.devices import DEVICE_VARIABLE
+from autograder.checking.devices import grading_device
 from autograder.checking.keys import answer_name, id_in, test_cell_id
 from autograder.errors import UserError
 from autograder.grading.executor import LocalExecutor
@@ -75,6 +74,6 @@ def check_notebook(path: Path) -> tuple[str, Result]:
     if OWN_CHECKS in master.files:
         # Only the instructor has the lesson's true layout. Against our guess at it, sound cells would look moved.
         submission.rebuilt.repairs.clear()
-    settings = Settings(master.lesson, device=os.environ.get(DEVICE_VARIABLE, ""), hidden=(str(path.parent.resolve()),))
+    settings = Settings(master.lesson, device=grading_device(), hidden=(str(path.parent.resolve()),))
     with closing(LocalExecutor(settings)) as executor:
         return master.lesson, score(submission, executor.submit(submission.job).result()).result

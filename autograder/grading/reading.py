@@ -1,5 +1,6 @@
 """Reads a notebook that a student saved. Only the text of its cells, and what identifies them, is kept."""
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from autograder.cell_code import text_id
 from autograder.errors import UserError
 
 MAX_MEGABYTES = 64
@@ -24,13 +26,17 @@ class Unreadable(UserError):
 
 @dataclass(frozen=True)
 class Cell:
-    """`kind` is "code", "markdown" or "raw". `images` are a text cell's pasted pictures, as nbformat has them."""
+    """`kind` is "code", "markdown" or "raw". `images` are a text cell's pasted pictures, as nbformat has them.
+
+    `as_given` says that the cell is a lesson's, of this edition or another, and was not edited.
+    """
 
     kind: str
     source: str
     id: str = ""
     grade_id: str = ""
     images: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
+    as_given: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,14 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_notebook(path: Path) -> Notebook:
-    name = valid_text(path.name)
-    content = _decode(read_bytes(path), name)
+    return notebook_from(read_json(path), valid_text(path.name))
+
+
+def read_json(path: Path) -> Any:
+    return _decode(read_bytes(path), valid_text(path.name))
+
+
+def notebook_from(content: Any, name: str) -> Notebook:
     cells = content.get("cells") if isinstance(content, dict) else None
     if not isinstance(cells, list) or not all(isinstance(cell, dict) for cell in cells):
         raise Unreadable(f"{name} is not a Jupyter notebook of format 4: it has no list of cells. Save it in Jupyter.")
@@ -124,10 +136,17 @@ def _cell(cell: dict, name: str) -> Cell:
         for mime in ("image/png", "image/jpeg")
         if re.fullmatch(r"[\w+/=\s]+", data := _text(attachments, title, mime))
     }
-    return Cell(
-        kind if kind in ("code", "markdown") else "raw",
-        source.replace("\r\n", "\n"),
-        _text(cell, "id") or _text(cell, "metadata", "id"),  # Colab keeps the id in the metadata.
-        _text(cell, "metadata", "nbgrader", "grade_id"),
-        images,
-    )
+    kind, source = kind if kind in ("code", "markdown") else "raw", source.replace("\r\n", "\n")
+    cell_id = _text(cell, "id") or _text(cell, "metadata", "id")  # Colab keeps the id in the metadata.
+    grading = _dig(cell, "metadata", "nbgrader")
+    as_given = cell_id.partition("-")[0] == text_id(source) or _has_its_checksum(kind, source, grading)
+    return Cell(kind, source, cell_id, _text(grading, "grade_id"), images, as_given)
+
+
+def _has_its_checksum(kind: str, source: str, grading: Any) -> bool:
+    """nbgrader's checksum from the release. Its own function would cost every worker a second of importing."""
+    grade, solution, locked, points = (_dig(grading, key) for key in ("grade", "solution", "locked", "points"))
+    worth = float(points) if grade and isinstance(points, int | float) and abs(points) < 1e9 else ""
+    flags = f"{grade}{solution}{not solution and bool(grade or locked)}"
+    text = f"{source}{kind}{flags}{_text(grading, 'grade_id')}{worth}"
+    return _text(grading, "checksum") == hashlib.md5(text.encode(errors="replace"), usedforsecurity=False).hexdigest()

@@ -1,5 +1,6 @@
 """Rebuilds a submission: the instructor's cells, with the student's answers and own cells among them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from autograder.grading.code import analyse
@@ -48,6 +49,15 @@ def rebuild(master: Master, cells: list[Cell]) -> Rebuilt:
         rebuilt.repairs.append("The cells had lost their nbgrader metadata. They were recognised by their content.")
     cells = _adopt_written_answers(master, cells, places, ordered, rebuilt)
     _describe(master, cells, places, ordered, rebuilt)
+    rebuilt.slots = arrange(master, cells, places, ordered, lambda cell: _is_own(cell, master))
+    return rebuilt
+
+
+def arrange(
+    master: Master, cells: list[Cell], places: dict[int, int], ordered: set[int], is_own: Callable[[Cell], bool]
+) -> list[Slot]:
+    """`places` says where the student has each of the master's cells, and `ordered` which of them were not moved."""
+    slots: list[Slot] = []
     index_at = {place: index for index, place in places.items()}
     restored = 0
 
@@ -56,9 +66,9 @@ def rebuild(master: Master, cells: list[Cell]) -> Rebuilt:
         for index in range(restored, end):
             wanted = master.cells[index]
             if wanted.role not in ("answer", "written"):
-                rebuilt.slots.append(Slot(replace(wanted.blank, source=wanted.source), wanted))
+                slots.append(Slot(replace(wanted.blank, source=wanted.source), wanted))
             elif index not in places:
-                rebuilt.slots.append(_answer_slot(wanted, wanted.blank, cells))
+                slots.append(_answer_slot(wanted, wanted.blank, cells))
         restored = max(restored, end)
 
     for place, cell in enumerate(cells):
@@ -67,15 +77,20 @@ def rebuild(master: Master, cells: list[Cell]) -> Rebuilt:
         if index is not None and index in ordered:
             restore_until(index + 1)
         if wanted and wanted.role in ("answer", "written"):
-            rebuilt.slots.append(_answer_slot(wanted, cell, cells))
-        elif _is_own(cell, master):
-            rebuilt.slots.append(Slot(cell))
+            slots.append(_answer_slot(wanted, cell, cells))
+        elif is_own(cell):
+            slots.append(Slot(cell))
+        elif cell.as_given and index is None:
+            # Another edition's cell. The student's next cell may use a name from the one that has taken its place.
+            restore_until(min((other for other in ordered if places[other] > place), default=len(master.cells)))
     restore_until(len(master.cells))
-    return rebuilt
+    return slots
 
 
 def _is_own(cell: Cell, master: Master) -> bool:
     """False for an empty cell, and for a copy of a lesson's cell that adds nothing to it."""
+    if cell.as_given:
+        return False
     if cell.kind == "code":
         shape = analyse(cell.source).shape
         given = [text for wanted in master.cells for text in _given_code(wanted)]

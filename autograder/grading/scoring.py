@@ -55,6 +55,7 @@ def score(submission: Submission, outcome: Outcome) -> Scored:
     outputs = {step.slot: result for step, result in reversed(ran) if step.kind == "code"}
     repairs, doubts = list(submission.rebuilt.repairs), list(submission.rebuilt.doubts)
     doubts += [outcome.trouble] if outcome.trouble else []
+    repairs += ["It could not be finished on the GPU, so it was graded again on the CPU."] if outcome.left_gpu else []
     repairs += [
         f"{_describe(slots[place])} was stopped: {result.stopped}. Only its definitions were kept."
         for place, result in sorted(outputs.items())

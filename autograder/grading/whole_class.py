@@ -123,5 +123,5 @@ def _insist_on_full_marks(solution: Submission, outcome: Outcome) -> None:
         if test.verdict.status != "passed":
             raise UserError(
                 f"Nothing was graded, because the lesson's own solution fails `{test.exercise}` here: "
-                f"{text.message(test.verdict)}\nRepair the installation or the lesson, or try `--device cpu`."
+                f"{text.message(test.verdict)}\nRepair the installation or the lesson."
             )

@@ -12,12 +12,16 @@ from pathlib import Path
 from autograder.checking import Exercise
 from autograder.checking.keys import id_in, lesson_in
 from autograder.errors import TensorFlowMissing, UserError, errors_in
-from autograder.paths import OWN_CHECKS, lesson_names
+from autograder.paths import NOTEBOOKS, OWN_CHECKS, lesson_names
+
+
+def _our_lessons() -> list[str]:
+    return lesson_names() or lesson_names(NOTEBOOKS, ".ipynb")  # The file for Colab has no sources.
 
 
 @functools.cache
 def _built_in(lesson: str) -> dict[str, Exercise]:
-    if lesson not in lesson_names():
+    if lesson not in _our_lessons():
         return {}
     try:
         module = importlib.import_module(f"{__name__}.{lesson.partition('_')[2]}")
@@ -58,5 +62,5 @@ def find_exercise(key: str, folder: Path) -> Exercise:
         raise UserError(f"{lesson} has no exercise {name!r}. Its exercises are: {', '.join(exercises)}.\n{own}")
     raise UserError(
         f'There is no lesson {lesson!r}. Name an exercise as "lesson/exercise", as its test cell does. '
-        f"The lessons are: {', '.join(lesson_names())}.\n{own}"
+        f"The lessons are: {', '.join(_our_lessons())}.\n{own}"
     )

@@ -15,7 +15,7 @@ class Digits(NamedTuple):
     test_y: Tensor
 
 
-def load_digits() -> Digits:
+def load_digits(device: torch.device | str = "cpu") -> Digits:
     """Scikit-learn's copy of the UCI handwritten digits: 1,400 to train on and 397 to test on.
 
     The data set is by E. Alpaydin and C. Kaynak. The split is the same every time.
@@ -26,4 +26,5 @@ def load_digits() -> Digits:
     order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0), device="cpu")
     x = torch.tensor(digits.images / 16, dtype=torch.float32, device="cpu").unsqueeze(1)[order]
     y = torch.tensor(digits.target, dtype=torch.int64, device="cpu")[order]
+    x, y = x.to(device), y.to(device)
     return Digits(x[:1400], y[:1400], x[1400:], y[1400:])

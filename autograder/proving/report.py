@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from autograder.checking.devices import pick_device
+from autograder.checking.devices import choose_device
 from autograder.proving.proof import Proof, prove_lesson
 
 
@@ -27,8 +27,11 @@ def prove(folders: Sequence[Path], seeds: int = 2, only: str | None = None) -> b
             broken += bool(proof.problems)
             held += [] if proof.problems else [proof]
         print(f"{folder.name}: {_counts(held[first:])}", flush=True)
+    device, no_gpu = choose_device()  # Only now, since an answer may have stopped the GPU.
+    if no_gpu:
+        print(no_gpu)
     if broken:
         print(f"Not proved. Exercises that do not hold: {broken} of {broken + len(held)}.")
     else:
-        print(f"Proved on {seeds} seeds, on {pick_device()}: {_counts(held)}.")
+        print(f"Proved on {seeds} seeds, on {device}: {_counts(held)}.")
     return not broken

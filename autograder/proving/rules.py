@@ -45,6 +45,9 @@ def _must_pass(subject: Subject, label: str, answer: Answer, part: Exercise) -> 
         if verdict.status != "passed":
             yield f"too strict: {part.id} refuses {label} on seed {seed}. {_why(verdict)}"
             return
+        if verdict.caution:
+            yield f"{part.id} passes {label} on seed {seed}, but only with a caution. {verdict.caution}"
+            return
 
 
 def right_answers_pass(subject: Subject) -> Iterator[str]:

@@ -12,9 +12,7 @@ from autograder.checking import Answer
 from autograder.checking.capture import captured_output
 from autograder.errors import UserError, errors_in
 from autograder.proving.answers import Answers
-
-_CELL = re.compile(r"^# %%(?P<marker>.*)\n(?P<code>(?:(?!# %%).*\n?)*)", re.MULTILINE)
-_SOLUTION = re.compile(r"^( *)### BEGIN SOLUTION\n(.*?)^ *### END SOLUTION", re.MULTILINE | re.DOTALL)
+from autograder.source_text import CELL, SOLUTION
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ def read_exercises(source: Path) -> dict[str, Written]:
     text = source.read_text(encoding="utf-8")
     setup: list[str] = []
     cells: dict[str, dict[str, str]] = {"answer": {}, "starter": {}}
-    for cell in _CELL.finditer(text):
+    for cell in CELL.finditer(text):
         # The padding keeps line numbers true.
         code = "\n" * text.count("\n", 0, cell.start("code")) + cell["code"]
         if "setup=true" in cell["marker"]:
@@ -60,8 +58,8 @@ def read_exercises(source: Path) -> dict[str, Written]:
     return {
         name: Written(
             solution=define(name, code),
-            solution_text="".join(region[2] for region in _SOLUTION.finditer(code)) or code,
-            starter=define(name, cells["starter"].get(name) or _SOLUTION.sub(r"\1raise NotImplementedError()", code)),
+            solution_text="".join(region[2] for region in SOLUTION.finditer(code)) or code,
+            starter=define(name, cells["starter"].get(name) or SOLUTION.sub(r"\1raise NotImplementedError()", code)),
             faulty=name in cells["starter"],
         )
         for name, code in cells["answer"].items()

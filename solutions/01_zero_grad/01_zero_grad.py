@@ -17,7 +17,7 @@ import matplotlib.pyplot as plt
 
 from autograder.display.figures.zero_grad import plot_gradient_states
 from autograder.lessons.data import load_digits
-from autograder.notebook import solved
+from autograder.notebook import solved, training_device
 
 # %% [markdown]
 # ## A loop that runs and does not learn
@@ -522,14 +522,18 @@ def gan_step(generator, discriminator, g_optimizer, d_optimizer, real, noise) ->
 # - with your `accumulate`, on the same batches split into micro-batches of 64 and 36;
 # - with a loop that never clears.
 #
+# The model and the data are put on your GPU, if you have one.
+#
 # **Predict:** how close will the first two curves be?
 
-
 # %%
+run_device = training_device()
+
+
 def train_on_digits(step):
-    digits = load_digits()
+    digits = load_digits(run_device)
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)).to(run_device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     batches = list(zip(digits.train_x.split(100), digits.train_y.split(100), strict=True))
     losses = [step(model, optimizer, F.cross_entropy, x, y) for x, y in batches * 10]
@@ -595,7 +599,11 @@ if solved("01_zero_grad", "train_step", "accumulate"):
 # - `backward()` reaches every model in the graph, whichever optimizer you mean to step.
 #
 # In the PyTorch documentation:
-# [`Optimizer.zero_grad`](https://docs.pytorch.org/docs/stable/generated/torch.optim.Optimizer.zero_grad.html),
-# [`Module.zero_grad`](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html#torch.nn.Module.zero_grad),
-# [`clip_grad_norm_`](https://docs.pytorch.org/docs/stable/generated/torch.nn.utils.clip_grad_norm_.html) and
+# [Optimizer.zero_grad](https://docs.pytorch.org/docs/stable/generated/torch.optim.Optimizer.zero_grad.html),
+# [Module.zero_grad](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html#torch.nn.Module.zero_grad),
+# [clip_grad_norm_](https://docs.pytorch.org/docs/stable/generated/torch.nn.utils.clip_grad_norm_.html) and
 # [Autograd mechanics](https://docs.pytorch.org/docs/stable/notes/autograd.html).
+
+# %% [markdown] tags=["navigation"]
+# **Next:** [2. Reading and changing parameters](../02_parameters/02_parameters.ipynb) ·
+# [Contents and your progress](../contents.ipynb)

@@ -20,7 +20,7 @@ import matplotlib.pyplot as plt
 
 from autograder.display.figures.parameters import plot_module_tree, plot_sparsity_maps
 from autograder.lessons.data import load_digits
-from autograder.notebook import solved
+from autograder.notebook import solved, training_device
 
 # %% [markdown]
 # ## The best model that was never saved
@@ -69,7 +69,7 @@ def run_epoch(model, optimizer, batches):
         optimizer.step()
 
 
-def accuracy_of(model):
+def accuracy_of(model, digits=digits):
     model.eval()
     with torch.no_grad():
         return 100 * (model(digits.test_x).argmax(dim=1) == digits.test_y).float().mean().item()
@@ -966,16 +966,19 @@ def prune_filters(conv, norm, next_conv, count) -> tuple:
 #
 # We train a new `ToyNet` on the digits and ask which of its layers can spare weights. Your `find_layers` finds the
 # convolutions, your `set_weight` prunes one at a time, and your `snapshot` undoes the damage. The legend comes from
-# your `parameter_table`.
+# your `parameter_table`. The training runs on your GPU, if you have one.
 #
 # **Predict:** which suffers first, the small first convolution or the large last one?
 
 # %%
+run_device = training_device()
+run_digits = load_digits(run_device)
+run_batches = [(x.to(run_device), y.to(run_device)) for x, y in digit_batches]
 torch.manual_seed(0)
-trained = ToyNet()
+trained = ToyNet().to(run_device)
 trained_optimizer = torch.optim.SGD(trained.parameters(), lr=0.1, momentum=0.9)
 for _ in range(5):
-    run_epoch(trained, trained_optimizer, digit_batches)
+    run_epoch(trained, trained_optimizer, run_batches)
 
 if solved("02_parameters", "parameter_table", "find_layers", "set_weight", "snapshot"):
     saved = snapshot(trained, trained_optimizer)
@@ -986,7 +989,7 @@ if solved("02_parameters", "parameter_table", "find_layers", "set_weight", "snap
         for percent in percents:
             weight = layer.weight.detach()
             set_weight(trained, f"{name}.weight", weight * (weight.abs() >= weight.abs().quantile(percent / 100)))
-            accuracies.append(accuracy_of(trained))
+            accuracies.append(accuracy_of(trained, run_digits))
             trained.load_state_dict(saved["model"])
         _, size, share = parameter_table(trained)[f"{name}.weight"]
         plt.plot(percents, accuracies, style, label=f"{name}: {size:,} weights, {share:.0%} of the model")
@@ -1019,7 +1022,7 @@ def pruned_copy(percent, way):
         prune.global_unstructured(targets, prune.L1Unstructured, amount=count)
     else:
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-        magnitude_prune(model, count, optimizer, F.cross_entropy, digit_batches * 2 if "tuned" in way else [])
+        magnitude_prune(model, count, optimizer, F.cross_entropy, run_batches * 2 if "tuned" in way else [])
     return model
 
 
@@ -1027,7 +1030,8 @@ if solved("02_parameters", "magnitude_prune"):
     percents = [0, 50, 70, 80, 90, 95, 98]
     plt.figure(figsize=(7, 3.5))
     for way, style in [("yours, fine-tuned", "s-"), ("yours", "o-"), ("torch.nn.utils.prune", "kx:")]:
-        plt.plot(percents, [accuracy_of(pruned_copy(percent, way)) for percent in percents], style, label=way)
+        accuracies = [accuracy_of(pruned_copy(percent, way), run_digits) for percent in percents]
+        plt.plot(percents, accuracies, style, label=way)
     plt.xlabel("sparsity of the whole model (%)")
     plt.ylabel("held-out accuracy (%)")
     plt.ylim(0, 105)
@@ -1068,8 +1072,12 @@ if solved("02_parameters", "magnitude_prune"):
 # - A pruned weight stays at zero only if you keep it there. Only removing filters or layers makes the tensors smaller.
 #
 # In the PyTorch documentation:
-# [`nn.Module`](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html),
+# [nn.Module](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html),
 # [Modules](https://docs.pytorch.org/docs/stable/notes/modules.html),
 # [Saving and loading models](https://docs.pytorch.org/tutorials/beginner/saving_loading_models.html),
-# [`add_param_group`](https://docs.pytorch.org/docs/stable/generated/torch.optim.Optimizer.add_param_group.html) and the
+# [add_param_group](https://docs.pytorch.org/docs/stable/generated/torch.optim.Optimizer.add_param_group.html) and the
 # [pruning tutorial](https://docs.pytorch.org/tutorials/intermediate/pruning_tutorial.html).
+
+# %% [markdown] tags=["navigation"]
+# **Next:** [3. Recovering from NaN](../03_nan_recovery/03_nan_recovery.ipynb) ·
+# [Contents and your progress](../contents.ipynb)

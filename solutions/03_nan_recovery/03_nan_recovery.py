@@ -25,7 +25,7 @@ import matplotlib.pyplot as plt
 
 from autograder.display.figures.nan_recovery import plot_rollbacks, plot_runs
 from autograder.lessons.data import load_digits
-from autograder.notebook import solved
+from autograder.notebook import solved, training_device
 
 # %% [markdown]
 # ## A rescue that stops the training
@@ -916,15 +916,18 @@ def resume(path, model, optimizer, make_scheduler, run_epoch, epochs) -> None:
 # - your `train_through_faults`, with your `Rollback` and your `find_nonfinite`, and `factor=0.7`;
 # - a plain loop on the good batches alone, which we use only for a comparison.
 #
-# The plot shows the loss on the test digits, in evaluation mode.
+# The plot shows the loss on the test digits, in evaluation mode. The training runs on your GPU, if you have one.
 #
 # **Predict:** which runs survive? Which ends with the same weights as the plain loop?
 
-
 # %%
+run_device = training_device()
+
+
 def train_on_digits(method, batches, digits):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 10))
+    model.to(run_device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
     test_losses = []
 
@@ -950,7 +953,7 @@ def train_on_digits(method, batches, digits):
 
 
 if solved("03_nan_recovery", "find_nonfinite", "guarded_step", "Rollback", "train_through_faults"):
-    digits = load_digits()
+    digits = load_digits(run_device)
     epoch = list(zip(digits.train_x.split(100), digits.train_y.split(100), strict=True))
     batches = [(x.clone(), y) for x, y in epoch * 7]
     pixels = {15: math.nan, 35: 1e30, 60: math.inf, 61: math.inf, 62: math.inf}
@@ -1005,9 +1008,13 @@ if solved("03_nan_recovery", "find_nonfinite", "guarded_step", "Rollback", "trai
 #   everything, then load everything.
 #
 # In the PyTorch documentation:
-# [`torch.isfinite`](https://docs.pytorch.org/docs/stable/generated/torch.isfinite.html),
+# [torch.isfinite](https://docs.pytorch.org/docs/stable/generated/torch.isfinite.html),
 # [Autograd mechanics](https://docs.pytorch.org/docs/stable/notes/autograd.html),
-# [`detect_anomaly`](https://docs.pytorch.org/docs/stable/autograd.html#torch.autograd.detect_anomaly),
-# [`Optimizer.load_state_dict`](https://docs.pytorch.org/docs/stable/generated/torch.optim.Optimizer.load_state_dict.html),
+# [detect_anomaly](https://docs.pytorch.org/docs/stable/autograd.html#torch.autograd.detect_anomaly),
+# [Optimizer.load_state_dict](https://docs.pytorch.org/docs/stable/generated/torch.optim.Optimizer.load_state_dict.html),
 # [Automatic mixed precision examples](https://docs.pytorch.org/docs/stable/notes/amp_examples.html) and
 # [Serialization semantics](https://docs.pytorch.org/docs/stable/notes/serialization.html).
+
+# %% [markdown] tags=["navigation"]
+# **Next:** [4. Picking values with gather](../04_gather/04_gather.ipynb) ·
+# [Contents and your progress](../contents.ipynb)

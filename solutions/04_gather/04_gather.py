@@ -19,7 +19,7 @@ import matplotlib.pyplot as plt
 
 from autograder.display.figures.gather import plot_gather, plot_gather_gradient
 from autograder.lessons.data import load_digits
-from autograder.notebook import solved
+from autograder.notebook import solved, training_device
 
 # %% [markdown]
 # ## A loss that runs and teaches nothing
@@ -28,14 +28,13 @@ from autograder.notebook import solved
 # changes its sign, and takes the mean over the batch. We train twice from the same start: with PyTorch's own loss, and
 # with a line that seems to say the same thing. Neither gives an error.
 
+
 # %%
-digits = load_digits()
-
-
-def train_on_digits(backward):
+def train_on_digits(backward, device="cpu"):
     """`backward(log_probs, labels)` must fill the gradients. Returns the model and its test accuracy at each step."""
+    digits = load_digits(device)
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.LogSoftmax(dim=1))
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.LogSoftmax(dim=1)).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     accuracy = []
     for images, labels in list(zip(digits.train_x.split(100), digits.train_y.split(100), strict=True)) * 5:
@@ -46,10 +45,10 @@ def train_on_digits(backward):
     return model, accuracy
 
 
-def plot_accuracy(runs):
+def plot_accuracy(runs, device="cpu"):
     plt.figure(figsize=(7, 3))
     for (label, backward), style in zip(runs.items(), ["-", "--", ":"], strict=False):
-        plt.plot(train_on_digits(backward)[1], style, linewidth=2.5, label=label)
+        plt.plot(train_on_digits(backward, device)[1], style, linewidth=2.5, label=label)
     plt.xlabel("step")
     plt.ylabel("test digits right (%)")
     plt.ylim(0, 100)
@@ -671,7 +670,7 @@ def q_loss(q, actions, rewards, next_q, done, gamma) -> torch.Tensor:
 # %% [markdown]
 # ## Your functions on real data
 #
-# Back to the classifier from the start. We train it three times:
+# Back to the classifier from the start. We train it three times, on your GPU if you have one:
 #
 # - with PyTorch's own loss;
 # - with a loss made from your `pick_labels`;
@@ -680,19 +679,22 @@ def q_loss(q, actions, rewards, next_q, done, gamma) -> torch.Tensor:
 #
 # **Predict:** how close will the three curves be?
 
-
 # %%
+run_device = training_device()
+
+
 def with_pick_labels(log_probs, labels):
     (-pick_labels(log_probs, labels).mean()).backward()
 
 
 def with_gather_backward(log_probs, labels):
-    grad_output = torch.full((len(labels), 1), -1 / len(labels))
+    grad_output = torch.full((len(labels), 1), -1 / len(labels), device=labels.device)
     log_probs.backward(gather_backward(grad_output, 1, labels.unsqueeze(1), tuple(log_probs.shape)))
 
 
 if solved("04_gather", "pick_labels", "gather_backward"):
-    plot_accuracy({"F.nll_loss": built_in, "pick_labels": with_pick_labels, "gather_backward": with_gather_backward})
+    runs = {"F.nll_loss": built_in, "pick_labels": with_pick_labels, "gather_backward": with_gather_backward}
+    plot_accuracy(runs, run_device)
 
 # %% [markdown]
 # They lie on top of each other: you have rebuilt `nll_loss`, forwards and backwards.
@@ -702,10 +704,11 @@ if solved("04_gather", "pick_labels", "gather_backward"):
 
 # %%
 if solved("04_gather", "diagonal_2d", "segment_mean"):
-    model, _ = train_on_digits(built_in)
+    model, _ = train_on_digits(built_in, run_device)
+    digits = load_digits(run_device)
     table = segment_mean(model(digits.test_x).detach().exp(), digits.test_y, 10)
     figure, (left, right) = plt.subplots(1, 2, figsize=(8.5, 3.3), layout="constrained")
-    figure.colorbar(left.imshow(table.numpy(), cmap="Blues", vmin=0, vmax=1), label="mean probability")
+    figure.colorbar(left.imshow(table.cpu(), cmap="Blues", vmin=0, vmax=1), label="mean probability")
     left.set(title="segment_mean", xlabel="digit that is scored", ylabel="true digit")
     left.set(xticks=range(10), yticks=range(10))
     right.bar(range(10), diagonal_2d(table).tolist())
@@ -748,9 +751,13 @@ if solved("04_gather", "diagonal_2d", "segment_mean"):
 # - Test with sizes that are all different, with a size of 1, and with repeated positions.
 #
 # In the PyTorch documentation:
-# [`gather`](https://docs.pytorch.org/docs/stable/generated/torch.gather.html),
-# [`take_along_dim`](https://docs.pytorch.org/docs/stable/generated/torch.take_along_dim.html),
-# [`scatter_`](https://docs.pytorch.org/docs/stable/generated/torch.Tensor.scatter_.html),
-# [`scatter_add_`](https://docs.pytorch.org/docs/stable/generated/torch.Tensor.scatter_add_.html),
-# [`scatter_reduce_`](https://docs.pytorch.org/docs/stable/generated/torch.Tensor.scatter_reduce_.html) and
+# [gather](https://docs.pytorch.org/docs/stable/generated/torch.gather.html),
+# [take_along_dim](https://docs.pytorch.org/docs/stable/generated/torch.take_along_dim.html),
+# [scatter_](https://docs.pytorch.org/docs/stable/generated/torch.Tensor.scatter_.html),
+# [scatter_add_](https://docs.pytorch.org/docs/stable/generated/torch.Tensor.scatter_add_.html),
+# [scatter_reduce_](https://docs.pytorch.org/docs/stable/generated/torch.Tensor.scatter_reduce_.html) and
 # [Broadcasting semantics](https://docs.pytorch.org/docs/stable/notes/broadcasting.html).
+
+# %% [markdown] tags=["navigation"]
+# **Next:** [5. Looking inside a model with hooks](../05_hooks/05_hooks.ipynb) ·
+# [Contents and your progress](../contents.ipynb)

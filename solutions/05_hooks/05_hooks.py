@@ -23,7 +23,7 @@ import matplotlib.pyplot as plt
 
 from autograder.display.figures.hooks import plot_hook_order, plot_overlays
 from autograder.lessons.data import load_digits
-from autograder.notebook import solved
+from autograder.notebook import solved, training_device
 
 # %% [markdown]
 # ## A measurement that is wrong
@@ -839,7 +839,8 @@ def grad_cam(model, layer, x, targets) -> torch.Tensor:
 #
 # Why is a deep network with sigmoids so hard to train? We build two networks of ten hidden layers for the handwritten
 # digits. They have the same weights, and differ only in the function between the layers. Your `capture_activations`
-# measures each layer's output, and your `record_gradients` measures the gradient for it.
+# measures each layer's output, and your `record_gradients` measures the gradient for it. All of this section runs on
+# your GPU, if you have one.
 #
 # **Predict:** in the sigmoid network, which shows the problem: the activations or the gradients?
 
@@ -850,14 +851,15 @@ def deep_network(function):
     layers = [nn.Sequential(nn.Linear(64, 64), function()) for _ in range(10)]
     for layer in layers:
         nn.init.kaiming_normal_(layer[0].weight)  # Random weights of a size that suits ReLU.
-    return nn.Sequential(*layers, nn.Linear(64, 10))
+    return nn.Sequential(*layers, nn.Linear(64, 10)).to(run_device)
 
 
 def size(tensor):
     return tensor.square().mean().sqrt().item()
 
 
-digits = load_digits()
+run_device = training_device()
+digits = load_digits(run_device)
 if solved("05_hooks", "capture_activations", "record_gradients"):
     x = digits.train_x[:200].flatten(1).clone().requires_grad_()
     _, pair = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
@@ -884,7 +886,7 @@ classifier = nn.Sequential(
     *[nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(inplace=True)],
     *[nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(inplace=True)],
     *[nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)],
-)
+).to(run_device)
 optimizer = torch.optim.Adam(classifier.parameters(), lr=0.02)
 for x, y in list(zip(digits.train_x.split(50), digits.train_y.split(50), strict=True)) * 12:
     optimizer.zero_grad()
@@ -904,7 +906,7 @@ def accuracy():
 
 if solved("05_hooks", "patched"):
     without = []
-    for mask in 1 - torch.eye(32):
+    for mask in 1 - torch.eye(32, device=run_device):
         with patched(classifier[3], partial(torch.mul, mask[:, None, None])):
             without.append(accuracy())
     plt.figure(figsize=(8, 3))
@@ -973,8 +975,12 @@ if solved("05_hooks", "grad_cam"):
 # - Before an in-place layer, use a tensor hook or pass on a clone. A full backward hook fails there.
 #
 # In the PyTorch documentation:
-# [`register_forward_hook`](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html#torch.nn.Module.register_forward_hook),
-# [`register_full_backward_hook`](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html#torch.nn.Module.register_full_backward_hook),
-# [`Tensor.register_hook`](https://docs.pytorch.org/docs/stable/generated/torch.Tensor.register_hook.html),
-# [`register_post_accumulate_grad_hook`](https://docs.pytorch.org/docs/stable/generated/torch.Tensor.register_post_accumulate_grad_hook.html)
+# [register_forward_hook](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html#torch.nn.Module.register_forward_hook),
+# [register_full_backward_hook](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html#torch.nn.Module.register_full_backward_hook),
+# [Tensor.register_hook](https://docs.pytorch.org/docs/stable/generated/torch.Tensor.register_hook.html),
+# [register_post_accumulate_grad_hook](https://docs.pytorch.org/docs/stable/generated/torch.Tensor.register_post_accumulate_grad_hook.html)
 # and [the order of backward hooks](https://docs.pytorch.org/docs/stable/notes/autograd.html#backward-hooks-execution).
+
+# %% [markdown] tags=["navigation"]
+# **Next:** [6. Changing a whole model with apply](../06_apply/06_apply.ipynb) ·
+# [Contents and your progress](../contents.ipynb)

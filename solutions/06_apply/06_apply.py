@@ -28,7 +28,7 @@ import matplotlib.pyplot as plt
 
 from autograder.display.figures.apply import plot_visits
 from autograder.lessons.data import load_digits
-from autograder.notebook import solved
+from autograder.notebook import solved, training_device
 
 # %% [markdown]
 # ## A frozen network that forgets
@@ -40,9 +40,11 @@ from autograder.notebook import solved
 # pretrained *body*, freeze that, and put a new *head* on top. Then we initialise, and train the head. The two runs
 # differ only in the module that we call `apply` on. Neither gives an error.
 
-
 # %%
-def train(model, steps, rate):
+digits = load_digits()
+
+
+def train(model, steps, rate, digits=digits):
     """Trains on batches of 100 digits. Returns the share of test digits that are right, after each step."""
     optimizer = torch.optim.Adam(model.parameters(), lr=rate)
     accuracies = []
@@ -61,7 +63,6 @@ def reset(module):
         module.reset_parameters()  # draws new random weights, as a new layer does
 
 
-digits = load_digits()
 torch.manual_seed(0)
 body = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 8))
 train(nn.Sequential(body, nn.Linear(8, 10)), steps=200, rate=0.01)
@@ -600,20 +601,25 @@ def linearise(model) -> list:
 # - with your `fill_parameters`, on the head. With the value 1/32, a unit with 32 inputs takes their mean, and adds a
 #   small bias.
 #
+# The training runs on your GPU, if you have one.
+#
 # **Predict:** which of the three learn?
 
-
 # %%
+run_device = training_device()
+run_digits = load_digits(run_device)
+
+
 def deep_model():
     torch.manual_seed(0)
     hidden = [part for inputs in [8] + [32] * 11 for part in (nn.Linear(inputs, 32), nn.ReLU())]
-    return nn.Sequential(copy.deepcopy(body), nn.Sequential(*hidden, nn.Linear(32, 10)))
+    return nn.Sequential(copy.deepcopy(body), nn.Sequential(*hidden, nn.Linear(32, 10))).to(run_device)
 
 
 @torch.no_grad()
 def spreads(model):
     """How much each hidden layer's output differs from digit to digit."""
-    signal, found = model[0](digits.test_x), []
+    signal, found = model[0](run_digits.test_x), []
     for layer in model[1]:
         signal = layer(signal)
         if isinstance(layer, nn.ReLU):
@@ -631,7 +637,7 @@ if solved("06_apply", "fill_parameters", "init_by_type"):
         model = deep_model()
         start(model)
         left.semilogy(range(1, 13), spreads(model), style, linewidth=2)
-        right.plot(train(model, steps=100, rate=0.002), style, linewidth=2, label=label)
+        right.plot(train(model, steps=100, rate=0.002, digits=run_digits), style, linewidth=2, label=label)
     left.set(xlabel="hidden layer", ylabel="spread over the digits (log scale)", title="Before training")
     right.set(xlabel="step", ylabel="test accuracy", title="Training", ylim=(0, 1))
     right.legend()
@@ -651,13 +657,14 @@ if solved("06_apply", "add_bias", "linearise"):
     real = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     hooked = copy.deepcopy(real)
     hooked[1], hooked[3] = Function("plus", "+", 64), Function("times", "*", 64)
-    linearise(add_bias(hooked))
+    real.to(run_device)
+    linearise(add_bias(hooked.to(run_device)))
     for index in (1, 3):
         hooked[index].load_state_dict({"W": real[index].weight, "b": real[index].bias})
 
     plt.figure(figsize=(7, 3))
-    plt.plot(train(real, steps=40, rate=0.01), linewidth=2, label="nn.Linear")
-    plt.plot(train(hooked, steps=40, rate=0.01), ":", linewidth=3, label="Function, after add_bias and linearise")
+    plt.plot(train(real, 40, 0.01, run_digits), linewidth=2, label="nn.Linear")
+    plt.plot(train(hooked, 40, 0.01, run_digits), ":", linewidth=3, label="Function, after add_bias and linearise")
     plt.ylim(0, 1)
     plt.xlabel("step")
     plt.ylabel("test accuracy")
@@ -695,7 +702,11 @@ if solved("06_apply", "add_bias", "linearise"):
 # - Hooks pile up until you remove them, and a forward hook does not stop `forward` from running.
 #
 # In the PyTorch documentation:
-# [`Module.apply`](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html#torch.nn.Module.apply),
-# [`Module.extra_repr`](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html#torch.nn.Module.extra_repr),
-# [`torch.nn.init`](https://docs.pytorch.org/docs/stable/nn.init.html) and
+# [Module.apply](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html#torch.nn.Module.apply),
+# [Module.extra_repr](https://docs.pytorch.org/docs/stable/generated/torch.nn.Module.html#torch.nn.Module.extra_repr),
+# [torch.nn.init](https://docs.pytorch.org/docs/stable/nn.init.html) and
 # [Modules](https://docs.pytorch.org/docs/stable/notes/modules.html).
+
+# %% [markdown] tags=["navigation"]
+# **Next:** [7. Training loops with GradientTape](../07_gradient_tape/07_gradient_tape.ipynb) ·
+# [Contents and your progress](../contents.ipynb)

@@ -912,7 +912,8 @@ def torch_twin(model) -> nn.Sequential:
 #
 # Keras has a loop of its own: `model.compile(...)` takes the optimizer, the loss and the metrics, and `model.fit(...)`
 # trains. We train a network on the digits twice from the same start: with your three functions, and with `fit()`. The
-# network has batch normalisation and a penalty, and the last batch is short, so every detail counts.
+# network has batch normalisation and a penalty, and the last batch is short, so every detail counts. TensorFlow
+# needs no `.to(device)`: if it has a GPU, it trains there by itself.
 #
 # **Predict:** how close will the two histories be?
 
@@ -1032,5 +1033,9 @@ if solved("07_gradient_tape", "make_train_step", "make_val_step", "fit_loop"):
 # [Introduction to gradients](https://www.tensorflow.org/guide/autodiff),
 # [Advanced automatic differentiation](https://www.tensorflow.org/guide/advanced_autodiff),
 # [Better performance with `tf.function`](https://www.tensorflow.org/guide/function),
-# [`tf.data`](https://www.tensorflow.org/guide/data) and
+# [tf.data](https://www.tensorflow.org/guide/data) and
 # [Writing a training loop from scratch](https://keras.io/guides/writing_a_custom_training_loop_in_tensorflow/).
+
+# %% [markdown] tags=["navigation"]
+# **Next:** [8. The clinic: finding silent faults](../08_clinic/08_clinic.ipynb) ·
+# [Contents and your progress](../contents.ipynb)

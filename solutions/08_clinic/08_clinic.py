@@ -21,6 +21,7 @@ import matplotlib.pyplot as plt
 
 from autograder.display.figures import clinic as figures
 from autograder.lessons.data import load_digits
+from autograder.notebook import runnable, training_device
 
 digits = load_digits()
 
@@ -182,7 +183,8 @@ print(recorded)
 # something that worked, and none of that program's test cells passes.
 #
 # In all five programs, `batches` is a list, and it is used in order. A model and its data are on the same device,
-# which may be a GPU. Unless the description says otherwise, a model comes with no gradients, in either mode.
+# which may be a GPU: the symptom cells train on yours, if you have one. Unless the description says otherwise, a model
+# comes with no gradients, in either mode.
 #
 # ## The best model is not the best
 #
@@ -253,11 +255,14 @@ def keep_best(model, optimizer, batches, validate, epochs) -> list[float]:
 
 # %%
 def show_keep_best():
+    device = training_device()
+    digits = load_digits(device)
     torch.manual_seed(0)
     labels = digits.train_y[:200].clone()
-    labels[::4] = torch.randint(10, (50,))
+    labels[::4] = torch.randint(10, (50,)).to(device)
     batches = batches_of(digits.train_x[:200], labels, 25)
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, 10))
+    model.to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
     lengths = watch_gradients(optimizer)
 
@@ -269,7 +274,8 @@ def show_keep_best():
     figures.plot_best_epoch(history, validate(model.eval()), lengths, len(batches))
 
 
-show_keep_best()
+if runnable("keep_best"):
+    show_keep_best()
 
 # %% [markdown]
 # With a right program, the dashed line touches the lowest point of the curve. The length of the gradient changes from
@@ -355,9 +361,11 @@ def show_fine_tune():
             nn.init.kaiming_normal_(module.weight)
             nn.init.zeros_(module.bias)
 
+    device = training_device()
+    digits = load_digits(device)
     torch.manual_seed(0)
     backbone = nn.Sequential(nn.Flatten(), nn.Linear(64, 96), nn.BatchNorm1d(96), nn.ReLU())
-    model = nn.Sequential(OrderedDict(backbone=backbone, head=nn.Linear(96, 5)))
+    model = nn.Sequential(OrderedDict(backbone=backbone, head=nn.Linear(96, 5))).to(device)
     train_plainly(model, batches_of(*task(digits.train_x, digits.train_y, 0), 120) * 3)
     old_model = nn.Sequential(backbone, copy.deepcopy(model.head))
     old_test, new_test = task(digits.test_x, digits.test_y, 0), task(digits.test_x, digits.test_y, 5)
@@ -370,7 +378,8 @@ def show_fine_tune():
     figures.plot_fine_tuning(accuracies, changes(before, backbone))
 
 
-show_fine_tune()
+if runnable("fine_tune"):
+    show_fine_tune()
 
 # %% [markdown]
 # With a right program, the first two bars are equal, and every change is exactly 0. Trust the changes more than the
@@ -395,6 +404,7 @@ show_fine_tune()
 #   optimizer's state end as if it had not been in the list.
 # - Every other batch gives one update with `optimizer`, from that batch alone. Clip its gradient to the norm
 #   `max_norm`, over all the parameters together.
+# - Work on the device of the inputs, whichever it is.
 # - Return the list of the positions of the skipped batches, counted from 0.
 #
 # Example: with the batches `[good, damaged, good]`, the result is `[1]`, and the model ends as it does with
@@ -456,6 +466,8 @@ def train_on_messy_data(model, optimizer, batches, max_norm) -> list[int]:
 
 # %%
 def show_messy_data():
+    device = training_device()
+    digits = load_digits(device)
     torch.manual_seed(0)
     labels = digits.train_y.clone()
     labels[::2] = -1
@@ -463,6 +475,7 @@ def show_messy_data():
     for number in [10, 35, 60]:
         batches[number][0][:, 0, 3, :] = torch.nan
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 10))
+    model.to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
     lengths = watch_gradients(optimizer)
 
@@ -470,7 +483,8 @@ def show_messy_data():
     figures.plot_messy_run(lengths, 0.5, model.eval()(digits.test_x).detach(), digits.test_y)
 
 
-show_messy_data()
+if runnable("train_on_messy_data"):
+    show_messy_data()
 
 # %% [markdown]
 # With a right program, no gradient is longer than `max_norm`. No answer is NaN, and the model gives each digit about
@@ -568,16 +582,19 @@ def distil(student, adapter, teacher, layer, optimizer, batches, k) -> list[floa
 
 # %%
 def show_distil():
+    device = training_device()
+    digits = load_digits(device)
+    batches = batches_of(digits.train_x, digits.train_y, 100)
     torch.manual_seed(0)
-    teacher = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(inplace=True), nn.Linear(64, 10))
-    train_plainly(teacher, digit_batches * 5)
+    teacher = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(inplace=True), nn.Linear(64, 10)).to(device)
+    train_plainly(teacher, batches * 5)
     body = nn.Sequential(nn.Flatten(), nn.Linear(64, 24), nn.BatchNorm1d(24), nn.Tanh())
-    student = nn.Sequential(OrderedDict(body=body, head=nn.Linear(24, 10)))
-    adapter = nn.Linear(24, 64)
+    student = nn.Sequential(OrderedDict(body=body, head=nn.Linear(24, 10))).to(device)
+    adapter = nn.Linear(24, 64).to(device)
     optimizer = torch.optim.SGD([*student.parameters(), *adapter.parameters()], lr=0.1)
     lengths = watch_gradients(optimizer)
 
-    losses = distil(student, adapter, teacher, teacher[1], optimizer, [x for x, _ in digit_batches] * 25, 5)
+    losses = distil(student, adapter, teacher, teacher[1], optimizer, [x for x, _ in batches] * 25, 5)
     print("the loss fell by more than half:", losses[-1] < losses[0] / 2)
     models = {"teacher": teacher, "student": student}
     accuracies = {name: accuracy(model, digits.test_x, digits.test_y) for name, model in models.items()}
@@ -586,7 +603,8 @@ def show_distil():
         figures.plot_distillation(lengths, accuracies, teacher[1](x.flatten(1)), adapter(body(x)))
 
 
-show_distil()
+if runnable("distil"):
+    show_distil()
 
 # %% [markdown]
 # With a right program, the gradient shrinks with no big waves, and the student is almost as good as its teacher. The
@@ -613,6 +631,7 @@ show_distil()
 # - The loss is the mean of `(distance[i] - target[i]) ** 2` over the N pairs.
 # - A batch with a NaN pixel is *damaged*. Skip it: it has no effect on the model or on the optimizer's state.
 # - Every other batch gives one update with `optimizer`, from that batch alone.
+# - Work on the device of the inputs, whichever it is.
 # - Return the list of the positions of the skipped batches, counted from 0.
 #
 # Example: two pairs with the distances 0.2 and 0.6 and the targets 0 and 1 have the loss (0.2² + 0.4²) / 2 = 0.1.
@@ -677,21 +696,25 @@ def draw_pairs(x, y, count):
 
 
 def show_distances():
+    device = training_device()
     torch.manual_seed(0)
     batches = [(*draw_pairs(digits.train_x, digits.train_y, 32), (torch.rand(64) > 0.03).float()) for _ in range(250)]
     damaged = [50, 100, 150]
     for number in damaged:
         batches[number][0][:, 0, 3, :] = torch.nan
-    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10))
+    batches = [tuple(tensor.to(device) for tensor in batch) for batch in batches]
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10)).to(device)
 
     skipped = learn_distances(model, model[1], torch.optim.Adam(model.parameters(), lr=0.005), batches)
+    model.cpu()
     with torch.no_grad():
         a, b, target = draw_pairs(digits.test_x, digits.test_y, 1000)
         distances = torch.linalg.vector_norm(model(a) - model(b), dim=1)
         figures.plot_distances(distances, target, skipped, damaged, model[1](digits.test_x.flatten(1)))
 
 
-show_distances()
+if runnable("learn_distances"):
+    show_distances()
 
 # %% [markdown]
 # With a right program, the two kinds of pair form two hills that overlap only a little. Only the three damaged batches
@@ -727,7 +750,10 @@ show_distances()
 #
 # In the PyTorch documentation:
 # [Reproducibility](https://docs.pytorch.org/docs/stable/notes/randomness.html),
-# [`torch.testing`](https://docs.pytorch.org/docs/stable/testing.html),
-# [`register_step_pre_hook`](https://docs.pytorch.org/docs/stable/generated/torch.optim.Optimizer.register_step_pre_hook.html),
+# [torch.testing](https://docs.pytorch.org/docs/stable/testing.html),
+# [register_step_pre_hook](https://docs.pytorch.org/docs/stable/generated/torch.optim.Optimizer.register_step_pre_hook.html),
 # [Modules](https://docs.pytorch.org/docs/stable/notes/modules.html) and
 # [Autograd mechanics](https://docs.pytorch.org/docs/stable/notes/autograd.html).
+
+# %% [markdown] tags=["navigation"]
+# That was the last lesson. [Contents and your progress](../contents.ipynb)

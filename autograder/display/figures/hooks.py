@@ -57,6 +57,7 @@ def plot_hook_order() -> None:
 
 def plot_overlays(images: Tensor, rows: dict[str, tuple[Tensor, Tensor]]) -> None:
     """Draws maps over images of shape (N, 1, H, W). Each row has a label, and its (classes, maps)."""
+    images, rows = images.cpu(), {label: (classes, maps.cpu()) for label, (classes, maps) in rows.items()}
     figure, grid = plt.subplots(1 + len(rows), len(images), figsize=(9, 4.6), layout="constrained")
     for axes in grid.flat:
         axes.set(xticks=[], yticks=[])

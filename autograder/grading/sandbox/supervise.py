@@ -29,6 +29,10 @@ class _Stopped(Exception):
     """The worker passed a limit. With no message, it ended by itself."""
 
 
+class _GpuFailed(Exception):
+    """The GPU has stopped or is full. That may be a classmate's doing, and must cost no exercise its points."""
+
+
 @dataclass
 class _Conversation:
     worker: Worker
@@ -57,6 +61,8 @@ class _Conversation:
             self.worker.requests.write(b"go\n")
             self.worker.requests.flush()
         result = self.receive(StepResult, self.settings.limits.cell_seconds)
+        if result.gpu_failed and self.settings.device != "cpu":
+            raise _GpuFailed
         self._insist_on_limits()
         return result
 
@@ -105,17 +111,25 @@ class Supervisor:
 
     def probe(self) -> Ready:
         """Starts a worker with nothing to do, to learn its device and whether it is isolated."""
-        with self._worker(Job([]), [], []) as (_, ready):
+        with self._worker(self._settings, Job([]), [], []) as (_, ready):
             return ready
 
     def run(self, job: Job) -> Outcome:
+        try:
+            return self._run(self._settings, job)
+        except _GpuFailed:
+            return replace(self._run(replace(self._settings, device="cpu"), job), left_gpu=True)
+
+    def _run(self, settings: Settings, job: Job) -> Outcome:
         results: dict[int, StepResult] = {}
         stops = dict.fromkeys(range(len(job.steps)), 0)
-        spent, limits = 0.0, self._settings.limits
+        spent, limits = 0.0, settings.limits
         while len(results) < len(job.steps):
             todo = _remaining(job.steps, results, stops)
             passed = [job.steps[i].slot for i in results if results[i].passed and job.steps[i].kind != "code"]
-            with self._worker(job, list(todo.values()), passed) as (conversation, _):
+            with self._worker(settings, job, list(todo.values()), passed) as (conversation, ready):
+                if ready.no_gpu:
+                    raise _GpuFailed
                 for index in todo:
                     if spent > limits.total_seconds:
                         trouble = f"Grading ended early: the notebook ran for over {limits.total_seconds:g} seconds."
@@ -124,6 +138,8 @@ class Supervisor:
                     try:
                         results.setdefault(index, conversation.step())
                     except _Stopped as stopped:
+                        if ready.device != "cpu" and todo[index].kind == "check":
+                            raise _GpuFailed from None  # A busy GPU is slow, and its libraries take much memory.
                         stops[index] += 1
                         results.setdefault(index, StepResult(stopped=conversation.reason(stopped)))
                         break
@@ -132,14 +148,16 @@ class Supervisor:
         return Outcome([results[index] for index in sorted(results)])
 
     @contextmanager
-    def _worker(self, job: Job, steps: list[Step], passed: list[int]) -> Iterator[tuple[_Conversation, Ready]]:
+    def _worker(
+        self, settings: Settings, job: Job, steps: list[Step], passed: list[int]
+    ) -> Iterator[tuple[_Conversation, Ready]]:
         with tempfile.TemporaryDirectory(dir=self._launcher.folder, ignore_cleanup_errors=True) as scratch:
             for name, content in job.files.items():
                 Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(scratch, name).write_bytes(content)
-            conversation = _Conversation(self._launcher.start(), Path(scratch), self._settings, self._closing)
+            conversation = _Conversation(self._launcher.start(), Path(scratch), settings, self._closing)
             try:
-                conversation.begin(Request(self._settings, scratch, steps, passed))
+                conversation.begin(Request(settings, scratch, steps, passed))
                 try:
                     ready = conversation.receive(Ready, _START_SECONDS)
                 except _Stopped as stopped:

@@ -6,20 +6,22 @@ Run as a module, it is a cold worker: it talks on its standard input and output.
 import gc
 import importlib
 import os
+import re
 import signal
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
 import autograder
 from autograder import notebook
 from autograder.checking import Exercise
-from autograder.checking.devices import DEVICE_VARIABLE, pick_device
+from autograder.checking.cpu_only import gpu_means_cpu
+from autograder.checking.devices import DEVICE_VARIABLE, choose_device, gpu_trouble
 from autograder.checking.keys import lesson_in
 from autograder.checking.running import HIDDEN_SEED, VISIBLE_SEED, judge
 from autograder.checking.verdict import Verdict
@@ -62,9 +64,17 @@ class _Session:
     shell: Shell
     exercises: dict[str, Exercise]
     device: str
+    names_a_gpu: bool
 
     def run(self, step: Step) -> StepResult:
+        result = self._run(step)
         os.environ[DEVICE_VARIABLE] = self.device  # The student's cells do not choose the device.
+        if self.device == "cpu":
+            return result
+        failed = choose_device()[1] or gpu_trouble(result.error) or (result.verdict and result.verdict.no_gpu)
+        return replace(result, gpu_failed=bool(failed))
+
+    def _run(self, step: Step) -> StepResult:
         if step.kind == "check":
             verdict = self._judge(step.check)
             return StepResult(passed=verdict.status == "passed", verdict=verdict)
@@ -72,7 +82,9 @@ class _Session:
         quiet = step.kind == "code"
         for name in autograder.__all__:
             setattr(autograder, name, (lambda *args, **kwargs: None) if quiet else getattr(notebook, name))
-        return self.shell.run(step.source, self.settings.limits.output_characters)
+        # A cell with `.cuda()` in it worked on the student's GPU, and an answer may need what it made.
+        with gpu_means_cpu() if self.device == "cpu" and self.names_a_gpu else nullcontext():
+            return self.shell.run(step.source, self.settings.limits.output_characters)
 
     def _judge(self, key: str) -> Verdict:
         lesson, exercise, names = lesson_in(key), self.exercises[key], self.shell.user_ns
@@ -96,7 +108,9 @@ def _enter(request: Request, shell: Shell) -> tuple[_Session, Ready]:
     sys.path.append(str(scratch))  # Last, so that a stray torch.py hides nothing.
     notebook.use_folder(scratch)
     load_exercises(settings.lesson, scratch.parent)  # Only ours. A checks.py waits for the isolation.
-    ready = Ready(str(pick_device()))
+    device, no_gpu = choose_device()
+    ready = Ready(str(device), no_gpu=no_gpu)
+    os.environ.update({DEVICE_VARIABLE: ready.device, "NBGRADER_EXECUTION": "autograde"})
     if sys.platform != "win32":
         import resource
 
@@ -108,9 +122,13 @@ def _enter(request: Request, shell: Shell) -> tuple[_Session, Ready]:
             raise OSError("it is turned off in nbgrader_config.py")
         isolate(scratch, settings.hidden)
     except OSError as error:
-        ready = Ready(ready.device, not_isolated=str(error))
+        ready = replace(ready, not_isolated=str(error))
     exercises = {step.check: find_exercise(step.check, scratch) for step in request.steps if step.check}
-    return _Session(settings, shell, exercises, ready.device), ready
+    texts = [step.source for step in request.steps] + [
+        path.read_text(errors="replace") for path in scratch.glob("*.py")
+    ]
+    names_a_gpu = any(re.search(r"\b(cuda|mps)\b", text) for text in texts)
+    return _Session(settings, shell, exercises, ready.device, names_a_gpu), ready
 
 
 def serve(shell: Shell, request: Request, replies: BinaryIO, wait: Callable[[], object]) -> NoReturn:

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from autograder.checking import Answer, Draw, Exercise, Mistake
 from autograder.checking.exercise import Case
-from autograder.checking.raised import NOT_THE_LEARNER, explain
+from autograder.checking.raised import explain
 from autograder.checking.verdict import CaseFailed, Finding
 from autograder.lessons.gradient_tape.mistakes import COMMON_ERRORS
 from autograder.lessons.gradient_tape.state import known_tensorflow_state
+from autograder.paths import NOT_THE_LEARNER
 
 # AutoGraph and graph execution write a traceback into the message: a place, and often a line of code under it.
 _FRAME = re.compile(r'^ *File "(?P<file>.+?)", line (?P<line>\d+), in (?P<name>\S+).*\n?(?: {4,}(?!File ).*\n?)?', re.M)

@@ -61,8 +61,7 @@ def named_outputs(answer: Answer, draw: Draw) -> None:
 
 @capture_activations.case("each output is a detached copy, which an in-place ReLU cannot change")
 def detached_copies(answer: Answer, draw: Draw) -> None:
-    # Always on the CPU: on a GPU `.cpu()` makes a copy, and the score would depend on the device.
-    model, x = Net(in_place=True), batch(draw).cpu()
+    model, x = draw.module(Net(in_place=True)), batch(draw)
     output = _outputs(model, x)["body.0"]
     result = expect_type(answer(model, ["body.0"], x), dict)
     expect_close(

@@ -108,10 +108,9 @@ def keyword_inputs(answer: Answer, draw: Draw) -> None:
 
 @record_call.case("the records are detached copies, which in-place operations cannot change")
 def detached_copies(answer: Answer, draw: Draw) -> None:
-    # Always on the CPU: on a GPU `.cpu()` makes a copy, and the score would depend on the device.
-    x = batch(draw).cpu()
+    x = batch(draw)
     for keywords in (0, 2):
-        model = _Mixer(keywords, changes="input")
+        model = draw.module(_Mixer(keywords, changes="input"))
         args, kwargs, output = _oracle(model, x)
         late = _named(args, kwargs | {"signal": output}, output) if keywords else _named((output, args[1]), {}, output)
         record = _record(answer, model, model.mix, x)

@@ -145,9 +145,7 @@ def maps(answer: Answer, draw: Draw) -> None:
 
 @grad_cam.case("an in-place ReLU after the layer makes no difference")
 def in_place_relu(answer: Answer, draw: Draw) -> None:
-    # Always on the CPU: on a GPU `.cpu()` makes a copy, and the score would depend on the device.
     model, x, targets = _problem(draw, in_place=True)
-    model, x, targets = model.cpu(), x.cpu(), targets.cpu()
     oracle = partial(_maps, model, x, targets)
     expect_close(
         answer(model, model.conv, x.clone(), targets.clone()),

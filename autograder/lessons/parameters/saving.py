@@ -1,6 +1,6 @@
 """A snapshot that later training cannot touch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -83,9 +83,9 @@ def _on_cpu(thing: Any) -> Any:
 class _Run:
     """A model and its optimizer, one step into training."""
 
-    def __init__(self, draw: Draw, device: torch.device, adam: bool = True) -> None:
-        self.model = trained(draw, chain(block=block(1, 2), flat=nn.Flatten(), head=nn.Linear(2, 3))).to(device)
-        self.batch = draw.normal(4, 1, 2, 2).to(device), draw.normal(4, 3).to(device)
+    def __init__(self, draw: Draw, adam: bool = True) -> None:
+        self.model = trained(draw, chain(block=block(1, 2), flat=nn.Flatten(), head=nn.Linear(2, 3)))
+        self.batch = draw.normal(4, 1, 2, 2), draw.normal(4, 3)
         parameters, rate = self.model.parameters(), draw.number(0.05, 0.2)
         self.optimizer: torch.optim.Optimizer = (
             torch.optim.Adam(parameters, rate) if adam else torch.optim.SGD(parameters, rate, 0.9)
@@ -109,25 +109,19 @@ class _Run:
         return result
 
 
-def _runs(draw: Draw) -> Iterator[_Run]:
-    # `.cpu()` copies on a GPU and does not on the CPU. Trying both gives one verdict on every machine.
-    for device in dict.fromkeys([draw.device, torch.device("cpu")]):
-        yield _Run(draw, device)
-
-
 def _expect_untouched(answer: Answer, draw: Draw, part: str, mistake: Mistake) -> None:
-    for run in _runs(draw):
-        result = run.take(answer)
-        before = _on_cpu(result[part])
-        run.train()
-        after = _on_cpu(result[part])
-        given = "The snapshot was right when you took it. Then the check trained for one step."
-        expect_close(after, before, f'`result["{part}"]`', mistakes={mistake: after}, tolerance=0, given=given)
+    run = _Run(draw)
+    result = run.take(answer)
+    before = _on_cpu(result[part])
+    run.train()
+    after = _on_cpu(result[part])
+    given = "The snapshot was right when you took it. Then the check trained for one step."
+    expect_close(after, before, f'`result["{part}"]`', mistakes={mistake: after}, tolerance=0, given=given)
 
 
 @snapshot.case("it holds the whole state of the model and of the optimizer, each time that it is called")
 def holds_everything(answer: Answer, draw: Draw) -> None:
-    run = _Run(draw, draw.device, adam=False)
+    run = _Run(draw, adam=False)
     first = run.take(answer)
     run.train()
     expect(run.take(answer) is not first, "Two calls returned one dict, so the second overwrote the first.")
@@ -145,7 +139,7 @@ def optimizer_is_copied(answer: Answer, draw: Draw) -> None:
 
 @snapshot.case("it works for a model with tied weights, and for an optimizer that keeps lists and numbers")
 def takes_anything(answer: Answer, draw: Draw) -> None:
-    run = _Run(draw, draw.device)
+    run = _Run(draw)
     run.model = model = draw.module(nn.Sequential(nn.Flatten(), nn.Linear(4, 3), nn.Linear(3, 3), nn.Linear(3, 3)))
     model[3].weight = model[2].weight
     model.register_buffer("offset", draw.normal(3))
@@ -180,7 +174,7 @@ def does_not_move_the_model(answer: Answer, draw: Draw) -> None:
 
 @snapshot.case("the model and the optimizer stay as they were")
 def leaves_them_alone(answer: Answer, draw: Draw) -> None:
-    run = _Run(draw, draw.device, adam=False)
+    run = _Run(draw, adam=False)
     with (
         expect_unchanged(model=run.model, optimizer=run.optimizer),
         expect_same_modes(run.model),

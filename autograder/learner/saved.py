@@ -1,0 +1,51 @@
+"""What a lesson's notebook says, as it was last saved. It needs only Python, because it also runs on Colab."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autograder.paths import NOTEBOOKS
+
+
+@dataclass(frozen=True)
+class Saved:
+    """`about` is our part of its metadata. `code` and `set_up` are the sources of cells."""
+
+    path: Path
+    modified: int
+    title: str
+    about: dict[str, Any]
+    code: list[str]
+    set_up: list[str]
+
+
+def read_saved(path: Path) -> Saved | None:
+    """None if the file is missing or damaged."""
+    try:
+        modified, notebook = path.stat().st_mtime_ns, json.loads(path.read_bytes())
+        cells = [(cell, "".join(cell["source"])) for cell in notebook["cells"]]
+        return Saved(
+            path,
+            modified,
+            next((text.partition("\n")[0][2:] for cell, text in cells if cell["cell_type"] == "markdown"), ""),
+            dict(notebook["metadata"].get("gradschool", {})),
+            [text for cell, text in cells if cell["cell_type"] == "code"],
+            [text for cell, text in cells if cell["metadata"].get("gradschool", {}).get("setup")],
+        )
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def own_notebook(folder: Path, lesson: str) -> Saved | None:
+    """The learner's notebook for the lesson, also if it was renamed."""
+    if named := read_saved(folder / f"{lesson}.ipynb"):
+        return named
+    others = filter(None, map(read_saved, sorted(folder.glob("*.ipynb"))))
+    return next((notebook for notebook in others if notebook.about.get("lesson") == lesson), None)
+
+
+def saved_notebook(folder: Path, lesson: str) -> Saved | None:
+    """The learner's own copy comes first, since an instructor may have changed the lesson."""
+    own = own_notebook(folder, lesson)
+    return own if own and own.about else read_saved(NOTEBOOKS / lesson / f"{lesson}.ipynb")
