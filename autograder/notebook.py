@@ -82,7 +82,8 @@ def solution(exercise: str) -> None:
 
 def scoreboard(lesson: str, points: Mapping[str, float] | None = None) -> None:
     """Shows the latest result of each test cell. Without `points`, those of the lesson's notebook are used."""
-    points = points or _about(lesson).get("points") or dict.fromkeys(load_exercises(lesson, events.folder), 1)
+    notebook = saved_notebook(events.folder, lesson)
+    points = points or (notebook and notebook.points) or dict.fromkeys(load_exercises(lesson, events.folder), 1)
     if not points:
         raise UserError(f"There is no lesson {lesson!r}. Use the name of the notebook, without .ipynb.")
     rows = score_rows(events.folder, lesson, points, *results.live(events.folder, lesson))
@@ -146,14 +147,9 @@ def _is_endless(name: str, names: Mapping[str, object]) -> bool:
     return name in judging.endless and judging.endless[name] is names.get(name)
 
 
-def _about(lesson: str) -> dict:
-    notebook = saved_notebook(events.folder, lesson)
-    return notebook.about if notebook else {}
-
-
 def _why_no_solution(key: str) -> str:
     lesson, name = lesson_in(key), answer_name(id_in(key))
-    if _about(lesson).get("solutions") is False:
+    if (notebook := saved_notebook(events.folder, lesson)) and notebook.about.get("solutions") is False:
         return "Your instructor has turned the solutions off for this course."
     if not SOLUTIONS.is_dir():
         return "The file for Colab and Kaggle holds no solutions. They are in `solutions/` in the course's repository."

@@ -125,6 +125,12 @@ def test_a_pass_writes_nothing_to_stderr(capfd):
     assert all(word in verdict.printed for word in ("careful", "hello", "logged"))
 
 
+def test_a_librarys_deprecation_warning_is_not_shown_as_the_answers():
+    source = "import warnings\ndef double(x):\n warnings.warn('old', DeprecationWarning)\n return 2 * x"
+    printed = [verdict_of(f"__name__ = {name!r}\n{source}").printed for name in ("autograph", "__main__")]
+    assert printed == ["", "DeprecationWarning: old"]
+
+
 def test_a_learners_text_stays_text_in_html():
     page = verdict_html(verdict_of("def double(x):\n print('<img src=x>')\n raise ValueError('`<script>`')"))
     assert "&lt;script&gt;" in page

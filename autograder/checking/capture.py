@@ -54,6 +54,9 @@ def captured_output() -> Iterator[Printed]:
         undo.enter_context(_silenced_native_stderr())
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("default")
+        # As Python does. One library's notice to another, such as AutoGraph's, is nothing that the answer printed.
+        for kind in (DeprecationWarning, PendingDeprecationWarning):
+            warnings.filterwarnings("ignore", category=kind, module=r"(?!__main__$)")
         warnings.showwarning = lambda message, kind, *_, **__: printed.write(f"{kind.__name__}: {message}\n")  # type: ignore[assignment]
         for stream in {sys.stdout, sys.stderr}:
             # Replace the method, not the stream: logging handlers and progress bars hold the stream itself.

@@ -23,6 +23,8 @@ MISMATCH = re.compile(
     r"to be on the same device|not a lazy tensor|Expected tensor to have \S+ Device|but got \w+ is on"
     r"|can't convert \S+ device type tensor to numpy|should be the same.*(cuda|mps)|Placeholder storage"
     r"|indices should be either on cpu"
+    # A hook returned a CPU tensor for a gradient that is elsewhere.
+    r"|changed the type of value \(was (Lazy|torch\.(cuda|mps)\.)\w+ got torch\.[A-Z]"
     # PyTorch's words alone also fit right answers, so `_WritesToCpuTensors` adds a sentence to the wrong ones.
     r"|incompatible tensor type\. You set"
     # The answer needs a GPU in a way that `cpu_only` does not cover, such as `torch.cuda.FloatTensor`.

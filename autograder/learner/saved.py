@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autograder.checking.keys import answer_name
 from autograder.paths import NOTEBOOKS
 
 
@@ -18,6 +19,12 @@ class Saved:
     about: dict[str, Any]
     code: list[str]
     set_up: list[str]
+
+    @property
+    def points(self) -> dict[str, float]:
+        """In the lesson's order. Jupyter sorts the keys when it saves."""
+        order = {exercise["name"]: place for place, exercise in enumerate(self.about.get("exercises", []))}
+        return dict(sorted(self.about.get("points", {}).items(), key=lambda item: order.get(answer_name(item[0]), 0)))
 
 
 def read_saved(path: Path) -> Saved | None:

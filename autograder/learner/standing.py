@@ -55,7 +55,7 @@ def course_standing(root: Path, live: Callable[[Path, str], tuple[Record, Define
         if not (notebook := saved_notebook(folder, lesson)):
             continue
         record, in_kernel = live(folder, lesson) if live else (read_record(folder, lesson), {})
-        rows = score_rows(folder, lesson, notebook.about.get("points", {}), record, in_kernel)
+        rows = score_rows(folder, lesson, notebook.points, record, in_kernel)
         core = {exercise["name"] for exercise in notebook.about.get("exercises", []) if exercise["core"]}
         for row in rows:
             row.is_core = answer_name(row.exercise) in core

@@ -26,7 +26,7 @@ import importlib.util
 import shutil
 import sys
 
-if importlib.util.find_spec("autograder") is None:
+if not getattr(importlib.util.find_spec("autograder"), "origin", None):
     if "google.colab" in sys.modules and not glob.glob("gradschool*.zip") and not glob.glob("/kaggle/input/*"):
         print("Choose the file {UPLOAD}.")
         importlib.import_module("google.colab.files").upload()

@@ -28,8 +28,9 @@ def is_an_instructors(path: Path, current: Json) -> bool:
     if "edition" in about:
         return bool(about.get("from_course"))
     # The first edition did not say where it came from.
-    points = current["metadata"]["gradschool"].get("points")
-    return about.get("points", points) != points or (bool(points) and path.with_name(OWN_CHECKS).is_file())
+    ours = current["metadata"]["gradschool"]
+    is_same_lesson = "lesson" in ours and about.get("lesson") == ours["lesson"]
+    return is_same_lesson and (about.get("points") != ours["points"] or path.with_name(OWN_CHECKS).is_file())
 
 
 def update(path: Path, current: Json, folder: Path) -> Path:

@@ -4,7 +4,6 @@ Some of that state has no public getter, so this module reaches into both librar
 """
 
 import random
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -90,9 +89,6 @@ def known_tensorflow_state(draw: Draw) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(_new_keras_session())
         undo.enter_context(_graphs_as_traced())
-        # Keras sets off NumPy's deprecation warnings, which would be shown as something that the answer printed.
-        undo.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)
         for get, put, value in _SETTINGS:
             if get() != value:
                 undo.callback(put, get())
