@@ -121,7 +121,7 @@ def solved(lesson: str, *exercises: str) -> bool:
 def runnable(name: str) -> bool:
     """Guards a demonstration that runs the learner's answer, right or wrong, unless it is known not to end."""
     cell = sys._getframe(1)
-    reason = judging.cell_failure(name)
+    reason = judging.cell_failure(name, cell.f_globals)
     if _is_endless(name, cell.f_globals):
         reason = f"`{name}` had to be stopped in its test, so it is not run here. Correct it, and run its cell again."
     if reason:

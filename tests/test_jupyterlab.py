@@ -1,32 +1,38 @@
-"""A student's first minutes, in real JupyterLab. Set SCREENSHOTS to a folder to keep pictures of them."""
+"""A student's first two days, in real JupyterLab on a laptop's screen. Set SCREENSHOTS to a folder to keep pictures."""
 
 import os
 import re
+import shlex
 import signal
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.browser import browser, local_page  # noqa: F401
-from tests.notebooks import FULL, NEVER_CLEARS, RIGHT, program
+from tests.notebooks import FULL, LESSON, NEVER_CLEARS, RIGHT, program
 
 
-@pytest.fixture
-def lab(tmp_path):
-    """The address that `gradschool start` prints."""
-    settings = tmp_path / "jupyter"
-    settings.mkdir()
+@contextmanager
+def jupyterlab(browser, home):  # noqa: F811
+    """A page at the address that `gradschool start` prints."""
+    settings = home / "jupyter"
+    settings.mkdir(exist_ok=True)
     (settings / "jupyter_server_config.py").write_text("c.ServerApp.open_browser = c.LabApp.open_browser = False")
     environment = os.environ | dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR"), str(settings))
-    command = [program("gradschool"), "start", tmp_path / "work"]
+    command = [program("gradschool"), "start", home / "work"]
     options = {"env": environment, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    expect.set_options(timeout=120_000)
     with subprocess.Popen(command, **options) as server:
+        page = local_page(browser, viewport={"width": 1280, "height": 720})
         try:
             found = (re.search(r"http://(localhost|127\.0\.0\.1):\d+/\S*token=\w+", line) for line in server.stderr)
-            yield next(filter(None, found))[0]
+            page.goto(next(filter(None, found))[0])
+            yield page
         finally:
+            photograph(page, "last")
+            page.close()
             os.killpg(server.pid, signal.SIGTERM)
             server.stderr.read()
 
@@ -37,15 +43,61 @@ def menu(page, *labels):
         page.locator(".lm-Menu-itemLabel").get_by_text(label, exact=True).click()
 
 
-def photograph(target, name):
+def photograph(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
-        target.screenshot(path=Path(folder, f"{name}.png"))
+        page.screenshot(path=Path(folder, f"{name}.png"))
 
 
-def test_from_the_contents_page_to_validate(browser, lab):  # noqa: F811
-    expect.set_options(timeout=120_000)
-    page = local_page(browser, viewport={"width": 1250, "height": 1100})
-    page.goto(lab)
+class Notebook:
+    def __init__(self, page, name, words):
+        self.page, self.panel = page, page.get_by_role("tabpanel", name=name)
+        expect(self.panel).to_contain_text(words)
+        expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle")
+
+    def cell(self, text):
+        """JupyterLab draws only the cells near the window, so scroll until this one is there."""
+        found = self.panel.locator(".jp-CodeCell").filter(has=self.page.locator(".cm-content", has_text=text)).first
+        scroller = self.panel.locator(".jp-WindowedPanel-outer")
+        if not found.is_visible():
+            scroller.evaluate("panel => panel.scrollTop = 0")
+        for _ in range(400):
+            self.page.wait_for_timeout(60)
+            if found.is_visible():
+                break
+            scroller.evaluate("panel => panel.scrollTop += 600")
+        return found
+
+    def run(self, text, typed=None):
+        self.cell(text).locator(".cm-content").click()
+        if typed:
+            self.page.keyboard.press("ControlOrMeta+a")
+            self.page.keyboard.insert_text(typed)
+        self.page.keyboard.press("Control+Enter")
+        return self.cell(text)
+
+    def run_new(self, code):
+        """In a new cell below the one that ran last."""
+        for key in ("Escape", "b", "Enter"):
+            self.page.keyboard.press(key)
+        self.page.keyboard.insert_text(code)
+        return self.run(code)
+
+    def shows(self, cell, words, picture=""):
+        expect(cell.locator(".jp-OutputArea")).to_contain_text(words)
+        if picture:
+            cell.evaluate("cell => cell.scrollIntoView({block: 'end'})")
+            photograph(self.page, picture)
+
+    def save(self):
+        with self.page.expect_response(lambda reply: reply.request.method == "PUT" and "/api/contents/" in reply.url):
+            self.page.keyboard.press("ControlOrMeta+s")
+
+
+def call(name, exercise):
+    return f'autograder.{name}("{LESSON}/{exercise}")'
+
+
+def first_day(page):
     link = page.get_by_role("link", name="Clearing gradients")
     link.wait_for()
     photograph(page, "contents")
@@ -54,60 +106,79 @@ def test_from_the_contents_page_to_validate(browser, lab):  # noqa: F811
     expect(page.locator(".lm-TabBar-tab[title*=nbgrader i]")).to_have_count(0)
     link.click()
 
-    notebook = page.get_by_role("tabpanel", name="01_zero_grad.ipynb")
+    lesson = Notebook(page, f"{LESSON}.ipynb", "A loop that runs and does not learn")
+    expect(lesson.run("import torch").locator(".jp-InputPrompt")).to_have_text("[1]:")
+    answer, test = "def train_step(", call("check", "train_step")
+    lesson.run(answer)
+    lesson.shows(lesson.run(test), "not attempted yet", "untouched")
+    lesson.run(answer, NEVER_CLEARS)
+    lesson.shows(lesson.run(test), "Old gradients", "named-mistake")
+    lesson.run(answer, RIGHT)
+    lesson.shows(lesson.run(test), "4 of 4 cases pass")
+    lesson.run(call("check", "clear_gradients"))
+    lesson.shows(lesson.run_new(call("hint", "clear_gradients")), "Hint 1 of 3")
+    lesson.shows(lesson.run(call("hint", "clear_gradients")), "Hint 2 of 3")
+    lesson.save()
 
-    def cell(text):
-        """JupyterLab draws only the cells near the window, so scroll until this one is there."""
-        found = notebook.locator(".jp-CodeCell").filter(has=page.locator(".cm-content", has_text=text)).first
-        scroller = notebook.locator(".jp-WindowedPanel-outer")
-        if not found.is_visible():
-            scroller.evaluate("panel => panel.scrollTop = 0")
-        for _ in range(300):
-            page.wait_for_timeout(100)
-            if found.is_visible():
-                break
-            scroller.evaluate("panel => panel.scrollTop += 700")
-        return found
 
-    def run(text, typed=None):
-        cell(text).locator(".cm-content").click()
-        if typed:
-            page.keyboard.press("ControlOrMeta+a")
-            page.keyboard.insert_text(typed)
-        page.keyboard.press("Control+Enter")
-        return cell(text)
-
-    expect(notebook).to_contain_text("A loop that runs and does not learn")
-    expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle")
-    expect(run("import torch").locator(".jp-InputPrompt")).to_have_text("[1]:")
-    answer, test = "def train_step(", 'check("01_zero_grad/train_step")'
-    run(answer)
-    expect(run(test)).to_contain_text("not attempted yet")
-    photograph(page, "untouched")
-
-    run(answer, NEVER_CLEARS)
-    expect(run(test).locator(".gradschool-failed")).to_contain_text("Old gradients")
-    page.keyboard.press("Escape")
-    page.keyboard.press("b")
-    page.keyboard.press("Enter")
-    page.keyboard.insert_text('autograder.hint("01_zero_grad/train_step")')
-    expect(run("autograder.hint(")).to_contain_text("Hint 1 of")
-    cell(answer).evaluate("cell => cell.scrollIntoView()")
-    photograph(page, "light")
+def second_day(page, work):
     if os.environ.get("SCREENSHOTS"):
         menu(page, "Settings", "Theme", "JupyterLab Dark")
-        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
         page.wait_for_timeout(3000)
-        photograph(page, "dark")
+    contents = Notebook(page, "contents.ipynb", "the mechanics of training")
+    progress = contents.run("autograder.progress()")
+    contents.shows(progress, f"2 / {FULL}", "progress")
+    contents.shows(progress, "Go on with clear_gradients")
+    progress.get_by_role("link").last.click()
 
-    run(answer, RIGHT)
-    expect(run(test).locator(".gradschool-passed")).to_contain_text("cases pass")
+    lesson = Notebook(page, f"{LESSON}.ipynb", "clear_gradients")
+    hint = call("hint", "clear_gradients")
+    lesson.shows(lesson.run(hint), "Run the set-up cell", "name-error")
+    lesson.run("import torch")
+    lesson.shows(lesson.run("autograder.scoreboard("), f"2 of {FULL} points", "scoreboard")
+    lesson.shows(lesson.run(hint), "Still stuck?", "hints")
+    lesson.shows(shown := lesson.run_new(call("solution", "clear_gradients")), "parameter.grad = None", "solution")
+    solution = shown.locator(".gradschool pre").inner_text()
+
+    answer, test = "def clear_gradients(", call("check", "clear_gradients")
+    lesson.run(answer, "def clear_gradients(parameters, set_to_none=True):\n    while parameters: pass")
+    lesson.shows(lesson.run(test), "line 2, in clear_gradients: while parameters: pass", "endless")
+    lesson.run(answer, solution)
+    lesson.shows(lesson.run(test), "cases pass")
+
+    lesson.run("def freeze_mid_run(", "def freeze_mid_run(layer)\n    pass")
+    lesson.shows(lesson.run(call("check", "freeze_mid_run")), "SyntaxError", "syntax-error")
+    lesson.run("def accumulate(", "def accumulate(model, loss_fn, micro_batches):\n    exit()")
     menu(page, "Run", "Run All Cells")
-    expect(cell("autograder.scoreboard(")).to_contain_text(f"2 of {FULL} points")
-    photograph(page, "scoreboard")
+    lesson.shows(lesson.cell("autograder.scoreboard("), f"4 of {FULL} points")
+    lesson.save()
 
-    notebook.get_by_text("Validate", exact=True).click()
+    lesson.panel.get_by_text("Validate", exact=True).click()
     dialog = page.locator(".jp-Dialog")
-    expect(dialog).to_contain_text("clear_gradients · not attempted yet")
+    expect(dialog).to_contain_text("gan_step · not attempted yet")
     expect(dialog).not_to_contain_text("train_step ·")
     photograph(page, "validate")
+    page.keyboard.press("Escape")
+
+    lesson.panel.locator(".jp-WindowedPanel-outer").evaluate("panel => panel.scrollTop = 1e6")
+    link = lesson.panel.get_by_role("link", name="2. Reading and changing parameters")
+    link.scroll_into_view_if_needed()
+    photograph(page, "links")
+    link.click()
+    Notebook(page, "02_parameters.ipynb", "The best model that was never saved")
+
+    menu(page, "File", "New", "Terminal")
+    page.locator(".xterm-helper-textarea").wait_for(state="attached")
+    page.keyboard.type(f"{shlex.quote(program('gradschool'))} progress > a && mv a from-the-terminal.txt\n")
+    for _ in range(600):
+        if (work / "from-the-terminal.txt").exists():
+            break
+        page.wait_for_timeout(100)
+    assert f"4/{FULL}" in (work / "from-the-terminal.txt").read_text(encoding="utf-8")
+
+
+def test_two_days(browser, tmp_path):  # noqa: F811
+    with jupyterlab(browser, tmp_path) as page:
+        first_day(page)
+    with jupyterlab(browser, tmp_path) as page:
+        second_day(page, tmp_path / "work")

@@ -31,15 +31,14 @@ class Judged:
     ran: bool = True
 
 
-def cell_failure(name: str) -> str:
+def cell_failure(name: str, names: Mapping[str, object]) -> str:
     """Says that the kernel does not hold what the learner last wrote for `name`, or returns ""."""
     # A grader runs from the top, and counts an earlier version that passes.
-    if events.is_graded() or not (failure := events.history.failure(name)):
+    if (events.is_graded() and name in names) or not (failure := events.history.failure(name)):
         return ""
-    return (
-        f"The cell that defines `{failure[0]}` did not run to its end: {failure[1].rstrip('.')}. "
-        "Correct that cell and run it again. An older version that ran is not checked in its place."
-    )
+    older = " The older version is not checked in its place." if failure[0] in names else ""
+    cause = failure[1].rstrip(".")
+    return f"The cell that defines `{failure[0]}` did not run to its end: {cause}. Correct it, and run it again.{older}"
 
 
 @contextmanager
@@ -55,7 +54,7 @@ def _no_exit() -> Iterator[None]:
 
 def judge_here(key: str, names: Mapping[str, object], seed: int) -> Judged:
     exercise, here = find_exercise(key, events.folder), sys._getframe()
-    if failure := cell_failure(exercise.name):
+    if failure := cell_failure(exercise.name, names):
         return Judged(Verdict(key, "failed", note=failure), ran=False)
     errors: dict[str, BaseException] = {}
 

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -33,8 +32,6 @@ def open_lab(folder: Path) -> int:
         search = os.pathsep.join(filter(None, [settings, os.environ.get("JUPYTER_CONFIG_PATH")]))
         # The kernel must be this Python, where the checks are installed, and not one of the user's other ones.
         environment = os.environ | {"JUPYTER_CONFIG_PATH": search, "JUPYTER_PREFER_ENV_PATH": "1"}
-        # So that `gradschool` works in a terminal there, also after `make lab`.
-        environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
         lab = subprocess.Popen(command, env=environment, cwd=folder)  # A terminal starts where the server does.
         while True:
             try:
