@@ -1,5 +1,6 @@
 """Building lessons, finding drift, and an instructor's own lessons."""
 
+import itertools
 import json
 import re
 import shutil
@@ -147,3 +148,9 @@ def test_an_instructor_drops_reweights_and_adds_exercises(course, monkeypatch, q
     shutil.copy(released.with_name("checks.py"), mine.parent)
     for result in (grade(course, LESSON)["ada"], check_notebook(mine)[1]):
         assert (result.score, result.max_score) == (10 + 3, FULL - 4 + 8 + 3)
+
+
+def test_each_lesson_links_to_the_next_and_to_the_contents():
+    for lesson, following in itertools.zip_longest(lesson_names(), lesson_names()[1:]):
+        links = re.findall(r"\]\((.+?)\)", read_lesson(SOLUTIONS / lesson / f"{lesson}.py").cells[-1].source)
+        assert links == [f"../{following}/{following}.ipynb"] * bool(following) + ["../contents.ipynb"]

@@ -157,10 +157,3 @@ def test_the_notebook_calls(capsys):
 def test_a_wrong_name_lists_the_right_ones(key, says):
     with pytest.raises(UserError, match=says):
         autograder.check(key)
-
-
-def test_a_wrong_answer_fails_on_the_cpu_and_never_reaches_a_gpu(monkeypatch):
-    monkeypatch.setattr("autograder.checking.running.pick_device", lambda: torch.device("cuda:0"))
-    devices = []
-    verdict = judge("lesson", double, {"double": lambda x: devices.append(x.device.type) or x[9]}, 0)
-    assert (verdict.status, set(devices)) == ("failed", {"cpu"})

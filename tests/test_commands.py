@@ -33,7 +33,8 @@ def test_start_again_adds_what_is_missing_and_touches_no_work(tmp_path):
     command("start", tmp_path, "--no-launch", "--with-solutions")
     assert mine.read_bytes() == b"my work"
     assert lost.read_bytes() == (NOTEBOOKS / "04_gather/04_gather.ipynb").read_bytes()
-    assert lesson_names(tmp_path / "solutions", ".ipynb") == lesson_names()
+    copies = sorted(path.name for path in tmp_path.glob("solutions/*/*"))
+    assert copies == [f"{lesson}_solution.ipynb" for lesson in lesson_names()]
 
 
 def test_init_works_when_the_environment_is_not_activated(tmp_path):

@@ -13,12 +13,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from autograder.checking import Exercise, expect_close
 from autograder.checking.devices import choose_device, gpu_trouble, pick_device
 from autograder.checking.running import judge
+from autograder.classroom.grade import grade
 from autograder.display.text import verdict_text
 from autograder.errors import UserError
 from autograder.lessons import load_exercises
 from autograder.paths import SOLUTIONS, lesson_names
 from autograder.proving.source import read_exercises
-from tests.notebooks import FULL, LESSON, RIGHT, add, right_after, solved
+from tests.notebooks import FULL, LESSON, RIGHT, add, hand_in, right_after, save, solved
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HABITS = {
@@ -176,6 +177,63 @@ def test_a_gpu_that_cannot_run_costs_nothing_and_gets_one_line(broken_gpu, error
     assert says in verdict.no_gpu
     assert "\n" not in verdict.no_gpu
     assert says in " ".join(verdict_text(verdict).split())
+
+
+@pytest.fixture
+def on_a_stand_in(monkeypatch):
+    """Judges with "cpu:0" for a GPU. The answer is told whether it is running there."""
+    monkeypatch.setattr("autograder.checking.running.choose_device", lambda: (torch.device("cpu:0"), ""))
+    exercise = Exercise("answer", hints=[])
+    exercise.case("it gives 1")(lambda answer, draw: expect_close(answer(draw.device.index == 0), 1))
+    exercise.case("it gives 1 again")(lambda answer, draw: expect_close(answer(draw.device.index == 0), 1))
+    return lambda answer, **names: judge("lesson", exercise, {"answer": answer, **names}, 0)
+
+
+def test_only_an_answer_that_passes_every_case_reaches_the_gpu(on_a_stand_in):
+    for results, status, places in [
+        ([1, 1, 1, 1], "passed", [False, False, True, True]),
+        ([1, 2], "failed", [False] * 2),
+    ]:
+        seen = []
+        verdict = on_a_stand_in(lambda on_gpu, seen=seen, results=results: seen.append(on_gpu) or results.pop(0))
+        assert (verdict.status, seen, verdict.device) == (status, places, "cpu:0" if status == "passed" else "cpu")
+
+
+def test_what_goes_wrong_only_on_the_gpu_costs_nothing(on_a_stand_in):
+    verdict = on_a_stand_in(lambda on_gpu: 1 + on_gpu)
+    assert (verdict.status, verdict.device) == ("passed", "cpu")
+    assert "On cpu:0 it fails the case “it gives 1”. The result is 2" in verdict.caution
+
+    def asserts(on_gpu):
+        if on_gpu:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        return 1
+
+    verdict = on_a_stand_in(asserts)
+    assert (verdict.status, verdict.caution, "Restart the kernel" in verdict.no_gpu) == ("passed", "", True)
+
+
+STAND_IN = """
+import builtins, os, torch
+from autograder.checking import devices
+
+def choose_device():
+    if os.environ.get("GRADSCHOOL_DEVICE") == "cpu":
+        return torch.device("cpu"), ""
+    return (torch.device("cpu"), "It has stopped.") if hasattr(builtins, "stopped") else (torch.device("cpu:0"), "")
+
+devices.choose_device = choose_device
+"""
+
+
+def test_the_grader_starts_again_on_the_cpu_when_the_gpu_stops(course, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(save(tmp_path / "site/sitecustomize.py", STAND_IN.encode()).parent))
+    stops = "import builtins, os\nif os.environ['GRADSCHOOL_DEVICE'] != 'cpu': builtins.stopped = True; 1 / 0\nONE = 1"
+    hand_in(course, "ada", add(solved(train_step=right_after("x = x * ONE")), stops, before="train_step"))
+    hand_in(course, "bo", solved())
+    results = grade(course, LESSON, device="cuda", jobs=1)
+    seen = [(result.score, result.tests[0].verdict.device, len(result.repairs)) for result in results.values()]
+    assert seen == [(FULL, "cpu", 1), (FULL, "cpu:0", 0)]
 
 
 def test_an_ordinary_error_is_not_blamed_on_the_gpu():

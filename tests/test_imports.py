@@ -7,25 +7,31 @@ import sys
 import pytest
 
 from autograder.paths import PACKAGE
+from autograder.student.colab import PARTS
 
-_BASE = {"errors", "files", "paths"}
+_BASE = {"errors", "files", "paths", "cell_code", "source_text"}
 _CHECKS = _BASE | {"checking", "lessons", "tensorflow_setup"}
-_NOTEBOOK = _CHECKS | {"display", "notebook"}
+_NOTEBOOK = _CHECKS | {"display", "learner", "kernel", "notebook"}
 MAY_IMPORT = {
     "errors": set(),
     "files": set(),
+    "cell_code": set(),
+    "source_text": set(),
     "paths": {"errors"},
     "checking": _BASE,
     "tensorflow_setup": _BASE | {"checking"},
     "lessons": _CHECKS,
     "display": _BASE | {"checking", "tensorflow_setup"},
     "proving": _CHECKS,
+    "learner": _BASE | {"checking", "display"},
+    "kernel": _CHECKS | {"display", "learner"},
     "notebook": _NOTEBOOK,
-    "__init__": {"notebook"},
+    "__init__": {"kernel", "notebook"},
     "authoring": _NOTEBOOK,
     "grading": _NOTEBOOK,
+    "student": _NOTEBOOK | {"grading"},
     "classroom": _NOTEBOOK | {"authoring", "grading"},
-    "cli": _NOTEBOOK | {"authoring", "grading", "classroom", "proving"},
+    "cli": _NOTEBOOK | {"authoring", "grading", "classroom", "proving", "student"},
     "demo": {"cli", "classroom", "grading"},
 }
 
@@ -46,6 +52,10 @@ def test_imports_point_one_way():
         assert {name[0] for name in imported(path)} <= MAY_IMPORT[part] | {part}, path
 
 
+def test_the_file_for_colab_holds_all_that_a_notebook_imports():
+    assert {part.removesuffix(".py") for part in PARTS} == _NOTEBOOK | {"__init__"}
+
+
 def test_no_lesson_imports_another():
     lessons = {path.parent.name for path in PACKAGE.glob("lessons/*/__init__.py")}
     for path in PACKAGE.glob("lessons/*/*.py"):
@@ -58,6 +68,7 @@ def test_no_lesson_imports_another():
         ("import autograder.cli; autograder.cli.app(['--help'], standalone_mode=False)", "torch nbgrader"),
         ("import autograder; autograder.hint('01_zero_grad/train_step')", "nbgrader tensorflow"),
         ("import autograder.classroom.grade, autograder.classroom.report", "torch"),
+        ("import IPython, autograder.kernel.set_up, autograder.student.progress", "torch nbgrader msgspec"),
         ("import autograder.proving.report", "IPython nbformat nbgrader jupytext typer"),
     ],
 )

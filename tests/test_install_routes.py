@@ -34,6 +34,9 @@ def test_pip(tmp_path, route):
 
     call(gradschool, "start", "work", "--no-launch", cwd=tmp_path)
     assert lesson_names(tmp_path / "work", ".ipynb") == lesson_names()
+    assert (tmp_path / "venv/etc/ipython/startup/50-gradschool.py").is_file()
+    assert f"0/{FULL}" in call(gradschool, "progress", "work", cwd=tmp_path)
+    assert "gradschool.zip" in call(gradschool, "start", "colab", "--colab", cwd=tmp_path)
     assert f"0 of {FULL}" in call(gradschool, "check", f"work/{LESSON}/{LESSON}.ipynb", cwd=tmp_path, status=1)
     call(gradschool, "init", "course", cwd=tmp_path)
     hand_in(tmp_path / "course", "ada", solved(train_step=NEVER_CLEARS))
@@ -41,16 +44,27 @@ def test_pip(tmp_path, route):
     assert f"{LESSON},{FULL - 2},{FULL + 2},graded" in call(gradschool, "export", cwd=tmp_path / "course")
 
 
-def test_conda(tmp_path):
+@pytest.mark.parametrize("file", ["environment.yml", "environment-pytorch.yml"])
+def test_conda(tmp_path, file):
     conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
     if not conda:
         pytest.skip("needs micromamba, mamba or conda")
     clone, programs = tmp_path / "clone", tmp_path / "env/bin"
     call("git", "clone", CONTENT, clone, cwd=tmp_path)
-    call(conda, "env", "create", "--yes", "--prefix", programs.parent, "--file", "environment.yml", cwd=clone)
-    call(programs / "gradschool", "prove", cwd=clone, path=programs)
-    nbval = ["--nbval", "--nbval-current-env", "--nbval-sanitize-with", "tests/nbval.cfg", "solutions"]
-    call(programs / "python", "-m", "pytest", "-q", *nbval, cwd=clone, path=programs)
+    call(conda, "env", "create", "--yes", "--prefix", programs.parent, "--file", file, cwd=clone)
+    lessons = [lesson for lesson in lesson_names() if file == "environment.yml" or lesson != "07_gradient_tape"]
+    call(programs / "python", "-m", "autograder.proving", *lessons, cwd=clone, path=programs)
+    nbval = ["--nbval", "--nbval-current-env", "--nbval-sanitize-with", "tests/nbval.cfg"]
+    call(
+        programs / "python",
+        "-m",
+        "pytest",
+        "-q",
+        *nbval,
+        *(f"solutions/{one}" for one in lessons),
+        cwd=clone,
+        path=programs,
+    )
 
     call(programs / "gradschool", "init", "course", cwd=tmp_path, path=programs)
     hand_in(tmp_path / "course", "ada", solved())

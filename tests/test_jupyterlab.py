@@ -11,7 +11,7 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 from tests.browser import browser, local_page  # noqa: F401
-from tests.notebooks import FULL, LESSON, NEVER_CLEARS, RIGHT, program
+from tests.notebooks import FULL, LESSON, NEVER_CLEARS, RIGHT, program, save
 
 
 @contextmanager
@@ -20,6 +20,9 @@ def jupyterlab(browser, home):  # noqa: F811
     settings = home / "jupyter"
     settings.mkdir(exist_ok=True)
     (settings / "jupyter_server_config.py").write_text("c.ServerApp.open_browser = c.LabApp.open_browser = False")
+    # With every cell in the page, none has to be found by scrolling.
+    defaults = {"@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"}}
+    save(settings / "labconfig/default_setting_overrides.json", defaults)
     environment = os.environ | dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR"), str(settings))
     command = [program("gradschool"), "start", home / "work"]
     options = {"env": environment, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
@@ -55,17 +58,7 @@ class Notebook:
         expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle")
 
     def cell(self, text):
-        """JupyterLab draws only the cells near the window, so scroll until this one is there."""
-        found = self.panel.locator(".jp-CodeCell").filter(has=self.page.locator(".cm-content", has_text=text)).first
-        scroller = self.panel.locator(".jp-WindowedPanel-outer")
-        if not found.is_visible():
-            scroller.evaluate("panel => panel.scrollTop = 0")
-        for _ in range(400):
-            self.page.wait_for_timeout(60)
-            if found.is_visible():
-                break
-            scroller.evaluate("panel => panel.scrollTop += 600")
-        return found
+        return self.panel.locator(".jp-CodeCell").filter(has=self.page.locator(".cm-content", has_text=text)).first
 
     def run(self, text, typed=None):
         self.cell(text).locator(".cm-content").click()

@@ -1,0 +1,25 @@
+# environment.yml without TensorFlow, which conda-forge does not build for Windows or macOS. Only lesson 7 needs it.
+name: gradschool
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - pytorch>=2.10
+  - jupyterlab>=4.2,<5
+  - nbgrader>=0.9.5,<0.10
+  - distributed
+  - filelock
+  - jupytext
+  - matplotlib-base
+  - msgspec
+  - nbval
+  - nh3
+  - openpyxl
+  - psutil
+  - python-tzdata
+  - rich
+  - scikit-learn
+  - typer
+  - pip
+  - pip:
+      - -e .
