@@ -18,10 +18,11 @@ demo: $(VENV)/.course ## See an instructor's week with a simulated class, in gra
 setup: $(VENV)/.tools ## Only install, into .venv
 
 test: lint ## Lint, types, unit tests, drift, nbval, the proof of the checks, and stock nbgrader
+	"$(BIN)/python" -m compileall -q autograder
 	"$(BIN)/gradschool" build --check
 	"$(BIN)/gradschool" prove
 	"$(BIN)/pytest" -q -n 2 --dist loadscope --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg solutions
-	"$(BIN)/pytest" -q -n 2 --dist loadfile
+	"$(BIN)/pytest" -q -n 2 --dist loadfile --no-loadscope-reorder
 
 test-full: test ## Also what is too slow for CI: 50 seeds, stock nbgrader on every lesson, install routes
 	"$(BIN)/gradschool" prove --seeds 50

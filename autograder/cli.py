@@ -1,6 +1,7 @@
 """The `gradschool` command. Each command imports what it needs, so that `--help` is quick."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -234,4 +235,5 @@ def prove(
 
     name, exercise = lesson_in(lesson or ""), id_in(lesson or "")
     root = Path.cwd() if Path("solutions").is_dir() else CONTENT
-    raise typer.Exit(0 if report.prove(lesson_folders(root, name or None), seeds, exercise or None) else 1)
+    holds = report.prove(lesson_folders(root, name or None), seeds, exercise or None, jobs=os.cpu_count() or 1)
+    raise typer.Exit(0 if holds else 1)

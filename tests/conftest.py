@@ -14,6 +14,14 @@ from autograder.grading.scoring import prepare, score
 from tests.notebooks import LESSON, save
 
 
+# Started last, one of these would leave the other core idle for minutes.
+_LONGEST = ["test_jupyterlab", "test_stock_nbgrader", "test_messy_class", "test_interruption", "test_devices"]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in _LONGEST)
+
+
 @pytest.fixture(scope="session")
 def new_course(tmp_path_factory):
     """Only to be copied."""

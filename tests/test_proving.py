@@ -52,6 +52,12 @@ def test_a_slip_in_an_authors_file_is_named_with_its_line(tmp_path, file, text, 
         prove([write_lesson(tmp_path, **{file: text})])
 
 
+def test_a_lesson_with_no_exercise_is_not_proved(tmp_path, capsys):
+    folder = write_lesson(tmp_path, source=SOURCE.partition("# %% [markdown] exercise")[0])
+    assert not prove([folder])
+    assert "no exercise to prove" in capsys.readouterr().out
+
+
 def test_too_few_known_answers_do_not_hold(tmp_path, capsys):
     assert not prove([write_lesson(tmp_path, answers=ANSWERS.partition('answers.right("row_sums")(')[0])])
     said = capsys.readouterr().out

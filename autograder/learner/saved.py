@@ -1,5 +1,6 @@
 """What a lesson's notebook says, as it was last saved. It needs only Python, because it also runs on Colab."""
 
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +31,16 @@ class Saved:
 def read_saved(path: Path) -> Saved | None:
     """None if the file is missing or damaged."""
     try:
-        modified, notebook = path.stat().st_mtime_ns, json.loads(path.read_bytes())
+        facts = path.stat()
+    except OSError:
+        return None
+    return _read(path, facts.st_mtime_ns, facts.st_size)
+
+
+@functools.lru_cache(maxsize=32)  # Each check asks, and a notebook with pictures is slow to read.
+def _read(path: Path, modified: int, size: int) -> Saved | None:
+    try:
+        notebook = json.loads(path.read_bytes())
         cells = [(cell, "".join(cell["source"])) for cell in notebook["cells"]]
         return Saved(
             path,

@@ -1,6 +1,9 @@
 """Proves lessons and prints the result."""
 
-from collections.abc import Sequence
+import multiprocessing
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from autograder.checking.devices import choose_device
@@ -15,13 +18,26 @@ def _counts(proofs: Sequence[Proof]) -> str:
     )
 
 
-def prove(folders: Sequence[Path], seeds: int = 2, only: str | None = None) -> bool:
-    """Returns whether every exercise holds. The counts cover only the exercises that hold."""
+def _whole_lesson(folder: Path, seeds: int, only: str | None) -> list[Proof]:
+    return list(prove_lesson(folder, seeds, only))
+
+
+def _proofs(folders: Sequence[Path], seeds: int, only: str | None, jobs: int) -> Iterator[Iterable[Proof]]:
+    if min(jobs, len(folders)) < 2:
+        yield from (prove_lesson(folder, seeds, only) for folder in folders)
+        return
+    # New processes: neither CUDA nor TensorFlow survives a fork.
+    with ProcessPoolExecutor(min(jobs, len(folders)), multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(partial(_whole_lesson, seeds=seeds, only=only), folders)
+
+
+def prove(folders: Sequence[Path], seeds: int = 2, only: str | None = None, *, jobs: int = 1) -> bool:
+    """Returns whether every exercise holds. The counts cover only those that hold. `jobs` lessons run at a time."""
     held: list[Proof] = []
     broken = 0
-    for folder in folders:
+    for folder, proofs in zip(folders, _proofs(folders, seeds, only, jobs), strict=True):
         first = len(held)
-        for proof in prove_lesson(folder, seeds, only):
+        for proof in proofs:
             for problem in proof.problems:
                 print(f"FAILED {folder.name}/{proof.exercise}: {problem}", flush=True)
             broken += bool(proof.problems)
@@ -32,6 +48,8 @@ def prove(folders: Sequence[Path], seeds: int = 2, only: str | None = None) -> b
         print(no_gpu)
     if broken:
         print(f"Not proved. Exercises that do not hold: {broken} of {broken + len(held)}.")
+    elif not held:
+        print("Not proved: there is no exercise to prove. docs/authors.md shows how a source marks one.")
     else:
         print(f"Proved on {seeds} seeds, on {device}: {_counts(held)}.")
-    return not broken
+    return bool(held) and not broken
