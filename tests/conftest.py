@@ -13,7 +13,6 @@ from autograder.grading.sandbox.launch import make_launcher
 from autograder.grading.scoring import prepare, score
 from tests.notebooks import LESSON, save
 
-
 # Started last, one of these would leave the other core idle for minutes.
 _LONGEST = ["test_jupyterlab", "test_stock_nbgrader", "test_messy_class", "test_interruption", "test_devices"]
 

@@ -115,6 +115,16 @@ for order in [
 
 # %% [markdown]
 # Any place works, except the gap between `backward()` and `step()`.
+#
+# If you want to look at a gradient, do it before the step. An optimizer may use `.grad` as scratch space. SGD does so
+# with *Nesterov* momentum and `foreach=True`, which is the default on a CUDA GPU:
+
+# %%
+for foreach in [False, True]:
+    w = torch.tensor(0.0, requires_grad=True)
+    w.backward()
+    torch.optim.SGD([w], lr=0.1, momentum=0.9, nesterov=True, foreach=foreach).step()
+    print(f"foreach={foreach!s:5} the gradient was 1.0, and after the step it is {w.grad.item():.1f}")
 
 # %% [markdown] exercise="train_step" points=2 minutes=5 difficulty="easy" core=true
 # Write one training step. It is called once for each batch, starting from a model that has no gradients.
@@ -360,6 +370,14 @@ for label, factors in [("no scaling", [1, 1]), ("1/2 and 1/2", [1 / 2, 1 / 2]), 
 
 # %% [markdown]
 # Dividing by the number of micro-batches is right only if they all have the same size.
+#
+# All this needs a model that treats each sample alone. BatchNorm does not: it subtracts the mean of the batch that it
+# is given. So a micro-batch gets other outputs than it would in the full batch, and no scaling can repair that:
+
+# %%
+x, norm = torch.tensor([[0.0], [2.0], [4.0], [6.0]]), nn.BatchNorm1d(1)
+for label, parts in [("one batch of 4:  ", [x]), ("two batches of 2:", x.split(2))]:
+    print(label, [round(output.item(), 1) for part in parts for output in norm(part)])
 
 # %% [markdown] exercise="accumulate" points=3 minutes=15 difficulty="medium" core=true
 # `micro_batches` is a list of `(x, y)` pairs that may differ in size. `loss_fn(model(x), y)` is the mean loss over the
@@ -569,8 +587,9 @@ if solved("01_zero_grad", "train_step", "accumulate"):
     plt.show()
 
 # %% [markdown]
-# The first two curves lie on top of each other: accumulation gives the same updates with less memory. The loop that
-# never clears starts well, and then the old gradients in `.grad` push its loss up again.
+# The first two curves lie on top of each other: this network has no BatchNorm, so accumulation gives the same updates
+# with less memory. The loop that never clears starts well, and then the old gradients in `.grad` push its loss up
+# again.
 #
 # ### Written question
 #

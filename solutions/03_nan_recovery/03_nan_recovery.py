@@ -817,7 +817,16 @@ for order in [
     print(f"{order:48}", next_rates(optimizer, scheduler, 2))
 
 # %% [markdown]
-# Building a scheduler sets the optimizer's rate. So build everything first, and then load everything.
+# Building this scheduler set the optimizer's rate, over the one that we had loaded. Not every scheduler does that:
+
+# %%
+for label, build in [("warm_up", warm_up), ("StepLR", lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 5))]:
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    build(optimizer)
+    print(f"after building {label:7} the rate is {optimizer.param_groups[0]['lr']:.2f}")
+
+# %% [markdown]
+# So the wrong order can work until you change the scheduler. Build everything first, and then load everything.
 #
 # The random generator is part of the run too. It decides the order of the batches, and what Dropout drops.
 #

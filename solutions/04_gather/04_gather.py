@@ -350,8 +350,13 @@ for label, result in [
 # A logit that is normalised alone has probability 1, whatever its value. Normalise first.
 #
 # Sequences differ in length, so the short ones in a batch are filled up with *padding*. Its label is usually −100,
-# because PyTorch's classification losses skip that label.
-#
+# because `cross_entropy` and `nll_loss` skip that label. The binary losses do not: they take it for a target.
+
+# %%
+print("binary loss for a logit of 1 and the label -100:", end=" ")
+print(round(F.binary_cross_entropy_with_logits(torch.tensor(1.0), torch.tensor(-100.0)).item()))
+
+# %% [markdown]
 # **Predict:** the first label below is padding, so only the 20 should count. What do the three attempts give?
 
 # %%

@@ -548,6 +548,18 @@ module.register_forward_pre_hook(lambda module, args: (args[0] + 10,))
 module.register_forward_hook(lambda module, args, output: print("the forward hook gets", args))
 print("the result is", module(torch.tensor(1)))
 
+# %% [markdown]
+# So which input can the old `forward` always take? In the test above, `(5, 1, 2)` worked and `(5, 2)` did not.
+# *Broadcasting* lines two shapes up from the right. In each place the sizes must be equal, or one of them must be 1 or
+# missing. An axis of size 1 can be added and taken away again, and no value changes:
+
+# %%
+x, W = torch.arange(10.0).reshape(5, 2), torch.ones(2, 2)
+wider = x.unsqueeze(1)
+print(f"x has shape {tuple(x.shape)}, and x.unsqueeze(1) has shape {tuple(wider.shape)}")
+print(f"with W of shape {tuple(W.shape)}, their sum has shape {tuple((wider + W).shape)}")
+print("squeeze(1) gives x back:", torch.equal(wider.squeeze(1), x))
+
 # %% [markdown] exercise="linearise" points=4 minutes=25 difficulty="hard" core=false
 # With `apply` and hooks, make each `Function` in `model` compute `x @ W.T + b`, as `nn.Linear` does. Each already has a
 # parameter `b` of shape `(size,)`, and is called as `module(x)` with `x` of shape `(batch, size)`.

@@ -327,10 +327,32 @@ print(f"plain: {plain.result():.0f}   weighted: {weighted.result():.0f}")
 # ### The graph
 #
 # So far each operation ran as soon as Python reached it. That is *eager* mode. `@tf.function` works differently: it
-# runs your Python code once, on placeholders, and stores the TensorFlow operations as a *graph*. This is called
+# runs your Python code on placeholders, and stores the TensorFlow operations as a *graph*. This is called
 # *tracing*. Later calls run the graph and skip your Python code. While tracing, a tensor has no value yet, so
 # `.numpy()` does not work, and a size may be unknown. `tf.shape(x)[0]` is the safe way to get the batch size.
 #
+# The first call runs your Python code once. If that makes variables, as Adam's first update does, it runs it twice:
+
+
+# %%
+def first_call(makes_variables):
+    w, adam, runs = tf.Variable(0.0), keras.optimizers.Adam(), []
+    if not makes_variables:
+        adam.build([w])
+
+    @tf.function
+    def update():
+        runs.append(1)
+        adam.apply_gradients([(tf.constant(1.0), w)])
+
+    update()
+    print(f"{makes_variables=!s:5}  runs of the Python code: {len(runs)}  updates: {adam.iterations.numpy()}")
+
+
+first_call(makes_variables=False)
+first_call(makes_variables=True)
+
+# %% [markdown]
 # **Predict:** we call a traced function, give the name `weight` to a new variable, and call the function again. How
 # often does it print "tracing"? Which variable moves in the second call?
 
@@ -863,10 +885,16 @@ print()
 print("Keras's weights:", [weight.name for weight in keras_norm.weights])
 print(f"Keras:   mean {keras_norm.moving_mean.numpy()[0]:.1f}, momentum {keras_norm.momentum}, {keras_norm.epsilon=}")
 print(f"PyTorch: mean {torch_norm.running_mean[0]:.1f}, momentum {torch_norm.momentum},  {torch_norm.eps=}")
+keras_variance = (keras_norm.moving_variance.numpy()[0] - 0.99) / 0.01  # Both start at 1.
+torch_variance = (torch_norm.running_var[0] - 0.9) / 0.1
+print(f"the variance that was averaged in: Keras {keras_variance:.1f}, PyTorch {torch_variance:.1f}")
 
 # %% [markdown]
 # Keras's momentum is the share of the old value that stays. PyTorch's is the share of the new batch. `gamma` and `beta`
 # are PyTorch's `weight` and `bias`. *Epsilon* is the small number that is added to the variance.
+#
+# One difference no setting removes. For its moving variance Keras divides the squared distances from the mean by N, and
+# PyTorch by N − 1. So two layers that start equal have different variances after a step of training.
 
 # %% [markdown] exercise="torch_twin" points=4 minutes=20 difficulty="hard" core=false
 # `model` is a `keras.Sequential` for inputs of shape (N, D). Each of `model.layers` is one of these:
