@@ -71,9 +71,9 @@ def start(
 ) -> None:
     """Copy the lessons that DIR lacks, and open them in JupyterLab. Your work is never overwritten."""
     from autograder.student.lab import open_lab
-    from autograder.student.workspace import existing_folder, prepare_folder
+    from autograder.student.workspace import folder_to_start, prepare_folder
 
-    folder = folder or (existing_folder(None) if update else WORK)
+    folder = folder_to_start(folder, renew=update)
     is_whole = prepare_folder(folder, with_solutions=with_solutions, for_colab=colab, renew=update)
     sys.stdout.flush()
     if not is_whole:

@@ -82,7 +82,7 @@ def solution(exercise: str) -> None:
 
 def scoreboard(lesson: str, points: Mapping[str, float] | None = None) -> None:
     """Shows the latest result of each test cell. Without `points`, those of the lesson's notebook are used."""
-    notebook = saved_notebook(events.folder, lesson)
+    notebook = saved_notebook(events.folder, lesson := str(lesson))
     points = points or (notebook and notebook.points) or dict.fromkeys(load_exercises(lesson, events.folder), 1)
     if not points:
         raise UserError(f"There is no lesson {lesson!r}. Use the name of the notebook, without .ipynb.")

@@ -2,15 +2,21 @@
 
 import csv
 import io
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
+from autograder.checking.keys import id_in
 from autograder.classroom.export import export
 from autograder.classroom.feedback import write_feedback
 from autograder.classroom.grade import grade
-from autograder.grading.one_notebook import check_notebook
+from autograder.grading.code import analyse
+from autograder.grading.one_notebook import built_in_master, check_notebook
+from autograder.grading.reading import read_notebook
+from autograder.grading.repair import rebuild
+from autograder.paths import lesson_names
 from tests.notebooks import LESSON
 
 STORED = Path(__file__).parent / "fixtures/0.1.0"
@@ -27,6 +33,20 @@ def test_a_part_solved_notebook_keeps_its_score():
     lesson, result = check_notebook(STORED / "part-solved.ipynb")
     assert (lesson, result.score, result.max_score, result.status) == (LESSON, 5, 22, "graded")
     assert result.tests[0].verdict.mistake.slug == "stale-gradients"
+
+
+@pytest.mark.parametrize("lesson", lesson_names())
+def test_each_first_edition_notebook_finds_its_exercises_and_imports(tmp_path, lesson):
+    shutil.unpack_archive(STORED / "started-folder.zip", tmp_path)
+    old, master = read_notebook(tmp_path / lesson / f"{lesson}.ipynb"), built_in_master(lesson)
+    now = {cell.grade_id: analyse(cell.blank.source).parameters for cell in master.cells if cell.role == "answer"}
+    assert {cell.grade_id: analyse(cell.source).parameters for cell in old.cells if cell.grade_id in now} == now
+    assert old.points == {id_in(cell.check): cell.points for cell in master.tests}
+    rebuilt = rebuild(master, old.cells)
+    assert (rebuilt.repairs, rebuilt.doubts, [slot for slot in rebuilt.slots if not slot.master]) == ([], [], [])
+    for cell in old.cells:
+        for line in re.findall(r"^from autograder.*", cell.source, re.MULTILINE):
+            exec(line, {})
 
 
 def test_a_graded_course_keeps_its_marks_and_can_be_graded_again(tmp_path):

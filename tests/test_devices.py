@@ -107,6 +107,11 @@ def train_step_verdict(source):
 GLOBAL = 'device = "cuda" if torch.cuda.is_available() else "cpu"\n'
 
 
+def reloading(location):
+    lines = ["import io", "torch.save(x, file := io.BytesIO())", "file.seek(0)"]
+    return right_after(*lines, f"x = torch.load(file, map_location={location})")
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -117,6 +122,10 @@ GLOBAL = 'device = "cuda" if torch.cuda.is_available() else "cpu"\n'
         right_after("x = x * torch.ones(1, device='cuda')", "torch.cuda.synchronize()"),
         right_after("x = x.to('mps')"),
         right_after("x = x.to(0)"),
+        right_after("x = x.to(torch.cuda.current_device())"),
+        right_after("torch.set_default_device('cuda')", "x = x * torch.ones(1)"),
+        reloading("'cuda'"),
+        reloading("lambda storage, _: storage.cuda(0)"),
         right_after("x = x.cpu().pin_memory().to(y.device)"),
         right_after("x = torch.tensor(x.numpy())"),
         right_after("x.requires_grad or model(x).register_hook(lambda grad: grad.cuda())"),
@@ -129,9 +138,16 @@ def test_other_ways_to_name_a_device_pass_and_a_wrong_twin_fails(source):
 
 
 def test_a_gpu_that_the_machine_lacks_gets_a_caution():
-    verdict = train_step_verdict(right_after("x = x.cuda()"))
-    assert ("names the device `cuda`" in verdict.caution) == (not torch.cuda.is_available())
+    for source in (right_after("x = x.cuda()"), reloading("'cuda'")):
+        assert ("names the device `cuda`" in train_step_verdict(source).caution) == (not torch.cuda.is_available())
     assert train_step_verdict(RIGHT).caution == ""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+@pytest.mark.parametrize("line", ["torch.Generator('cuda')", "torch.cuda.FloatTensor(3)"])
+def test_what_cannot_do_without_a_gpu_says_so(line):
+    verdict = train_step_verdict(right_after(line))
+    assert (verdict.mistake, verdict.finding.evidence[:21]) == (None, "Your code needs a GPU")
 
 
 def test_a_hook_in_the_backward_pass_may_name_a_gpu():

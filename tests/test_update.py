@@ -90,6 +90,20 @@ def test_own_cells_and_edits_keep_their_text_outputs_and_order(old, quick):
     assert len(grade_ids) == len(set(grade_ids))
 
 
+def test_an_edited_cell_goes_below_the_new_edition_of_it(old):
+    notebook = with_answers(path_of(old), {})
+    edited = next(cell for cell in notebook["cells"] if "def train_on_digits" in cell["source"])
+    edited["source"] += "\n# Mine."
+    save(path_of(old), notebook)
+    start(old, "--update")
+    new = texts(read(path_of(old)))
+    assert new[new.index(edited["source"]) - 1].startswith("run_device =")
+
+
+def test_start_in_a_lessons_folder_makes_no_second_course(old):
+    assert "New files: 0" in start(old / LESSON)
+
+
 def test_a_notebook_of_the_first_edition_is_graded_with_no_false_repairs(old, quick):
     result = check_notebook(save(path_of(old), with_answers(path_of(old), {"train_step": RIGHT})))[1]
     assert (result.score, result.max_score, result.repairs, result.status) == (2, FULL, [], "graded")
@@ -109,6 +123,9 @@ def test_a_notebook_with_no_metadata_left_keeps_its_work(old):
 def test_a_damaged_or_misnamed_file_is_left_alone_and_the_others_are_updated(old):
     save(path_of(old), b'{"cells": [')
     shutil.copy(path_of(old, "04_gather"), path_of(old, "02_parameters"))
+    assert start(old).count("is damaged, or is not that lesson") == 2
+    shown = gradschool(old, "progress").output
+    assert (shown.count("is damaged, or is not that lesson"), "of 209 points" in shown) == (2, True)
     said = start(old, "--update", status=1)
     assert all(words in said for words in ("is damaged", "holds the lesson 04_gather", "Updated 08_clinic"))
     assert path_of(old).read_bytes() == b'{"cells": ['

@@ -8,14 +8,19 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-# The errors for a missing GPU that do not come from starting CUDA.
-NO_SUCH_GPU = re.compile(r"support for mps|deserialize object on a|pin(ned)?.memory|access accelerator", re.IGNORECASE)
+# What PyTorch says when code names a GPU that is not there.
+NO_SUCH_GPU = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|without ATen_cuda|torch\.cuda\.\w+ not available"
+    r"|support for mps|deserialize object on a|pin(ned)?.memory|access accelerator",
+    re.IGNORECASE,
+)
 _GPU_NAME = re.compile(r"(cuda|mps)(:\d+)?")
 
 
@@ -35,7 +40,7 @@ class _GpuMeansCpu(TorchFunctionMode):
         self.asked_for: set[str] = set()
         self._gpu_in_use = torch.cuda.is_initialized() or torch.backends.mps.is_available()
 
-    def _local(self, value: object) -> object:
+    def local(self, value: Any) -> Any:
         if kind := "cuda" if type(value) is int else _gpu_kind(value):
             self.asked_for.add(kind)
             return "cpu"
@@ -47,9 +52,9 @@ class _GpuMeansCpu(TorchFunctionMode):
             self.asked_for.add("cuda")
             return args[0].cpu()
         if func is Tensor.to and len(args) > 1:
-            args = (args[0], self._local(args[1]), *args[2:])
+            args = (args[0], self.local(args[1]), *args[2:])
         if "device" in kwargs:
-            kwargs = kwargs | {"device": self._local(kwargs["device"])}
+            kwargs = kwargs | {"device": self.local(kwargs["device"])}
         if self._gpu_in_use:  # An answer may use a tensor that an earlier cell put on the GPU.
             args, kwargs = tree_map_only(Tensor, _brought_back, (args, kwargs))
         return func(*args, **kwargs)
@@ -74,9 +79,17 @@ def gpu_means_cpu() -> Iterator[set[str]]:
         with mode:  # A mode is off inside the call that it handles, which is where backward hooks run.
             return backward(*args, **kwargs)
 
+    def on_the_cpu(storage: object, device: object = 0, non_blocking: bool = False) -> object:
+        mode.local(device)
+        return storage
+
+    set_default = torch.set_default_device
     with (
         _replaced(vars(torch.autograd), "_engine_run_backward", backward_with_hooks_in_the_mode),
-        _replaced(vars(torch.serialization), "default_restore_location", lambda storage, location: storage),
+        _replaced(vars(torch.serialization), "default_restore_location", on_the_cpu),
+        patch.object(torch.UntypedStorage, "cuda", on_the_cpu),
+        _replaced(vars(torch), "set_default_device", lambda device: set_default(mode.local(device))),
+        _replaced(vars(torch.cuda), "current_device", lambda: 0),
         _replaced(vars(torch.cuda), "synchronize", lambda device=None: None),
         mode,
     ):
@@ -106,11 +119,16 @@ def noting_gpu_errors() -> Iterator[set[str]]:
     `gpu_means_cpu` makes a check a third slower, so there it is used only after this.
     """
     asked_for: set[str] = set()
-    start_cuda = torch.cuda._lazy_init
 
-    def noted() -> None:
-        asked_for.add("cuda")
-        start_cuda()
+    def noted(function: Callable) -> Callable:
+        def call(*args: object, **kwargs: object) -> object:
+            asked_for.add("cuda")
+            return function(*args, **kwargs)
 
-    with _replaced(vars(torch.cuda), "_lazy_init", noted):
+        return call
+
+    with (
+        _replaced(vars(torch.cuda), "_lazy_init", noted(torch.cuda._lazy_init)),
+        patch.object(torch.UntypedStorage, "cuda", noted(torch.UntypedStorage.cuda)),
+    ):
         yield asked_for

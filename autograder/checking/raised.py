@@ -4,6 +4,7 @@ import re
 import traceback
 from collections.abc import Sequence
 
+from autograder.checking.cpu_only import NO_SUCH_GPU
 from autograder.checking.exercise import Exercise
 from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.checking.second_device import MISMATCH
@@ -38,6 +39,9 @@ def explain(error: BaseException, exercise: Exercise) -> Finding:
     mistake = WRONG_DEVICE if MISMATCH.search(full) else named[0] if len(named) == 1 else None
     if isinstance(error, MemoryError) or "can't allocate memory" in full:
         return Finding("Your code ran out of memory.", code=code)
+    if NO_SUCH_GPU.search(full):
+        first = re.split(r"\.\s", summary)[0]
+        return Finding(f"Your code needs a GPU: {first}. Use the device of an input, such as `x.device`.", code=code)
     if code:
         return Finding(f"Your code raised {summary}", mistake, code=code)
     if isinstance(error, TypeError) and re.search(r"\(\) (takes|missing|got an unexpected)", full):

@@ -84,7 +84,7 @@ class _Run:
 
     def deciding(self, case: Case) -> CaseResult:
         result = self.case(case, _CPU)
-        needs_gpu = result.finding and (self.asked_for or NO_SUCH_GPU.search(result.finding.evidence))
+        needs_gpu = self.asked_for or (result.finding and NO_SUCH_GPU.search(result.finding.evidence))
         if needs_gpu and self.on_cpu is noting_gpu_errors and not self.stopped:
             self.on_cpu = gpu_means_cpu
             return self.case(case, _CPU)

@@ -27,8 +27,6 @@ MISMATCH = re.compile(
     r"|changed the type of value \(was (Lazy|torch\.(cuda|mps)\.)\w+ got torch\.[A-Z]"
     # PyTorch's words alone also fit right answers, so `_WritesToCpuTensors` adds a sentence to the wrong ones.
     r"|incompatible tensor type\. You set"
-    # The answer needs a GPU in a way that `cpu_only` does not cover, such as `torch.cuda.FloatTensor`.
-    r"|not compiled with CUDA|no NVIDIA driver|not linked with support for mps"
 )
 # A GPU lets these take a CPU tensor too: copies, and indexing with a CPU index.
 _COPIES = {"copy", "copy_", "_to_copy", "to", "_has_compatible_shallow_copy_type", "is_same_size"}

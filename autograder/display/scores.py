@@ -49,6 +49,7 @@ class LessonScore:
     title: str
     rows: list[ScoreRow]
     notebook: Path | None
+    problem: str = ""
 
     @property
     def score(self) -> float:
@@ -62,6 +63,8 @@ class LessonScore:
     def state(self) -> str:
         left = [row for row in self.rows if not row.is_passed]
         core, old = sum(row.is_core for row in left), sum(row.out_of_date for row in left)
+        if self.problem:
+            return self.problem
         if not any(row.status or row.hints for row in self.rows):
             return "not started"
         state = "done" if not left else f"core tests to pass: {core}" if core else "core exercises done"

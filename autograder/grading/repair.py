@@ -1,6 +1,7 @@
 """Rebuilds a submission: the instructor's cells, with the student's answers and own cells among them."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from autograder.grading.code import analyse
@@ -76,15 +77,26 @@ def arrange(
         wanted = None if index is None else master.cells[index]
         if index is not None and index in ordered:
             restore_until(index + 1)
+        elif index is None:
+            # It may be another edition's cell. What follows it may use a name from the one that has taken its place.
+            gap = itertools.takewhile(lambda other: other not in places, range(restored, len(master.cells)))
+            restore_until(_successor(cell, master, gap) + 1)
         if wanted and wanted.role in ("answer", "written"):
             slots.append(_answer_slot(wanted, cell, cells))
         elif is_own(cell):
             slots.append(Slot(cell))
-        elif cell.as_given and index is None:
-            # Another edition's cell. The student's next cell may use a name from the one that has taken its place.
-            restore_until(min((other for other in ordered if places[other] > place), default=len(master.cells)))
     restore_until(len(master.cells))
     return slots
+
+
+def _successor(cell: Cell, master: Master, among: Iterable[int]) -> int:
+    """The lesson's text or demonstration that shares most of its words with `cell`, or -1."""
+    shares, mine = {-1: 0.5}, set(cell.source.split())
+    for index in among:
+        if mine and master.cells[index].role == "fixed":
+            words = set(master.cells[index].source.split())
+            shares[index] = len(mine & words) / len(mine | words)
+    return max(shares, key=shares.__getitem__)
 
 
 def _is_own(cell: Cell, master: Master) -> bool:

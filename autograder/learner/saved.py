@@ -54,10 +54,18 @@ def _read(path: Path, modified: int, size: int) -> Saved | None:
         return None
 
 
+UNUSABLE = "its file is damaged, or is not that lesson"
+
+
+def is_unusable(path: Path) -> bool:
+    """For a file that is named after a lesson."""
+    return path.exists() and not ((saved := read_saved(path)) and saved.about.get("lesson", path.stem) == path.stem)
+
+
 def own_notebook(folder: Path, lesson: str) -> Saved | None:
     """The learner's notebook for the lesson, also if it was renamed."""
-    if named := read_saved(folder / f"{lesson}.ipynb"):
-        return named
+    if (path := folder / f"{lesson}.ipynb").exists():
+        return None if is_unusable(path) else read_saved(path)
     others = filter(None, map(read_saved, sorted(folder.glob("*.ipynb"))))
     return next((notebook for notebook in others if notebook.about.get("lesson") == lesson), None)
 

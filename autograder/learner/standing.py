@@ -7,7 +7,7 @@ from autograder.cell_code import Definition, definitions
 from autograder.checking.keys import answer_name
 from autograder.display.scores import Course, LessonScore, ScoreRow
 from autograder.learner.record import Latest, Record, read_record, record_path
-from autograder.learner.saved import Saved, own_notebook, read_saved, saved_notebook
+from autograder.learner.saved import UNUSABLE, Saved, is_unusable, own_notebook, read_saved, saved_notebook
 from autograder.paths import NOTEBOOKS, lesson_names
 
 Defined = Mapping[str, Definition]
@@ -59,8 +59,9 @@ def course_standing(root: Path, live: Callable[[Path, str], tuple[Record, Define
         core = {exercise["name"] for exercise in notebook.about.get("exercises", []) if exercise["core"]}
         for row in rows:
             row.is_core = answer_name(row.exercise) in core
+        problem = UNUSABLE if is_unusable(folder / f"{lesson}.ipynb") else ""
         mine = own_notebook(folder, lesson)
-        lessons.append(LessonScore(lesson, notebook.title, rows, mine.path if mine else None))
+        lessons.append(LessonScore(lesson, notebook.title, rows, mine.path if mine else None, problem))
         if (path := record_path(folder, lesson)).is_file():
             worked[len(lessons) - 1] = path.stat().st_mtime_ns
     # From the lesson of last time, so that a lesson which was skipped does not stay in the way.

@@ -6,8 +6,9 @@ from pathlib import Path
 from autograder.errors import UserError
 from autograder.files import write_atomically
 from autograder.grading.reading import Unreadable
+from autograder.learner.saved import UNUSABLE, is_unusable
 from autograder.learner.standing import course_folder
-from autograder.paths import NOTEBOOKS, SOLUTIONS, WORK, lesson_names
+from autograder.paths import CONTENTS_PAGE, NOTEBOOKS, SOLUTIONS, WORK, lesson_names
 from autograder.student import colab, editions, update
 from autograder.student.editions import Json
 
@@ -15,6 +16,14 @@ from autograder.student.editions import Json
 def _holds_lessons(folder: Path) -> bool:
     names = lesson_names(NOTEBOOKS, ".ipynb")
     return any((place / f"{name}.ipynb").is_file() for name in names for place in (folder, folder / name))
+
+
+def folder_to_start(folder: Path | None, *, renew: bool) -> Path:
+    if folder is None:
+        return existing_folder(None) if renew else WORK
+    whole = course_folder(folder.resolve())
+    # One lesson's folder stands for the course that it is in.
+    return whole if whole != folder.resolve() and (whole / CONTENTS_PAGE).is_file() else folder
 
 
 def existing_folder(folder: Path | None) -> Path:
@@ -53,6 +62,9 @@ def prepare_folder(folder: Path, *, with_solutions: bool = False, for_colab: boo
             print("Every lesson is up to date.")
         renewed = [_renew(folder, name, current) for name, current in old.items()]
         return all(renewed)
+    for name in [name for name in old if is_unusable(folder / name)]:
+        print(f"{name.stem}: {UNUSABLE}. To get a new one, rename it and run this command again.")
+        del old[name]
     if names := [name.stem for name in old if not update.is_an_instructors(folder / name, old[name])]:
         print(f"Out of date: {', '.join(names)}.")
         print("To move your work into the current edition, run this command with --update. The old files are kept.")
