@@ -158,7 +158,7 @@ def grade(
     lesson: Lesson,
     jobs: Annotated[int | None, typer.Option(min=1, help="Submissions at a time. Default: one for each core.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Also grade what has not changed.")] = False,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or mps. Default: cpu, which is faster.")] = None,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or mps. Default: cpu.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
 ) -> None:
     """Grade submitted/<student>/LESSON/ into autograded/ and the gradebook. Manual marks are kept."""

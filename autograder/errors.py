@@ -24,16 +24,17 @@ class TensorFlowMissing(UserError):
 
 
 @contextmanager
-def errors_in(path: Path) -> Iterator[None]:
+def errors_in(path: Path, compiled_as: str = "") -> Iterator[None]:
     """Runs an author's file. What it raises becomes a UserError that gives the line."""
+    file = compiled_as or str(path)
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         cause = str(error)
-        if isinstance(error, SyntaxError) and error.filename == str(path):
+        if isinstance(error, SyntaxError) and error.filename == file:
             lines, cause = [error.lineno], error.msg
         place = f"{path}, line {lines[-1]}" if lines else path
         raise UserError(

@@ -13,6 +13,8 @@ NOTEBOOKS = CONTENT / "notebooks"
 WORK = Path("gradschool-work")
 CONTENTS_PAGE = "contents.ipynb"
 OWN_CHECKS = "checks.py"
+HIDDEN_CHECKS = "hidden_checks.py"
+SIGNATURES = "signatures.json"
 PROGRESS_SUFFIX = ".progress.json"
 # How the names of files start that hold no code of a learner's.
 NOT_THE_LEARNER = (

@@ -10,7 +10,7 @@ from nbclient.exceptions import CellExecutionError
 from nbformat import NotebookNode
 from traitlets.config import Config
 
-from autograder.authoring import rules
+from autograder.authoring import rules, signatures
 from autograder.authoring.contents import contents_page
 from autograder.authoring.release import release, without_gradebook
 from autograder.authoring.source import read_lesson
@@ -58,6 +58,7 @@ def build_lesson(folder: Path, config: Config | None = None) -> None:
     solution = _source(folder)
     # A trial comes before the first write: nbgrader deletes the student notebook before it makes the new one.
     _insist(folder, rules.nothing_is_given_away(_trial_release(solution, folder.name), solution))
+    signatures.renew(folder)
     _execute(solution, folder)
     _insist(folder, rules.every_cell_ran_cleanly(solution))
     nbformat.write(solution, folder / f"{folder.name}.ipynb")
@@ -93,6 +94,8 @@ def find_drift(root: Path, lesson: str | None = None, config: Config | None = No
         student = _trial_release(solution, folder.name, config)
         if not same_checks(folder, root / "notebooks" / folder.name):
             yield f"{Path('notebooks', folder.name, OWN_CHECKS)} is out of date. Run `gradschool build {folder.name}`."
+        if stale := signatures.out_of_date(folder):
+            yield f"{stale} is out of date. Run `gradschool build {folder.name}`."
         for kind, wanted in (("solutions", solution), ("notebooks", student)):
             path = root / kind / name
             if _differs(path, wanted):

@@ -10,7 +10,7 @@ from nbgrader.preprocessors import ClearSolutions
 from traitlets.config import Config
 
 from autograder.cell_code import digest
-from autograder.paths import PROGRESS_SUFFIX, lesson_names
+from autograder.paths import HIDDEN_CHECKS, PROGRESS_SUFFIX, lesson_names
 
 
 class ClearSolutionsKeepStarters(ClearSolutions):
@@ -44,7 +44,8 @@ def configure(c: Config, root: Path) -> None:
     c.CourseDirectory.release_directory = "notebooks"
     # By name and not "*.py", so that an instructor's checks.py reaches the students.
     sources = [f"{lesson}.py" for lesson in lesson_names(root / "solutions")]
-    c.CourseDirectory.ignore = [*CourseDirectory.ignore.default(), "answers.py", f"*{PROGRESS_SUFFIX}", *sources]
+    kept_back = ["answers.py", HIDDEN_CHECKS, f"*{PROGRESS_SUFFIX}", *sources]
+    c.CourseDirectory.ignore = [*CourseDirectory.ignore.default(), *kept_back]
     c.GenerateAssignment.preprocessors = [
         ClearSolutionsKeepStarters if step is ClearSolutions else step
         for step in GenerateAssignment.preprocessors.default()

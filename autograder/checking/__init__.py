@@ -13,10 +13,11 @@ if TYPE_CHECKING:
         expect_unchanged,
         shares_memory,
     )
-    from autograder.checking.exercise import Answer, Exercise
+    from autograder.checking.exercise import Answer, Exercise, new_exercise
     from autograder.checking.expectations import OneOf, expect, expect_close, expect_raises, expect_type, fail, matches
     from autograder.checking.gradients import expect_gradient
     from autograder.checking.mistakes import Mistake
+    from autograder.checking.programs import but
     from autograder.checking.second_device import expect_follows_device
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Exercise",
     "Mistake",
     "OneOf",
+    "but",
     "calls_to",
     "expect",
     "expect_close",
@@ -38,14 +40,16 @@ __all__ = [
     "expect_unchanged",
     "fail",
     "matches",
+    "new_exercise",
     "shares_memory",
 ]
+_PARTS = ("mistakes", "draw", "programs", "exercise", "expectations", "effects", "gradients", "second_device")
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the commands which only read verdicts do not wait for torch.
     if name in __all__:
-        for part in ("mistakes", "draw", "exercise", "expectations", "effects", "gradients", "second_device"):
+        for part in _PARTS:
             module = importlib.import_module(f"{__name__}.{part}")
             if name in vars(module):
                 return vars(module)[name]

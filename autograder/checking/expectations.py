@@ -8,7 +8,7 @@ from typing import NoReturn, TypeVar
 
 from autograder.checking.compare import difference, sentence, wrong_kind
 from autograder.checking.mistakes import Mistake
-from autograder.checking.verdict import CaseFailed, Finding
+from autograder.checking.verdict import CaseFailed, Comparison, Finding
 
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
@@ -49,19 +49,22 @@ def expect_close(
     mistakes: Mapping[Mistake, object] | None = None,
     tolerance: float | None = None,
     given: str = "",
+    start: object = None,
 ) -> None:
     """Compares type, shape, values, dtype and device. Nothing is broadcast.
 
     `mistakes` gives what each mistake would produce: a value, or a lambda or `partial` that is called only
     after a failure. A mistake is named only if it alone matches. `tolerance=0` asks for exact values. `given` is a
-    sentence about the input, shown before the evidence.
+    sentence about the input, shown before the evidence. `start` holds the values from before an update, so that
+    the message can say how the update differs.
     """
     finding = difference(actual, expected, what, tolerance)
     if finding is None:
         return
     found = [mistake for mistake, result in (mistakes or {}).items() if _is(actual, result, tolerance)]
     mistake = found[0] if len(found) == 1 else finding.mistake
-    raise CaseFailed(replace(finding, mistake=mistake, evidence=f"{given} {finding.evidence}".strip()))
+    finding = replace(finding, mistake=mistake, evidence=f"{given} {finding.evidence}".strip())
+    raise CaseFailed(finding, Comparison(what, actual, expected, start, tolerance))
 
 
 def _is(actual: object, signature: object, tolerance: float | None) -> bool:

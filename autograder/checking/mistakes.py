@@ -1,6 +1,6 @@
 """A named mistake, and those that any exercise can meet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,10 @@ class Mistake:
     headline: str
     why: str
 
+    def because(self, why: str) -> "Mistake":
+        """The same mistake, with advice that fits one exercise."""
+        return replace(self, why=why)
+
 
 WRONG_DEVICE = Mistake(
     "wrong-device",
@@ -25,6 +29,11 @@ WRONG_DTYPE = Mistake(
     "wrong-dtype",
     "The values are right, but the dtype is not.",
     "A new tensor gets a default dtype unless you pass `dtype=`, and mixing dtypes can change the result's.",
+)
+VIEW_FAILS = Mistake(
+    "view-needs-contiguous",
+    "`view` does not work on a tensor with this memory layout.",
+    "`view` never copies, so it cannot merge the axes of a transposed or sliced tensor. `reshape` copies when it must.",
 )
 INPUT_CHANGED = Mistake(
     "input-changed",

@@ -5,7 +5,7 @@ What goes wrong only there is a caution and costs nothing, because a laptop coul
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -16,7 +16,11 @@ from autograder.checking.cpu_only import NO_SUCH_GPU, as_on_a_laptop, gpu_means_
 from autograder.checking.devices import choose_device, gpu_trouble
 from autograder.checking.draw import Draw
 from autograder.checking.exercise import Answer, Case, Exercise
+from autograder.checking.explaining import Outcome, explained, program_signature
+from autograder.checking.mistakes import WRONG_DEVICE
+from autograder.checking.programs import Program
 from autograder.checking.raised import explain, is_untouched, learner_lines
+from autograder.checking.signatures import Signature
 from autograder.checking.state import known_state
 from autograder.checking.verdict import CaseFailed, CaseResult, Finding, NotChecked, Stopped, Verdict
 
@@ -55,18 +59,38 @@ def judge(
     has_gpu = no_gpu or device != _CPU or torch.cuda.is_initialized()
     on_cpu = partial(as_on_a_laptop, names, hide_gpu=bool(no_gpu)) if has_gpu else noting_gpu_errors
     run = _Run(exercise, answer, seed, guard, on_cpu)
-    results: list[CaseResult] = []
+    outcomes: list[Outcome] = []
     for case in exercise.cases:
-        results.append(result := run.deciding(case))
+        outcomes.append(run.deciding(case))
+        result = outcomes[-1].result
         if run.untouched:
             return replace(verdict, status="not_attempted", note=_UNTOUCHED, printed=result.printed)
-        if run.stopped or (stop_at_mistake and result.finding and result.finding.mistake):
+        if run.stopped or (stop_at_mistake and result.finding and result.finding.mistake not in (None, WRONG_DEVICE)):
             break
+    results = [outcome.result for outcome in outcomes]
+    if not run.stopped:
+        with suppress(_GivenUp):
+            results = explained(exercise, answer, outcomes, seed, run.aside)
     verdict = replace(verdict, cases=tuple(results), stopped=run.stopped, no_gpu=no_gpu)
     if any(result.finding for result in results):
         return verdict  # It never reaches the GPU, which one bad index would stop until the kernel restarts.
     verdict = replace(verdict, status="passed", printed=results[0].printed, caution=run.missing_gpu(device))
     return verdict if device == _CPU else run.on_gpu(device, verdict)
+
+
+def fails(exercise: Exercise, answer: Answer, seed: int, guard: Guard = nullcontext) -> bool:
+    """Whether some case fails on the CPU. It stops at the first, and explains nothing."""
+    run = _Run(exercise, answer, seed, guard, noting_gpu_errors)
+    return any(run.deciding(case).result.finding for case in exercise.cases)
+
+
+def signatures_of(exercise: Exercise, program: Program, seed: int) -> dict[str, Signature | None]:
+    attempt = _Run(exercise, print, seed, nullcontext, noting_gpu_errors).aside
+    return {case.title: program_signature(program, exercise.name, case, seed, attempt) for case in exercise.cases}
+
+
+class _GivenUp(Exception):
+    """A run that was to explain a failure was stopped. The failure itself stands."""
 
 
 @dataclass
@@ -82,17 +106,28 @@ class _Run:
     stopped: bool = False
     asked_for: set[str] = field(default_factory=set)
 
-    def deciding(self, case: Case) -> CaseResult:
-        result = self.case(case, _CPU)
-        needs_gpu = self.asked_for or (result.finding and NO_SUCH_GPU.search(result.finding.evidence))
+    def deciding(self, case: Case) -> Outcome:
+        outcome = self.case(case, _CPU)
+        finding = outcome.result.finding
+        needs_gpu = self.asked_for or (finding and NO_SUCH_GPU.search(finding.evidence))
         if needs_gpu and self.on_cpu is noting_gpu_errors and not self.stopped:
             self.on_cpu = gpu_means_cpu
             return self.case(case, _CPU)
-        return result
+        return outcome
 
-    def case(self, case: Case, device: torch.device) -> CaseResult:
-        exercise, draw = self.exercise, Draw(self.seed, f"{self.exercise.id}/{case.title}", device)
-        finding, not_checked = None, ""
+    def aside(self, case: Case, answer: Answer, one_sample: bool) -> Outcome:
+        """A run that changes nothing in the verdict. The guard does not take it for the case itself."""
+        run = _Run(self.exercise, answer, self.seed, lambda case: self.guard(replace(case, title="")), self.on_cpu)
+        outcome = run.case(case, _CPU, one_sample)
+        if run.stopped:
+            raise _GivenUp
+        return outcome
+
+    def case(self, case: Case, device: torch.device, one_sample: bool = False) -> Outcome:
+        exercise = self.exercise
+        awkward = exercise.awkward and case is not exercise.cases[0]
+        draw = Draw(self.seed, f"{exercise.id}/{case.title}", device, awkward=awkward, one_sample=one_sample)
+        finding, compared, not_checked = None, None, ""
         with captured_output() as printed, known_state(draw.seed, device), exercise.around(draw):
             try:
                 with ExitStack() as stack:
@@ -103,7 +138,7 @@ class _Run:
                     stack.enter_context(self.guard(case))
                     exercise.run_case(case, self.answer, draw)
             except CaseFailed as failure:
-                finding = failure.finding
+                finding, compared = failure.finding, failure.compared
             except NotChecked as reason:
                 not_checked = str(reason)
             except Stopped as stop:
@@ -112,7 +147,7 @@ class _Run:
             except (Exception, SystemExit) as error:
                 self.untouched = is_untouched(error)
                 finding = explain(error, exercise)
-        return CaseResult(case.title, finding, not_checked, str(printed))
+        return Outcome(CaseResult(case.title, finding, not_checked, str(printed)), compared, draw.has_batch)
 
     def missing_gpu(self, device: torch.device) -> str:
         missing = sorted(self.asked_for - {device.type})
@@ -126,7 +161,7 @@ class _Run:
     def on_gpu(self, device: torch.device, verdict: Verdict) -> Verdict:
         for case in self.exercise.cases:
             try:
-                finding = self.case(case, device).finding
+                finding = self.case(case, device).result.finding
             except RuntimeError as error:  # A GPU that has stopped also refuses to have its state put back.
                 finding = Finding(str(error))
             if not finding:

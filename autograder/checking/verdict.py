@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from traceback import StackSummary
 from typing import Literal
 
-from autograder.checking.mistakes import Mistake
+from autograder.checking.mistakes import WRONG_DEVICE, Mistake
 from autograder.paths import NOT_THE_LEARNER
 
 Status = Literal["passed", "failed", "not_attempted"]
@@ -42,6 +42,17 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """What `expect_close` found to differ. It is never stored."""
+
+    what: str
+    actual: object
+    expected: object
+    start: object
+    tolerance: float | None
+
+
+@dataclass(frozen=True)
 class CaseResult:
     title: str
     finding: Finding | None = None
@@ -70,12 +81,16 @@ class Verdict:
 
     @property
     def shown_case(self) -> CaseResult | None:
-        """The failure to explain: the one that was stopped, or else the first with a named mistake, or the first."""
+        """The failure to explain: the one that was stopped, or else the first with a named mistake, or the first.
+
+        A wrong device comes last: its advice would not mend an answer that also fails on the CPU.
+        """
         if self.stopped:
             return self.cases[-1]
         failed = [case for case in self.cases if case.finding]
-        named = [case for case in failed if case.finding and case.finding.mistake]
-        return next(iter(named or failed), None)
+        anywhere = [case for case in failed if case.finding and case.finding.mistake != WRONG_DEVICE]
+        named = [case for case in anywhere if case.finding and case.finding.mistake]
+        return next(iter(named or anywhere or failed), None)
 
     @property
     def finding(self) -> Finding | None:
@@ -89,9 +104,10 @@ class Verdict:
 class CaseFailed(BaseException):
     """Ends a case. It is no `Exception`, so a learner's `except Exception` cannot swallow it."""
 
-    def __init__(self, finding: Finding) -> None:
+    def __init__(self, finding: Finding, compared: Comparison | None = None) -> None:
         super().__init__(finding.evidence)
         self.finding = finding
+        self.compared = compared
 
 
 class Stopped(BaseException):

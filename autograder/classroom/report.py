@@ -79,11 +79,11 @@ def _histogram(scores: list[float], max_score: float) -> list[int]:
 
 def _common_mistakes(answers: dict[str, dict[str, Answer]]) -> list[CommonMistake]:
     """By the number of students. One who makes a mistake in three exercises has one thing to learn."""
-    found: dict[Mistake, CommonMistake] = {}
+    found: dict[str, CommonMistake] = {}
     for given in answers.values():
         for student, answer in given.items():
-            for mistake in dict.fromkeys(verdict.mistake for verdict in answer.verdicts if verdict.mistake):
-                common = found.setdefault(mistake, CommonMistake(mistake))
+            for slug, mistake in {one.mistake.slug: one.mistake for one in answer.verdicts if one.mistake}.items():
+                common = found.setdefault(slug, CommonMistake(mistake))
                 common.students.add(student)
                 common.exercises[answer.name] += 1
                 common.sections[answer.section] += 1

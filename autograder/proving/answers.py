@@ -17,10 +17,15 @@ class Known:
     exercise: str
     answer: Answer
     mistake: str | None = None
+    title: str = ""
 
     @property
     def label(self) -> str:
-        return getattr(self.answer, "__name__", None) or re.sub(r" at 0x\w+|functools.", "", repr(self.answer))
+        return (
+            self.title
+            or getattr(self.answer, "__name__", None)
+            or re.sub(r" at 0x\w+|functools.", "", repr(self.answer))
+        )
 
 
 @dataclass
@@ -28,6 +33,7 @@ class Answers:
     rights: list[Known] = field(default_factory=list)
     wrongs: list[Known] = field(default_factory=list)
     repairs: list[Known] = field(default_factory=list)
+    equivalents: dict[str, set[str]] = field(default_factory=dict)
 
     def right(self, exercise: str) -> Callable[[A], A]:
         """A right answer that is written differently from the solution."""
@@ -40,6 +46,12 @@ class Answers:
     def repair(self, part: str) -> Callable[[A], A]:
         """The starter with one fault repaired. It must pass "name/part", and fail the other parts."""
         return _adder(self.repairs, part)
+
+    def equivalent(self, exercise: str, *mutants: str, reason: str) -> None:
+        """Mutants of the solution that are right answers too. Give them as `prove` prints them."""
+        if not reason.strip():
+            raise ValueError("say in `reason` why these mutants are right answers")
+        self.equivalents.setdefault(exercise, set()).update(mutants)
 
 
 def _adder(group: list[Known], exercise: str, mistake: str | None = None) -> Callable[[A], A]:

@@ -1,14 +1,17 @@
 """Applies the rules to a lesson and counts what was shown."""
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from autograder.checking import Exercise
 from autograder.checking.keys import answer_name
 from autograder.errors import UserError
-from autograder.lessons import load_exercises
+from autograder.lessons import built_in, load_exercises
+from autograder.paths import SOLUTIONS
 from autograder.proving.answers import Known
-from autograder.proving.rules import RULES, Subject
+from autograder.proving.rules import RULES, Caution, Subject, Whose
 from autograder.proving.source import read_answers, read_exercises
 
 
@@ -20,6 +23,9 @@ class Proof:
     right: int
     wrong: int
     problems: list[str]
+    cautions: list[str]
+    caught: int
+    equivalent: int
 
 
 def prove_lesson(folder: Path, seeds: int = 2, only: str | None = None) -> Iterator[Proof]:
@@ -36,14 +42,32 @@ def prove_lesson(folder: Path, seeds: int = 2, only: str | None = None) -> Itera
         if known.exercise not in ids:
             raise UserError(f"{folder / 'answers.py'}: {known.label} is for {known.exercise!r}, which has no checks.")
 
+    if unknown := sorted(set(answers.equivalents) - ids):
+        raise UserError(f"{folder / 'answers.py'} lists a mutant of {unknown[0]!r}, which has no checks.")
+
+    ours = {check.name for check in built_in(lesson).values()}
     for name, written in exercises.items():
         if only not in (None, name):
             continue
         parts = [check for check in checks.values() if check.name == name]
         rights, wrongs, repairs = (_for(name, group) for group in (answers.rights, answers.wrongs, answers.repairs))
-        subject = Subject(lesson, parts, written, rights, wrongs, repairs, range(seeds))
-        problems = [problem for rule in RULES for problem in rule(subject)] if parts else ["has no checks"]
-        yield Proof(name, len(rights), sum(known.mistake is not None for known in wrongs), problems)
+        whose: Whose = (
+            "own" if name not in ours else "ours" if folder.resolve().parent == SOLUTIONS.resolve() else "copy"
+        )
+        wrongs += [known for part in parts for known in _programs(part)]
+        equivalents = answers.equivalents.get(name, set())
+        subject = Subject(lesson, parts, written, rights, wrongs, repairs, range(seeds), whose, equivalents)
+        found = [problem for rule in RULES for problem in rule(subject)] if parts else ["has no checks"]
+        problems, cautions = ([one for one in found if isinstance(one, Caution) == soft] for soft in (False, True))
+        named = sum(known.mistake is not None for known in wrongs)
+        yield Proof(name, len(rights), named, problems, cautions, subject.caught, len(equivalents))
+
+
+def _programs(part: Exercise) -> Iterator[Known]:
+    for program in part.programs:
+        if answer := program.answer(part.name):
+            slug, changes = program.mistake.slug, program.edit.changes if program.edit else {}
+            yield Known(part.id, answer, slug, f"the program for {slug}, but({textwrap.shorten(repr(changes), 120)})")
 
 
 def _for(name: str, group: list[Known]) -> list[Known]:

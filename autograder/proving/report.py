@@ -10,11 +10,18 @@ from autograder.checking.devices import choose_device
 from autograder.proving.proof import Proof, prove_lesson
 
 
+def _some(count: int, thing: str) -> str:
+    return f"{count} {thing}{'' if count == 1 else 's'}"
+
+
 def _counts(proofs: Sequence[Proof]) -> str:
+    right, wrong, caught, equivalent = (
+        sum(getattr(proof, count) for proof in proofs) for count in ("right", "wrong", "caught", "equivalent")
+    )
     return (
-        f"{len(proofs)} exercise{'' if len(proofs) == 1 else 's'}, "
-        f"{sum(proof.right for proof in proofs)} other right answers accepted, "
-        f"{sum(proof.wrong for proof in proofs)} wrong answers refused with the right mistake named"
+        f"{_some(len(proofs), 'exercise')}, {_some(right, 'other right answer')} accepted, "
+        f"{_some(wrong, 'wrong answer')} refused with the right mistake named, "
+        f"{_some(caught, 'mutant')} refused{f' and {equivalent} listed as equivalent' if equivalent else ''}"
     )
 
 
@@ -28,19 +35,23 @@ def _proofs(folders: Sequence[Path], seeds: int, only: str | None, jobs: int) ->
         return
     # New processes: neither CUDA nor TensorFlow survives a fork.
     with ProcessPoolExecutor(min(jobs, len(folders)), multiprocessing.get_context("spawn")) as pool:
-        yield from pool.map(partial(_whole_lesson, seeds=seeds, only=only), folders)
+        # Later lessons take longer, and a long one must not be the last to start.
+        started = [pool.submit(partial(_whole_lesson, folder, seeds, only)) for folder in reversed(folders)]
+        yield from (future.result() for future in reversed(started))
 
 
 def prove(folders: Sequence[Path], seeds: int = 2, only: str | None = None, *, jobs: int = 1) -> bool:
     """Returns whether every exercise holds. The counts cover only those that hold. `jobs` lessons run at a time."""
     held: list[Proof] = []
-    broken = 0
+    broken = cautions = 0
     for folder, proofs in zip(folders, _proofs(folders, seeds, only, jobs), strict=True):
         first = len(held)
         for proof in proofs:
-            for problem in proof.problems:
-                print(f"FAILED {folder.name}/{proof.exercise}: {problem}", flush=True)
+            for word, lines in (("FAILED", proof.problems), ("Caution", proof.cautions)):
+                for line in lines:
+                    print(f"{word} {folder.name}/{proof.exercise}: {line}", flush=True)
             broken += bool(proof.problems)
+            cautions += len(proof.cautions)
             held += [] if proof.problems else [proof]
         print(f"{folder.name}: {_counts(held[first:])}", flush=True)
     device, no_gpu = choose_device()  # Only now, since an answer may have stopped the GPU.
@@ -51,5 +62,6 @@ def prove(folders: Sequence[Path], seeds: int = 2, only: str | None = None, *, j
     elif not held:
         print("Not proved: there is no exercise to prove. docs/authors.md shows how a source marks one.")
     else:
-        print(f"Proved on {seeds} seeds, on {device}: {_counts(held)}.")
+        but = f", with {_some(cautions, 'caution')}" if cautions else ""
+        print(f"Proved on {seeds} seeds, on {device}{but}: {_counts(held)}.")
     return bool(held) and not broken

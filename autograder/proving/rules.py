@@ -1,13 +1,26 @@
 """What every exercise is held to. Each rule yields a sentence for each time that it is broken."""
 
+import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from autograder.checking import Answer, Exercise
-from autograder.checking.running import judge
+from autograder.checking.running import fails, judge
+from autograder.checking.stopping import time_limit
 from autograder.checking.verdict import Verdict
+from autograder.errors import UserError
 from autograder.proving.answers import Known
+from autograder.proving.mutants import mutants_of
 from autograder.proving.source import Written
+
+# Our exercise, a course's copy of one, or an instructor's own. A copy may hold the answers of an older edition.
+Whose = Literal["ours", "copy", "own"]
+_MUTANT_SECONDS = 5
+
+
+class Caution(str):
+    """A sentence that does not stop the proof."""
 
 
 @dataclass
@@ -21,7 +34,14 @@ class Subject:
     wrongs: list[Known]
     repairs: list[Known]
     seeds: Sequence[int]
+    whose: Whose
+    equivalents: set[str]
     failed_cases: set[tuple[str, str]] = field(default_factory=set)
+    caught: int = 0
+
+    def strictly(self, problem: str) -> str:
+        """What we demand of ourselves is advice for an instructor."""
+        return problem if self.whose == "ours" else Caution(problem)
 
     def verdicts(self, answer: Answer, part: Exercise, seeds: int | None = None) -> Iterator[tuple[int, Verdict]]:
         for seed in self.seeds[:seeds]:
@@ -52,7 +72,7 @@ def _must_pass(subject: Subject, label: str, answer: Answer, part: Exercise) -> 
 
 def right_answers_pass(subject: Subject) -> Iterator[str]:
     if len(subject.rights) < 2:
-        yield f"needs two other right answers in answers.py, and has {len(subject.rights)}"
+        yield subject.strictly(f"should have two other right answers in answers.py, and has {len(subject.rights)}")
     for part in subject.parts:
         yield from _must_pass(subject, "the solution", subject.written.solution, part)
         for known in subject.rights:
@@ -60,8 +80,9 @@ def right_answers_pass(subject: Subject) -> Iterator[str]:
 
 
 def wrong_answers_fail_with_their_mistake(subject: Subject) -> Iterator[str]:
-    if (named := sum(known.mistake is not None for known in subject.wrongs)) < 3:
-        yield f"needs three wrong answers with a named mistake in answers.py, and has {named}"
+    least = 3 if subject.whose == "ours" else 1
+    if (named := sum(known.mistake is not None for known in subject.wrongs)) < least:
+        yield f"has {named} wrong answers with a named mistake, in hidden_checks.py or answers.py, and needs {least}"
     for known in subject.wrongs:
         for part in subject.parts_of(known):
             for seed, verdict in subject.verdicts(known.answer, part):
@@ -69,7 +90,7 @@ def wrong_answers_fail_with_their_mistake(subject: Subject) -> Iterator[str]:
                 slug = verdict.mistake.slug if verdict.mistake else None
                 if verdict.status != "failed":
                     yield f"too loose: {part.id} does not fail {known.label} on seed {seed}"
-                elif slug != known.mistake:
+                elif slug != known.mistake and (known.mistake or subject.whose != "copy"):
                     yield f"{known.label} gets {slug}, not {known.mistake}, on seed {seed}. {_why(verdict)}"
                 else:
                     continue
@@ -81,8 +102,37 @@ def every_case_can_fail(subject: Subject) -> Iterator[str]:
         if not part.cases:
             yield f"{part.id} has no cases"
         for case in part.cases:
-            if (part.id, case.title) not in subject.failed_cases:
-                yield f'no wrong answer in answers.py fails the case "{case.title}"'
+            if (part.id, case.title) not in subject.failed_cases and subject.whose != "copy":
+                problem = f'no wrong answer fails the case "{case.title}"'
+                fails_nonsense = fails(replace(part, cases=[case]), lambda *_, **__: None, subject.seeds[0])
+                yield subject.strictly(problem) if fails_nonsense else problem
+
+
+def _survives(subject: Subject, code: str, seed: int) -> bool:
+    try:
+        answer = subject.written.source.define(subject.parts[0].name, code)
+    except UserError:
+        return False  # Its cell does not run.
+    here = sys._getframe()
+    return not any(fails(part, answer, seed, lambda _: time_limit(_MUTANT_SECONDS, here)) for part in subject.parts)
+
+
+def mutants_fail_or_are_equivalent(subject: Subject) -> Iterator[str]:
+    """A mutant must fail on the visible inputs, where a learner sees it. An equivalent must pass on every seed."""
+    if subject.whose == "copy":
+        return
+    mutants = mutants_of(subject.written.source.answers[subject.parts[0].name])
+    for label in sorted(subject.equivalents - {mutant.label for mutant in mutants}):
+        yield subject.strictly(f"answers.py lists {label!r} as equivalent, but there is no such mutant")
+    for mutant in mutants:
+        if mutant.label in subject.equivalents:
+            if (seed := next((s for s in subject.seeds if not _survives(subject, mutant.code, s)), None)) is not None:
+                yield f"the mutant {mutant.label!r} is listed as equivalent, but fails on seed {seed}"
+        elif _survives(subject, mutant.code, subject.seeds[0]):
+            advice = "Add an input that shows it to be wrong, or list it with `answers.equivalent`."
+            yield subject.strictly(f"the mutant {mutant.label!r} passes. {advice}")
+        else:
+            subject.caught += 1
 
 
 def the_starter_earns_nothing(subject: Subject) -> Iterator[str]:
@@ -139,6 +189,7 @@ RULES = [
     right_answers_pass,
     wrong_answers_fail_with_their_mistake,
     every_case_can_fail,
+    mutants_fail_or_are_equivalent,
     the_starter_earns_nothing,
     each_fault_has_its_own_part,
     nonsense_gets_a_plain_message,

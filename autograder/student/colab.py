@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 from autograder.cell_code import text_id
-from autograder.paths import NOTEBOOKS, PACKAGE
+from autograder.paths import HIDDEN_CHECKS, NOTEBOOKS, PACKAGE
 from autograder.student.editions import Json, lessons, without_links
 
 UPLOAD = "gradschool.zip"
@@ -52,9 +52,10 @@ def for_colab() -> dict[Path, Json]:
 
 
 def upload() -> bytes:
-    """The checks and the blank notebooks, which give the points. No solution and no known answer is in it."""
+    """The checks and the blank notebooks, which give the points. It has no solution, whole or edited."""
     ours = [path for part in PARTS for path in [PACKAGE / part, *(PACKAGE / part).rglob("*")]]
-    files = {path.relative_to(PACKAGE): path for path in ours if path.suffix in (".py", ".html")}
+    files = {path.relative_to(PACKAGE): path for path in ours if path.suffix in (".py", ".html", ".json")}
+    files = {name: path for name, path in files.items() if name.name != HIDDEN_CHECKS}
     files |= {
         Path("content/notebooks", name, f"{name}.ipynb"): NOTEBOOKS / name / f"{name}.ipynb" for name in lessons()
     }

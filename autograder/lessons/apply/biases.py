@@ -16,6 +16,7 @@ from autograder.checking import (
 )
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import INPUT_CHANGED
+from autograder.lessons import mistakes as shared
 from autograder.lessons.apply.mistakes import OTHER_MODULE_CHANGED, TYPE_NOT_TESTED
 from autograder.lessons.apply.model import Function
 from autograder.lessons.apply.parts import Block, function_model, functions, mixed_model
@@ -27,12 +28,7 @@ from autograder.lessons.apply.watching import (
     run,
 )
 
-NOT_REGISTERED = Mistake(
-    "not-a-parameter",
-    "`b` is a tensor, but not a parameter of its module.",
-    "Only an `nn.Parameter` appears in `parameters()`, so no optimizer would get this tensor. Wrap it last: when "
-    "`.to(...)` converts a `Parameter`, the result is a plain tensor.",
-)
+NOT_REGISTERED = shared.NOT_A_PARAMETER
 BIAS_SHARED = Mistake(
     "bias-shared",
     "Two `Function` modules share one bias.",

@@ -15,6 +15,7 @@ from autograder.checking import (
     matches,
 )
 from autograder.checking.mistakes import SCALAR_SLICED
+from autograder.lessons import mistakes as shared
 from autograder.lessons.apply.mistakes import WRITING_ERRORS
 from autograder.lessons.apply.parts import Block, ConvBlock, function_model, small_linear
 from autograder.lessons.apply.watching import (
@@ -32,11 +33,7 @@ PARAMETERS_MISSED = Mistake(
     "Any module can own parameters, under any name, even a container. A list of types or of attribute names is "
     "never complete, so ask each module for its parameters.",
 )
-FROZEN_SKIPPED = Mistake(
-    "frozen-skipped",
-    "The frozen parameters were not filled.",
-    "A parameter with `requires_grad=False` is still a parameter, and this exercise asks for every one.",
-)
+FROZEN_SKIPPED = shared.FROZEN_SKIPPED
 BUFFERS_CHANGED = Mistake(
     "buffers-changed",
     "You changed a buffer.",

@@ -2,6 +2,7 @@
 
 from autograder.checking import Mistake
 from autograder.checking.mistakes import WRITE_WAS_RECORDED
+from autograder.lessons import mistakes as shared
 
 ATTRIBUTE_ASSUMED = Mistake(
     "attribute-assumed",
@@ -26,11 +27,9 @@ ARGUMENT_MISSING = Mistake(
     "The function that you gave to `apply` needs more than one argument.",
     "`apply` passes only the module. To pass more, use `partial`, or read the value from the outer function.",
 )
-TENSOR_AS_CONDITION = Mistake(
-    "tensor-as-condition",
-    "Your code used a tensor with several values as one true or false.",
-    "`if tensor:` does that, and so does `tensor in a_list`, which compares values. Use `is not None` to test for a "
-    "missing bias, and a set to look for an object.",
+TENSOR_AS_CONDITION = shared.TENSOR_AS_CONDITION.because(
+    "`if tensor:` does that, and so does `tensor in a_list`, which compares values. Use `is not None` to test for"
+    " a missing bias, and a set to look for an object."
 )
 APPLY_NOT_USED = Mistake(
     "apply-not-used",

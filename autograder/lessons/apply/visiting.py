@@ -5,6 +5,7 @@ from collections import Counter
 from torch import nn
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, fail
+from autograder.lessons import mistakes as shared
 from autograder.lessons.apply.parts import Block, small_linear
 from autograder.lessons.apply.watching import calls_to_apply, expect_returns_model
 
@@ -23,11 +24,7 @@ ONE_LEVEL = Mistake(
     "Your walk stops at the direct children.",
     "`children()` goes down one level only. Each child needs the same walk as its parent.",
 )
-ROOT_MISSED = Mistake(
-    "root-missed",
-    "`fn` never got the top module.",
-    "The module that you were given counts too. It comes last.",
-)
+ROOT_MISSED = shared.ROOT_MISSED
 LEAVES_ONLY = Mistake(
     "leaves-only",
     "`fn` got only the modules that have no children.",

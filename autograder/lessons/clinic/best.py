@@ -1,11 +1,13 @@
 """keep_best. Fault 1 needs several batches in an epoch. Fault 2 needs a best epoch that is not the last."""
 
 import copy
+from dataclasses import replace
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close
+from autograder.lessons import mistakes as shared
 from autograder.lessons.clinic.common import (
     State,
     classifier,
@@ -18,10 +20,10 @@ from autograder.lessons.clinic.common import (
 )
 from autograder.lessons.oracles import added, state_of, update
 
-EARLIER_BATCHES_COUNT = Mistake(
-    "stale-gradients",
-    "The first update of an epoch is right, and the later ones are not.",
-    "Your weights are exactly what comes out if each update also follows the earlier batches of its epoch.",
+EARLIER_BATCHES_COUNT = replace(
+    shared.STALE_GRADIENTS,
+    headline="The first update of an epoch is right, and the later ones are not.",
+    why="Your weights are exactly what comes out if each update also follows the earlier batches of its epoch.",
 )
 LAST_EPOCH_KEPT = Mistake(
     "last-epoch-kept",

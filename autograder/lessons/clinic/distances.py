@@ -6,6 +6,7 @@ batch that switches units off.
 
 import copy
 from collections import OrderedDict
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from autograder.checking import (
     expect_no_hooks_left,
     matches,
 )
+from autograder.lessons import mistakes as shared
 from autograder.lessons.clinic.common import (
     PIXELS,
     TOLERANCE,
@@ -38,10 +40,10 @@ from autograder.lessons.clinic.common import (
 )
 from autograder.lessons.oracles import state_of, update
 
-ONE_TARGET = Mistake(
-    "all-pairs-loss",
-    "Every pair is pulled towards the same distance.",
-    "Your weights are exactly what comes out if each pair has the mean target of its batch, and not its own.",
+ONE_TARGET = replace(
+    shared.ALL_PAIRS_LOSS,
+    headline="Every pair is pulled towards the same distance.",
+    why="Your weights are exactly what comes out if each pair has the mean target of its batch, and not its own.",
 )
 GOOD_BATCH_SKIPPED = Mistake(
     "good-batch-skipped",
@@ -53,10 +55,10 @@ GOOD_BATCH_POISONS = Mistake(
     "A batch that was not damaged put NaN into the weights.",
     "The batch is no longer skipped, but its gradient is still not finite.",
 )
-CLOSE_PAIRS_STAY = Mistake(
-    "epsilon-too-large",
-    "Two points that are very close are pushed apart too weakly.",
-    "This happens when an epsilon is too large. Under a square root, 1e-4 turns a distance of 0 into 0.01.",
+CLOSE_PAIRS_STAY = replace(
+    shared.EPSILON_TOO_LARGE,
+    headline="Two points that are very close are pushed apart too weakly.",
+    why="This happens when an epsilon is too large. Under a square root, 1e-4 turns a distance of 0 into 0.01.",
 )
 SKIP_HAS_EFFECT = Mistake(
     "hook-outlives-skip",

@@ -1,6 +1,8 @@
 """The mistakes that several exercises of this lesson can meet."""
 
 from autograder.checking import Mistake
+from autograder.checking import mistakes as general
+from autograder.lessons import mistakes as shared
 
 INDEX_RANK = Mistake(
     "index-rank",
@@ -37,11 +39,7 @@ PADDING_COUNTED = Mistake(
     "Make a mask before you replace the marker, and use it to leave those entries out of every sum and "
     "every count.",
 )
-VIEW_FAILS = Mistake(
-    "view-needs-contiguous",
-    "`view` does not work on a tensor with this memory layout.",
-    "`view` never copies, so it cannot merge the axes of a transposed or sliced tensor. `reshape` copies when it must.",
-)
+VIEW_FAILS = general.VIEW_FAILS
 EXTRA_AXIS = Mistake(
     "extra-axis",
     "The values are right, but an axis of size 1 is left over.",
@@ -60,22 +58,15 @@ NOT_EXPANDED = Mistake(
     "`gather` and `scatter` do not broadcast the index. Where it has size 1, they use position 0 alone. "
     "`expand` the index to the full size of that axis.",
 )
-ALL_PAIRS = Mistake(
-    "all-pairs",
-    "Every row was read at the positions of all the rows.",
-    "`x[:, positions]` takes all of those positions from each row. Each row should use only its own.",
+ALL_PAIRS = shared.ALL_PAIRS.because(
+    "`x[:, positions]` takes all of those positions from each row. Each row should use only its own."
 )
 RESULT_DROPPED = Mistake(
     "nothing-written",
     "Nothing was written into your result.",
     "`scatter` and `scatter_add` return a new tensor and leave the old one as it was. Keep what they return.",
 )
-TENSOR_AS_CONDITION = Mistake(
-    "tensor-as-condition",
-    "A tensor with several values was used as one True or False.",
-    "`if`, `and`, `or` and `not` need a single value. `.any()` and `.all()` turn many values into one. "
-    "`torch.where` makes a separate choice for each value.",
-)
+TENSOR_AS_CONDITION = shared.TENSOR_AS_CONDITION
 PAIR_AS_TENSOR = Mistake(
     "pair-as-tensor",
     "A pair of tensors was used as one tensor.",

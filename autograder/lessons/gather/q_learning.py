@@ -18,15 +18,11 @@ from autograder.checking import (
     expect_gradient,
     expect_type,
 )
+from autograder.lessons import mistakes as shared
 from autograder.lessons.gather.mistakes import INDEX_ERRORS
 from autograder.lessons.gather.picking import call
 
-ALL_PAIRS_LOSS = Mistake(
-    "all-pairs-loss",
-    "Your loss mixes the rows of the batch with each other.",
-    "A column of shape (B, 1) and a vector of shape (B,) broadcast to (B, B). Give every term the same shape "
-    "before you combine them.",
-)
+ALL_PAIRS_LOSS = shared.ALL_PAIRS_LOSS
 DONE_IGNORED = Mistake(
     "done-ignored",
     "The target includes a future even where the game has ended.",
@@ -62,11 +58,7 @@ BATCH_MAXIMUM = Mistake(
     "You took one maximum over the whole of `next_q`.",
     "Each row has its own next state, so take the maximum along the action axis.",
 )
-SUM_NOT_MEAN = Mistake(
-    "sum-not-mean",
-    "You returned the sum of the squared errors, not their mean.",
-    "A sum grows with the batch size, and so does its gradient.",
-)
+SUM_NOT_MEAN = shared.SUM_NOT_MEAN
 TARGET_LEARNS = Mistake(
     "target-not-detached",
     "A gradient flows into `next_q`.",

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect_follows_device, expect_gradient
+from autograder.lessons import mistakes as shared
 from autograder.lessons.gather.mistakes import NOT_EXPANDED, PADDING_COUNTED, RESULT_DROPPED, errors_with_padding
 from autograder.lessons.gather.picking import Signatures, call, expect_picked
 
@@ -15,11 +16,7 @@ ZERO_IN_MEAN = Mistake(
     "By default `scatter_reduce` treats what the destination holds as one more member of the group. "
     "`include_self=False` leaves it out.",
 )
-SUM_NOT_MEAN = Mistake(
-    "sum-not-mean",
-    "You returned the sum of each group, not its mean.",
-    "Divide each sum by the number of rows in that group.",
-)
+SUM_NOT_MEAN = shared.SUM_NOT_MEAN.because("Divide each sum by the number of rows in that group.")
 GROUP_ZERO_DROPPED = Mistake(
     "group-zero-dropped",
     "Group 0 gets zeros, although it has rows.",

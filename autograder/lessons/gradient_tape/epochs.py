@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, expect_type, fail
+from autograder.lessons import mistakes as shared
 from autograder.lessons.gradient_tape.exercise import TapeExercise
 from autograder.tensorflow_setup import keras, tf
 
@@ -34,10 +35,8 @@ OLD_VALUES_KEPT = Mistake(
     "The first epoch includes what the metrics held before your function began.",
     "A reset at the end of an epoch comes too late for the first one. Reset at the start.",
 )
-RESULT_IS_TENSOR = Mistake(
-    "result-is-tensor",
-    "The history holds tensors.",
-    "`result()` returns a tensor. `float(...)` makes a Python number of it, which you can print or save as JSON.",
+RESULT_IS_TENSOR = shared.RESULT_IS_TENSOR.because(
+    "`result()` returns a tensor. `float(...)` makes a Python number of it, which you can print or save as JSON."
 )
 VALIDATES_FIRST = Mistake(
     "validates-first",

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, matches
+from autograder.lessons import mistakes as shared
 from autograder.lessons.gradient_tape.exercise import TapeExercise
 from autograder.lessons.gradient_tape.mistakes import NO_UPDATE
 from autograder.lessons.gradient_tape.networks import (
@@ -37,10 +38,8 @@ LEFT_FROZEN = Mistake(
     "With `trainable = False`, its `trainable_variables` is empty. You need no freezing: a step "
     "changes only the variables that you hand to the optimizer.",
 )
-OLD_SCORES = Mistake(
-    "old-scores",
-    "The generator's loss uses scores from before the discriminator's update.",
-    "A tape remembers the old weights, and gives no error. Score the fakes again after that update, on a new tape.",
+OLD_SCORES = shared.OLD_SCORES.because(
+    "A tape remembers the old weights, and gives no error. Score the fakes again after that update, on a new tape."
 )
 GENERATOR_FIRST = Mistake(
     "generator-first",

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from autograder.checking import Mistake
 from autograder.checking.mistakes import INPUT_CHANGED
+from autograder.lessons import mistakes as shared
 
 OUTSIDE_THE_TAPE = Mistake(
     "outside-the-tape",
@@ -77,9 +78,7 @@ ARGUMENTS_SWAPPED = Mistake(
     "The model's output and the labels are in each other's place.",
     "Keras's losses and metrics take the labels first: `(y, output)`. PyTorch has the opposite order.",
 )
-NO_UPDATE = Mistake(
-    "no-update",
-    "The weights did not move.",
-    "`tape.gradient` only returns the gradients. Hand them to the optimizer's `apply_gradients`, each paired "
-    "with its variable.",
+NO_UPDATE = shared.NO_UPDATE.because(
+    "`tape.gradient` only returns the gradients. Hand them to the optimizer's `apply_gradients`, each paired with"
+    " its variable."
 )

@@ -9,17 +9,14 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, matches
+from autograder.lessons import mistakes as shared
 from autograder.lessons.gradient_tape import networks as nets
 from autograder.lessons.gradient_tape.exercise import TapeExercise
 from autograder.lessons.gradient_tape.mistakes import NO_UPDATE
 from autograder.lessons.gradient_tape.networks import Weights, far_apart, items, normal, to_tf, to_torch, weights_of
 from autograder.tensorflow_setup import keras
 
-ALL_PAIRS = Mistake(
-    "all-pairs",
-    "Every estimate is compared with every target.",
-    "A column of shape (N, 1) minus a row of shape (N,) is broadcast to (N, N). Give both the same shape first.",
-)
+ALL_PAIRS = shared.ALL_PAIRS
 LOGITS_AS_PROBABILITIES = Mistake(
     "logits-as-probabilities",
     "The cross-entropy treats the logits as probabilities.",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_no_hooks_left, fail
+from autograder.lessons import mistakes as shared
 from autograder.lessons.hooks.exercise import HookExercise
 from autograder.lessons.hooks.mistakes import LEGACY_ERROR, LEGACY_HOOK, SHARED_NAME
 from autograder.lessons.hooks.models import Tripwire, batch
@@ -32,17 +33,13 @@ DEFINITION_ORDER = Mistake(
     "That is the order in which the layers were defined. The order in which they run is the order in which "
     "their hooks are called.",
 )
-NAN_MISSED = Mistake(
-    "nan-missed",
-    "A NaN in a layer's output was missed.",
+NAN_MISSED = shared.NAN_MISSED.because(
     "One bad entry is enough, and every layer needs a hook. `named_modules()` reaches nested layers too. To test "
-    "for children, make a list of `children()`: the generator itself always counts as true.",
+    "for children, make a list of `children()`: the generator itself always counts as true."
 )
-INFINITY_MISSED = Mistake(
-    "infinity-missed",
-    "An infinite value was missed.",
+INFINITY_MISSED = shared.INFINITY_MISSED.because(
     "`isnan` is false for infinity, so use `isfinite`. One bad entry is enough. Look at every layer: a later one "
-    "can hide the value.",
+    "can hide the value."
 )
 BACKWARD_MISSED = Mistake(
     "backward-missed",

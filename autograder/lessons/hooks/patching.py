@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close
+from autograder.checking import mistakes as general
 from autograder.checking.compare import describe
 from autograder.lessons.hooks.exercise import HookExercise
 from autograder.lessons.hooks.mistakes import EDIT_LOST
@@ -19,11 +20,9 @@ from autograder.lessons.hooks.traces import (
 
 Edit = Callable[[Tensor], Tensor]
 
-GRAPH_CUT = Mistake(
-    "graph-cut",
-    "The patch cuts the graph.",
+GRAPH_CUT = general.GRAPH_CUT.because(
     "What the hook returns takes the place of the output, in the graph too. Autograd loses the path at "
-    "`.detach()` and `.data`, and inside `torch.no_grad()`.",
+    "`.detach()` and `.data`, and inside `torch.no_grad()`."
 )
 EDIT_HIDDEN = Mistake(
     "edit-hidden-from-autograd",

@@ -18,6 +18,7 @@ from autograder.checking import (
     matches,
 )
 from autograder.checking.mistakes import GRAPH_CUT
+from autograder.lessons import mistakes as shared
 
 ROOT_OF_ZERO = Mistake(
     "root-of-zero",
@@ -30,12 +31,7 @@ NO_ROOT = Mistake(
     "You returned the squared distance.",
     "Its gradient is finite, but it is another function. The distance is its square root.",
 )
-EPSILON_TOO_LARGE = Mistake(
-    "epsilon-too-large",
-    "Equal points are too far apart.",
-    "An epsilon under the root adds its own square root to a distance of 0. For example, 0.0001 becomes 0.01. "
-    "An epsilon that is added before the sum counts once for each coordinate.",
-)
+EPSILON_TOO_LARGE = shared.EPSILON_TOO_LARGE
 EQUAL_POINTS_PUSHED = Mistake(
     "equal-points-pushed",
     "Equal points get a finite gradient, but it is not 0.",

@@ -17,18 +17,11 @@ from autograder.checking import (
     expect_type,
     expect_unchanged,
 )
+from autograder.lessons import mistakes as shared
 from autograder.lessons.nan_recovery.mistakes import NONE_GRADIENT_ERROR
 
-INFINITY_MISSED = Mistake(
-    "infinity-missed",
-    "You find NaN, but not infinity.",
-    "`isnan` is false for an infinity. `isfinite` is false for NaN and for both infinities.",
-)
-NAN_MISSED = Mistake(
-    "nan-missed",
-    "You find infinity, but not NaN.",
-    "`isinf` is false for NaN, and `==` is too: NaN equals nothing, not even NaN. `isfinite` covers both.",
-)
+INFINITY_MISSED = shared.INFINITY_MISSED
+NAN_MISSED = shared.NAN_MISSED
 NEGATIVE_INFINITY_MISSED = Mistake(
     "negative-infinity-missed",
     "You miss minus infinity.",
@@ -55,11 +48,7 @@ ONLY_ONE = Mistake(
     "Your list names only one of the bad tensors.",
     "Look at every tensor, add each bad one to the same list, and return it after the loops have ended.",
 )
-TOTAL_OVERFLOWED = Mistake(
-    "total-overflowed",
-    "You report a tensor whose values are all finite.",
-    "Its values are large. A sum or a norm of large finite values can overflow, so test the values themselves.",
-)
+TOTAL_OVERFLOWED = shared.TOTAL_OVERFLOWED
 
 find_nonfinite = Exercise(
     "find_nonfinite",

@@ -13,6 +13,7 @@ from autograder.checking import (
     expect_close,
     expect_unchanged,
 )
+from autograder.lessons import mistakes as shared
 from autograder.lessons.nan_recovery.masks import (
     by_rows,
     draw_mask,
@@ -39,11 +40,9 @@ MASK_IGNORED = Mistake(
     "A masked place holds the logarithm of its value.",
     "The mask decides which places count. A masked place may hold a positive number too.",
 )
-MASKED_NOT_ZERO = Mistake(
-    "masked-not-zero",
-    "The allowed places are right, but the masked places do not hold 0.",
+MASKED_NOT_ZERO = shared.MASKED_NOT_ZERO.because(
     "If you put a number there before the logarithm, the result holds the logarithm of that number. Which number "
-    "has a logarithm of 0?",
+    "has a logarithm of 0?"
 )
 EPSILON_CHANGES_VALUES = Mistake(
     "epsilon-changes-values",

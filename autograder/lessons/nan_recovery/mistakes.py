@@ -2,14 +2,13 @@
 
 from autograder.checking import Mistake
 from autograder.checking.mistakes import GRADIENT_IS_NONE
+from autograder.lessons import mistakes as shared
 
 NONE_GRADIENT_ERROR = {
     GRADIENT_IS_NONE: r"must be Tensor, not NoneType|'NoneType' object has no attribute '(is(finite|nan|inf)|data)'"
 }
-STALE_GRADIENTS = Mistake(
-    "stale-gradients",
-    "Old gradients leaked into a later update.",
-    "`backward()` adds to `.grad`. Clear it for every batch, whether or not the batch before it made an update.",
+STALE_GRADIENTS = shared.STALE_GRADIENTS.because(
+    "`backward()` adds to `.grad`. Clear it for every batch, whether or not the batch before it made an update."
 )
 BAD_GRADIENT_KEPT = Mistake(
     "bad-gradient-kept",
@@ -30,8 +29,4 @@ PARAMETERS_REPLACED = Mistake(
     "The optimizer goes on updating the old objects, so the model stops learning. Write the values into the "
     "parameters that are there, as `load_state_dict` does by default.",
 )
-RESULT_IS_TENSOR = Mistake(
-    "result-is-tensor",
-    "You returned a tensor, not a Python bool.",
-    "`isfinite()`, `all()` and `any()` on a tensor give a tensor. `bool(...)` turns it into `True` or `False`.",
-)
+RESULT_IS_TENSOR = shared.RESULT_IS_TENSOR

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, fail
+from autograder.lessons import mistakes as shared
 from autograder.lessons.nan_recovery.faults import GOOD, INFINITE_GRADIENT, NAN_GRADIENT, NAN_INPUT, loss_fn
 from autograder.lessons.nan_recovery.mistakes import BAD_GRADIENT_KEPT, NONE_GRADIENT_ERROR, STALE_GRADIENTS
 from autograder.lessons.nan_recovery.training import (
@@ -28,11 +29,7 @@ CLIPPED_WHILE_SCALED = Mistake(
     "You clipped the gradients while they were still scaled.",
     "The scaler then divides the clipped gradients by the scale, so the update is far too small. Unscale first.",
 )
-NOT_CLIPPED = Mistake(
-    "not-clipped",
-    "The update used gradients that were not clipped.",
-    "Clip after the gradients are unscaled and before the step.",
-)
+NOT_CLIPPED = shared.NOT_CLIPPED.because("Clip after the gradients are unscaled and before the step.")
 LOSS_NOT_SCALED = Mistake(
     "loss-not-scaled",
     "`backward()` ran on a loss that was not scaled.",
@@ -54,11 +51,9 @@ STEPPED_ON_OVERFLOW = Mistake(
     "A batch with a bad gradient changed the weights.",
     "`optimizer.step()` uses whatever is in `.grad`. `scaler.step(optimizer)` skips the step if that is not finite.",
 )
-UPDATE_MISREPORTED = Mistake(
-    "update-misreported",
-    "Your result does not say whether the update was made.",
+UPDATE_MISREPORTED = shared.UPDATE_MISREPORTED.because(
     "`scaler.step` returns None either way, and a finite loss can have bad gradients. The scale falls after a "
-    "skipped step. After a good one it stays, or it grows.",
+    "skipped step. After a good one it stays, or it grows."
 )
 ANOMALY_MODE = Mistake(
     "anomaly-mode",

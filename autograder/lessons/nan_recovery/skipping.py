@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_same_modes, fail
+from autograder.lessons import mistakes as shared
 from autograder.lessons.nan_recovery.faults import (
     GOOD,
     HUGE_STATISTICS,
@@ -86,22 +87,12 @@ ALWAYS_RESTORED = Mistake(
     "A good batch did not update BatchNorm's statistics.",
     "Run the model in the mode that it is in, and put the buffers back only when the batch is bad.",
 )
-SKIP_MISREPORTED = Mistake(
-    "update-misreported",
-    "Your result does not say whether the update was made.",
-    "Return True after an update, and False after a skip.",
-)
-TOTAL_OVERFLOWED = Mistake(
-    "total-overflowed",
-    "A batch was skipped although all its values are finite.",
+SKIP_MISREPORTED = shared.UPDATE_MISREPORTED
+TOTAL_OVERFLOWED = shared.TOTAL_OVERFLOWED.because(
     "Its gradient is large. A sum or a norm of large finite values can overflow. Test the values themselves, and "
-    "set no limit on their size.",
+    "set no limit on their size."
 )
-NO_UPDATE = Mistake(
-    "no-update",
-    "Good batches did not move the weights.",
-    "An update needs `backward()` and then `step()`, with no clearing between them.",
-)
+NO_UPDATE = shared.NO_UPDATE
 _ACCEPTED = {
     NAN_INPUT: NAN_ACCEPTED,
     NAN_GRADIENT: GRADIENTS_NOT_TESTED,

@@ -17,6 +17,7 @@ from autograder.checking import (
     expect_unchanged,
     matches,
 )
+from autograder.lessons import mistakes as shared
 from autograder.lessons.nan_recovery.masks import (
     by_rows,
     draw_mask,
@@ -48,11 +49,7 @@ FILL_TOO_HIGH = Mistake(
     "The masked places take a share of the probability when the allowed logits are very low.",
     "Softmax depends only on the differences within a row. The masked value must be far below every allowed logit.",
 )
-MASKED_NOT_ZERO = Mistake(
-    "masked-not-zero",
-    "The allowed places are right, but the masked places do not hold 0.",
-    "A loss multiplies these places by targets of 0, and 0 times minus infinity is NaN. Put 0 there at the end.",
-)
+MASKED_NOT_ZERO = shared.MASKED_NOT_ZERO
 EMPTY_ROW = Mistake(
     "empty-row",
     "A row with no allowed place gives NaN.",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, expect_type
+from autograder.lessons import mistakes as shared
 from autograder.lessons.parameters.models import block, chain
 
 CHILDREN_ONLY = Mistake(
@@ -27,10 +28,8 @@ SHARED_LISTED_TWICE = Mistake(
     "One module is in your result under two names.",
     "A walk of your own reaches a shared module once for each parent. `named_modules()` skips those that it has seen.",
 )
-ROOT_MISSED = Mistake(
-    "root-missed",
-    "The model itself is missing from your result.",
-    'The model is the root of the tree. Its name is the empty string `""`, which counts as false in an `if`.',
+ROOT_MISSED = shared.ROOT_MISSED.because(
+    'The model is the root of the tree. Its name is the empty string `""`, which counts as false in an `if`.'
 )
 CONTAINERS_MISSED = Mistake(
     "containers-missed",

@@ -5,6 +5,7 @@ from torch.optim import SGD
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, expect_unchanged
 from autograder.checking.mistakes import PARAMETER_REPLACED
+from autograder.lessons import mistakes as shared
 from autograder.lessons.oracles import state_of
 from autograder.lessons.parameters.mistakes import NAME_WITH_DOTS
 from autograder.lessons.parameters.models import block, chain, train_on, trained
@@ -19,10 +20,8 @@ FLAG_MISSPELT = Mistake(
     "You set a misspelt flag on a parameter.",
     "Python makes a new attribute and gives no error. The flag is `requires_grad`.",
 )
-STILL_REQUIRES_GRAD = Mistake(
-    "still-requires-grad",
-    "A parameter of the backbone still requires a gradient.",
-    "Every parameter inside every named module needs its flag switched off, at any depth. No mode does that for you.",
+STILL_REQUIRES_GRAD = shared.STILL_REQUIRES_GRAD.because(
+    "Every parameter inside every named module needs its flag switched off, at any depth. No mode does that for you."
 )
 STATISTICS_DRIFT = Mistake(
     "statistics-drift",

@@ -16,6 +16,7 @@ from autograder.checking import (
     expect_unchanged,
     shares_memory,
 )
+from autograder.lessons import mistakes as shared
 from autograder.lessons.oracles import state_of
 from autograder.lessons.parameters.mistakes import IN_PLACE_ON_LEAF, MEMORY_SHARED
 from autograder.lessons.parameters.models import State, trained
@@ -26,10 +27,8 @@ NOTHING_LOADED = Mistake(
     "With `strict=False`, keys that still have their prefix are skipped with no error. Assigning to the keys of "
     "`state_dict()` loads nothing either.",
 )
-BUFFERS_MISSING = Mistake(
-    "buffers-missing",
-    "The parameters were loaded, but the buffers were not.",
-    "BatchNorm's running statistics are in `state_dict()` but not in `named_parameters()`.",
+BUFFERS_MISSING = shared.BUFFERS_MISSING.because(
+    "BatchNorm's running statistics are in `state_dict()` but not in `named_parameters()`."
 )
 PREFIX_REMOVED_INSIDE = Mistake(
     "prefix-removed-inside",

@@ -2,13 +2,9 @@
 
 from autograder.checking import Mistake
 from autograder.checking.mistakes import WRITE_WAS_RECORDED
+from autograder.lessons import mistakes as shared
 
-MODEL_UNCHANGED = Mistake(
-    "model-unchanged",
-    "The model still has all its old values.",
-    "Assigning to a variable, or to a key of `state_dict()`, does not reach the model. Only a write into the "
-    "model's own tensor does.",
-)
+MODEL_UNCHANGED = shared.MODEL_UNCHANGED
 MEMORY_SHARED = Mistake(
     "memory-shared",
     "Two tensors that should be independent share their memory.",

@@ -1,12 +1,11 @@
 """The mistakes of magnitude pruning."""
 
 from autograder.checking import Mistake
+from autograder.lessons import mistakes as shared
 
-NOTHING_PRUNED = Mistake(
-    "model-unchanged",
-    "The model still has all its old values.",
+NOTHING_PRUNED = shared.MODEL_UNCHANGED.because(
     "The zeros must be there before the first batch, and also if there is none. Write them into the model's own "
-    "tensors: assigning to a variable does not reach the model.",
+    "tensors: assigning to a variable does not reach the model."
 )
 KIND_MISSED = Mistake(
     "kind-missed",
@@ -23,10 +22,8 @@ GRADIENTS_ADD_UP = Mistake(
     "The gradients of earlier batches are still in your later updates.",
     "`backward()` adds to `.grad`. Clear the gradients once for each batch.",
 )
-MOMENTUM_LOST = Mistake(
-    "momentum-lost",
-    "The weights that stay lost their momentum.",
-    "Keep the optimizer and its state. Only the pruned weights must stop moving.",
+MOMENTUM_LOST = shared.MOMENTUM_LOST.because(
+    "Keep the optimizer and its state. Only the pruned weights must stop moving."
 )
 SIGN_COUNTED = Mistake(
     "sign-counted",

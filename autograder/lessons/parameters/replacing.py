@@ -6,6 +6,7 @@ from torch.nn.functional import mse_loss
 from torch.optim import SGD
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, expect_type
+from autograder.lessons import mistakes as shared
 from autograder.lessons.parameters.mistakes import DOTTED_ATTRIBUTE, NAME_WITH_DOTS
 from autograder.lessons.parameters.models import chain, train_on
 
@@ -31,11 +32,7 @@ HELD_TWICE = Mistake(
     "You gave the optimizer a parameter that it already holds.",
     "Add only the parameters that are in none of its groups. The new layer may contain old ones.",
 )
-MOMENTUM_LOST = Mistake(
-    "momentum-lost",
-    "The other parameters lost their momentum.",
-    "Starting the optimizer again empties its state. Add to the optimizer that you were given.",
-)
+MOMENTUM_LOST = shared.MOMENTUM_LOST
 OTHER_SETTINGS = Mistake(
     "other-settings",
     "The new parameters train with other settings.",

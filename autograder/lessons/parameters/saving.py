@@ -21,13 +21,12 @@ from autograder.checking import (
     expect_unchanged,
     matches,
 )
+from autograder.lessons import mistakes as shared
 from autograder.lessons.parameters.models import block, chain, train_on, trained
 
-BUFFERS_MISSING = Mistake(
-    "buffers-missing",
-    "Your snapshot has the parameters but not the buffers.",
+BUFFERS_MISSING = shared.BUFFERS_MISSING.because(
     "BatchNorm's running statistics are buffers. Without them, the restored model gives other outputs in "
-    "evaluation mode. `state_dict()` has both.",
+    "evaluation mode. `state_dict()` has both."
 )
 MODEL_ALIASED = Mistake(
     "model-aliased",

@@ -20,6 +20,7 @@ from autograder.checking import (
     matches,
 )
 from autograder.checking.compare import describe
+from autograder.lessons import mistakes as shared
 from autograder.lessons.parameters.models import chain
 
 ITERATOR_USED_TWICE = Mistake(
@@ -39,11 +40,7 @@ NOTHING_TRAINABLE = Mistake(
     "Read `requires_grad` from the tensors of `named_parameters()`. In `state_dict()` it is always False, and "
     "`.grad` is None until the first `backward()`.",
 )
-BUFFERS_MISSING = Mistake(
-    "buffers-missing",
-    "The buffers are not counted.",
-    "`parameters()` leaves out buffers, such as BatchNorm's running statistics. They come from `named_buffers()`.",
-)
+BUFFERS_MISSING = shared.BUFFERS_MISSING
 FROZEN_MISLABELLED = Mistake(
     "frozen-mislabelled",
     "A frozen parameter has the wrong kind.",

@@ -17,6 +17,7 @@ from autograder.checking import (
     shares_memory,
 )
 from autograder.checking.mistakes import PARAMETER_REPLACED, REQUIRES_GRAD_CHANGED, SCALAR_SLICED, WRITE_WAS_RECORDED
+from autograder.lessons import mistakes as shared
 from autograder.lessons.oracles import state_of
 from autograder.lessons.parameters.mistakes import (
     DOTTED_ATTRIBUTE,
@@ -32,10 +33,8 @@ OTHERS_CHANGED = Mistake(
     "Another tensor of the model changed too.",
     "Only the parameter with exactly this name may change. One name can be a part of another.",
 )
-NOT_A_PARAMETER = Mistake(
-    "not-a-parameter",
-    "You assigned a plain tensor to the attribute that holds a parameter.",
-    "Assignment would replace the object. Keep the object, and write the values into it.",
+NOT_A_PARAMETER = shared.NOT_A_PARAMETER.because(
+    "Assignment would replace the object. Keep the object, and write the values into it."
 )
 
 set_weight = Exercise(

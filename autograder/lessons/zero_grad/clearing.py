@@ -11,14 +11,13 @@ from torch.optim import SGD, Optimizer
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, expect_unchanged, fail
 from autograder.checking.mistakes import GRADIENT_IS_NONE, SCALAR_SLICED
+from autograder.lessons import mistakes as shared
 from autograder.lessons.oracles import weights
 from autograder.lessons.zero_grad.training import Problem
 
-TENSOR_AS_CONDITION = Mistake(
-    "tensor-as-condition",
-    "Your code used a whole tensor as a condition.",
-    "`if tensor:` asks about the values, and is an error for more than one. To ask whether there is a "
-    "gradient, write `is None` or `is not None`.",
+TENSOR_AS_CONDITION = shared.TENSOR_AS_CONDITION.because(
+    "`if tensor:` asks about the values, and is an error for more than one. To ask whether there is a gradient, "
+    "write `is None` or `is not None`."
 )
 ZEROS_NOT_NONE = Mistake(
     "zeros-not-none",
@@ -45,10 +44,8 @@ NAN_SURVIVES = Mistake(
     "A NaN or an infinity in the gradient survives your clearing.",
     "NaN times 0 is NaN, and so is inf minus inf. Write zeros over the values; do not compute them.",
 )
-FROZEN_SKIPPED = Mistake(
-    "frozen-skipped",
-    "Your code skips a parameter whose `requires_grad` is False.",
-    "Such a parameter can still hold a gradient from earlier, and an optimizer would go on applying it.",
+FROZEN_SKIPPED = shared.FROZEN_SKIPPED.because(
+    "Such a parameter can still hold a gradient from earlier, and an optimizer would go on applying it."
 )
 
 clear_gradients = Exercise(
@@ -167,12 +164,7 @@ OLD_GRADIENT_KEPT = Mistake(
     "The frozen layer still has its last gradient.",
     "The optimizer does not look at `requires_grad`. It updates every parameter whose `.grad` is not None.",
 )
-STILL_REQUIRES_GRAD = Mistake(
-    "still-requires-grad",
-    "A parameter of the layer still requires a gradient.",
-    "The next `backward()` will give it a new one. `requires_grad` is a flag on each parameter, also those of "
-    "nested modules. Setting an attribute of that name on a module does nothing.",
-)
+STILL_REQUIRES_GRAD = shared.STILL_REQUIRES_GRAD
 
 freeze_mid_run = Exercise(
     "freeze_mid_run",

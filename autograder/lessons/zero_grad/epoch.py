@@ -14,6 +14,7 @@ from autograder.checking import (
     OneOf,
     expect_close,
 )
+from autograder.lessons import mistakes as shared
 from autograder.lessons.oracles import added, update, weights
 from autograder.lessons.zero_grad.mistakes import (
     GRAPH_ERRORS,
@@ -39,11 +40,7 @@ LAST_WINDOW_TOO_SMALL = Mistake(
     "The last, shorter group is divided by the full `window`.",
     "Its mean needs the number of batches that it really has.",
 )
-NOT_CLIPPED = Mistake(
-    "not-clipped",
-    "The optimizer used gradients that were not clipped.",
-    "Clipping changes `.grad`, so it has an effect only after `backward()` and before `step()`.",
-)
+NOT_CLIPPED = shared.NOT_CLIPPED
 CLIPPED_EACH_BATCH = Mistake(
     "clipped-each-batch",
     "The gradients are clipped after every batch.",

@@ -8,6 +8,7 @@ from torch.nn.functional import softplus
 from torch.optim import SGD
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, OneOf
+from autograder.lessons import mistakes as shared
 from autograder.lessons.oracles import added, update, weights
 from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS, STALE_GRADIENTS
 from autograder.lessons.zero_grad.training import Weights, expect_a_real_step, expect_weights, gradients
@@ -31,11 +32,7 @@ GENERATOR_CUT_OFF = Mistake(
     "`torch.no_grad()`, are right for the discriminator's loss only. And `g_loss.backward()` must come before "
     "the generator's step.",
 )
-OLD_SCORES = Mistake(
-    "old-scores",
-    "The generator's loss uses scores from before the discriminator's step.",
-    "The step changes the discriminator's weights in place. Run the discriminator on the fakes again after it.",
-)
+OLD_SCORES = shared.OLD_SCORES
 
 gan_step = Exercise(
     "gan_step",

@@ -1,13 +1,9 @@
 """The mistakes that several exercises of this lesson can meet."""
 
 from autograder.checking import Mistake
+from autograder.lessons import mistakes as shared
 
-STALE_GRADIENTS = Mistake(
-    "stale-gradients",
-    "Old gradients leaked into a later update.",
-    "Yours is exactly what comes out if the earlier gradients are still in `.grad` when the new ones "
-    "arrive. `backward()` adds to `.grad`, and `step()` does not clear it.",
-)
+STALE_GRADIENTS = shared.STALE_GRADIENTS
 CLEARED_BEFORE_STEP = Mistake(
     "cleared-before-step",
     "The gradients were cleared between `backward()` and `step()`.",

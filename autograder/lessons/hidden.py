@@ -1,0 +1,38 @@
+"""A lesson's mistake programs. They are near-solutions, so what is handed out holds only their signatures."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import astuple
+from pathlib import Path
+
+from autograder.checking import Exercise, Mistake
+from autograder.checking.programs import Program
+from autograder.checking.running import VISIBLE_SEED, signatures_of
+from autograder.checking.signatures import Signature
+
+
+def write_signatures(path: Path, exercises: Iterable[Exercise], digest: str) -> None:
+    rows: list[object] = [{"format": 1, "made_from": digest, "by": "gradschool build"}]
+    for exercise in exercises:
+        for program in exercise.programs:
+            found = signatures_of(exercise, program, VISIBLE_SEED)
+            cases = {
+                title: [one.form, [float(f"{value:.7g}") for value in one.sums], one.tolerance]
+                for title, one in found.items()
+                if one
+            }
+            rows.append([exercise.id, astuple(program.mistake), cases])
+    path.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n", encoding="utf-8")
+
+
+def read_signatures(path: Path, exercises: dict[str, Exercise]) -> None:
+    """A file that is missing or damaged costs some names, and no points."""
+    try:
+        for exercise_id, mistake, cases in json.loads(path.read_bytes())[1:]:
+            program, exercise = Program(Mistake(*mistake)), exercises[exercise_id]
+            program.signatures = {(VISIBLE_SEED, case.title): None for case in exercise.cases}
+            for title, (form, sums, tolerance) in cases.items():
+                program.signatures[VISIBLE_SEED, title] = Signature(form, tuple(sums), tolerance)
+            exercise.programs.append(program)
+    except (OSError, ValueError, KeyError, TypeError):
+        return
