@@ -48,7 +48,7 @@ class Answers:
         return _adder(self.repairs, part)
 
     def equivalent(self, exercise: str, *mutants: str, reason: str) -> None:
-        """Mutants of the solution that are right answers too. Give them as `prove` prints them."""
+        """Mutants of the solution that are right answers too. Give each as `prove` prints it, or a part of that."""
         if not reason.strip():
             raise ValueError("say in `reason` why these mutants are right answers")
         self.equivalents.setdefault(exercise, set()).update(mutants)

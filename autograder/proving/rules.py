@@ -122,10 +122,15 @@ def mutants_fail_or_are_equivalent(subject: Subject) -> Iterator[str]:
     if subject.whose == "copy":
         return
     mutants = mutants_of(subject.written.source.answers[subject.parts[0].name])
-    for label in sorted(subject.equivalents - {mutant.label for mutant in mutants}):
-        yield subject.strictly(f"answers.py lists {label!r} as equivalent, but there is no such mutant")
+    listed = []
+    for words in sorted(subject.equivalents):
+        meant = [one for one in mutants if words == one.label] or [one for one in mutants if words in one.label]
+        if len(meant) == 1:
+            listed += meant
+        else:
+            yield subject.strictly(f"answers.py lists {words!r} as equivalent, which fits {len(meant)} mutants, not 1")
     for mutant in mutants:
-        if mutant.label in subject.equivalents:
+        if mutant in listed:
             if (seed := next((s for s in subject.seeds if not _survives(subject, mutant.code, s)), None)) is not None:
                 yield f"the mutant {mutant.label!r} is listed as equivalent, but fails on seed {seed}"
         elif _survives(subject, mutant.code, subject.seeds[0]):
