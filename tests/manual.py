@@ -3,14 +3,15 @@
 import re
 from pathlib import Path
 
-CHECKS, ANSWERS, SOURCE = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/authors.md").read_text(encoding="utf-8"), re.DOTALL
-)
+MANUAL = (Path(__file__).parents[1] / "docs/authors.md").read_text(encoding="utf-8")
+SOURCE, CHECKS, HIDDEN, ANSWERS = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
 
 
-def write_lesson(root, checks=CHECKS, answers=ANSWERS, source=SOURCE):
+def write_lesson(root, checks=CHECKS, answers=ANSWERS, source=SOURCE, hidden=HIDDEN):
     folder = root / "solutions" / "09_sums"
     folder.mkdir(parents=True)
-    for name, text in (("checks.py", checks), ("answers.py", answers), ("09_sums.py", source)):
-        (folder / name).write_text(text, encoding="utf-8")
+    files = {"checks.py": checks, "answers.py": answers, "09_sums.py": source, "hidden_checks.py": hidden}
+    for name, text in files.items():
+        if text is not None:
+            (folder / name).write_text(text, encoding="utf-8")
     return folder

@@ -17,7 +17,7 @@ from autograder.errors import UserError
 from autograder.grading.code import analyse
 from autograder.grading.one_notebook import check_notebook
 from autograder.paths import SOLUTIONS, lesson_names
-from tests.manual import ANSWERS, CHECKS, SOURCE, write_lesson
+from tests.manual import ANSWERS, CHECKS, HIDDEN, SOURCE, write_lesson
 from tests.notebooks import FULL, LESSON, RIGHT, cell_of, hand_in, save
 
 RIGHT_SUMS, WRONG_SUMS = "def row_sums(x): return x.sum(-1)", "def row_sums(x): return x.sum(0)"
@@ -33,7 +33,9 @@ def built(tmp_path_factory):
 
 def test_a_fresh_build_has_no_drift_and_releases_no_secret(built):
     assert list(find_drift(built)) == []
-    assert sorted(path.name for path in (built / "notebooks/09_sums").iterdir()) == ["09_sums.ipynb", "checks.py"]
+    released = {path.name: path.read_text(encoding="utf-8") for path in (built / "notebooks/09_sums").iterdir()}
+    assert sorted(released) == ["09_sums.ipynb", "checks.py", "signatures.json"]
+    assert not [name for name, text in released.items() if "dim=" in text]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def test_a_changed_source_makes_the_notebooks_out_of_date(built, tmp_path, monke
     monkeypatch.chdir(root := shutil.copytree(built, tmp_path / "copy"))
     (root / "solutions/09_sums/09_sums.py").write_text(SOURCE.replace("points=3", "points=4"))
     done = CliRunner().invoke(app, ["build", "--check"])
-    assert (done.exit_code, done.output.count("out of date")) == (1, 2)
+    assert (done.exit_code, done.output.count("out of date")) == (1, 3)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +129,9 @@ def test_the_manuals_own_lesson_is_proved_built_and_graded(course, monkeypatch, 
     shutil.copy(released.with_name("checks.py"), mine.parent)
     result = check_notebook(mine)[1]
     assert (result.score, result.repairs) == (3, [])
+    shutil.copy(released.with_name("signatures.json"), mine.parent)
+    save(mine, with_answers(released, {"row_sums": WRONG_SUMS}))
+    assert check_notebook(mine)[1].tests[0].verdict.mistake.slug == "wrong-axis"
 
 
 def test_an_instructor_drops_reweights_and_adds_exercises(course, monkeypatch, quick):
@@ -138,6 +143,7 @@ def test_an_instructor_drops_reweights_and_adds_exercises(course, monkeypatch, q
     source += "\n" + SOURCE[SOURCE.index("# %% [markdown] exercise") : SOURCE.index("# %% scoreboard")]
     (folder / f"{LESSON}.py").write_text(source, encoding="utf-8")
     (folder / "checks.py").write_text(CHECKS)
+    (folder / "hidden_checks.py").write_text(HIDDEN)
     with (folder / "answers.py").open("a") as answers:
         answers.write(ANSWERS.partition("Answers()")[2])
     command("prove", f"{LESSON}/row_sums")

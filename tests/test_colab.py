@@ -19,7 +19,7 @@ from autograder.classroom.simulation import with_answers
 from autograder.grading.one_notebook import built_in_master
 from autograder.paths import lesson_names
 from tests.classroom import gradschool
-from tests.notebooks import FULL, LESSON, NEVER_CLEARS, code, hand_in, run
+from tests.notebooks import FULL, LESSON, NEVER_CLEARS, cell_of, code, hand_in, run
 
 # Colab's own, from its list of packages of 2026-08-19. It has no JupyterLab, nbgrader or msgspec.
 PINS = "torch==2.11.* tensorflow==2.20.* keras==3.13.* ipython==7.34.0 ipykernel==6.17.1 traitlets==5.7.1"
@@ -56,7 +56,7 @@ def test_there_is_one_file_to_upload_and_no_solution_is_in_anything(files):
     assert sorted(path.name for path in files.iterdir()) == [*(f"{n}.ipynb" for n in lesson_names()), "gradschool.zip"]
     with zipfile.ZipFile(files / "gradschool.zip") as archive:
         contents = {name: archive.read(name).decode() for name in archive.namelist()}
-    assert not [name for name in contents if "solutions" in name or name.endswith("answers.py")]
+    assert not [name for name in contents if "solutions" in name or name.endswith(("answers.py", "hidden_checks.py"))]
     contents |= {path.name: path.read_text(encoding="utf-8") for path in files.glob("*.ipynb")}
     for name in [name for name in contents if name.endswith(".ipynb")]:
         contents[name] = "\n".join("".join(cell["source"]) for cell in json.loads(contents[name])["cells"])
@@ -70,6 +70,8 @@ def test_there_is_one_file_to_upload_and_no_solution_is_in_anything(files):
 def test_a_lesson_runs_from_the_files_alone_and_reaches_its_scoreboard(files, tmp_path):
     shutil.copy(files / "gradschool.zip", tmp_path / "gradschool (1).zip")
     notebook = solved(files, train_step=NEVER_CLEARS)
+    gan = cell_of(notebook, "gan_step")  # Only a program names this mistake, and the upload has no programs.
+    gan["source"] = gan["source"].replace("d_loss.backward()", "(0.5 * d_loss).backward()")
     notebook["cells"] = [
         cell
         for cell in notebook["cells"]
@@ -84,8 +86,29 @@ def test_a_lesson_runs_from_the_files_alone_and_reaches_its_scoreboard(files, tm
     # -S skips the .pth file that makes this checkout importable.
     libraries = os.pathsep.join(site.getsitepackages())
     shown = run_all(notebook, [sys.executable, "-S"], tmp_path, PYTHONPATH=libraries, KAGGLE_KERNEL_RUN_TYPE="Batch")
-    expected = ("Old gradients", f"{FULL - 2} of {FULL} points", "holds no solutions", "Go on with train_step")
-    assert all(words in shown for words in (*expected, str(tmp_path / "autograder")))
+    expected = ("Old gradients", f"{FULL - 6} of {FULL} points", "holds no solutions", "Go on with train_step")
+    assert all(words in shown for words in (*expected, "loss is half of", str(tmp_path / "autograder")))
+
+
+ASKS_FOR_A_FILE = """import shutil, sys, types
+sys.modules["google.colab"] = types.ModuleType("colab")
+sys.modules["google.colab.files"] = types.SimpleNamespace(upload=lambda: shutil.copy("../gradschool.zip", "."))
+"""
+
+
+@pytest.mark.parametrize("way", ["dialog", "Kaggle, zipped", "Kaggle, unpacked", "missing"])
+def test_the_set_up_cell_finds_the_upload(files, tmp_path, way):
+    shutil.copy(files / "gradschool.zip", tmp_path)
+    (working := tmp_path / "working").mkdir()
+    (given := tmp_path / "input/my-dataset").mkdir(parents=True)
+    if way.startswith("Kaggle"):
+        (shutil.copy if way.endswith("zipped") else shutil.unpack_archive)(files / "gradschool.zip", given)
+    cell = "".join(json.loads((files / f"{LESSON}.ipynb").read_bytes())["cells"][1]["source"])
+    cell = cell.replace("/kaggle/input", "../input" if way != "dialog" else "../nothing")
+    script = f"{ASKS_FOR_A_FILE * (way == 'dialog')}{cell}\nprint(importlib.util.find_spec('autograder').origin)"
+    done = subprocess.run([sys.executable, "-S", "-c", script], cwd=working, env={}, capture_output=True, text=True)
+    wanted = "Upload gradschool.zip" if way == "missing" else str(working / "autograder/__init__.py")
+    assert wanted in done.stdout + done.stderr
 
 
 def test_a_notebook_from_colab_is_graded_like_any_other(files, course, quick):

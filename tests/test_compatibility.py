@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from autograder.checking.keys import id_in
+from autograder.checking.running import judge
 from autograder.classroom.export import export
 from autograder.classroom.feedback import write_feedback
 from autograder.classroom.grade import grade
@@ -16,7 +17,9 @@ from autograder.grading.code import analyse
 from autograder.grading.one_notebook import built_in_master, check_notebook
 from autograder.grading.reading import read_notebook
 from autograder.grading.repair import rebuild
+from autograder.lessons import load_exercises
 from autograder.paths import lesson_names
+from autograder.proving.report import prove
 from tests.notebooks import LESSON
 
 STORED = Path(__file__).parent / "fixtures/0.1.0"
@@ -47,6 +50,22 @@ def test_each_first_edition_notebook_finds_its_exercises_and_imports(tmp_path, l
     for cell in old.cells:
         for line in re.findall(r"^from autograder.*", cell.source, re.MULTILINE):
             exec(line, {})
+
+
+def test_an_instructors_own_checks_are_proved_and_get_the_inputs_that_they_had(tmp_path):
+    shutil.unpack_archive(STORED / "own-lesson.zip", tmp_path)
+    assert prove([tmp_path / "solutions/09_sums"])
+    (exercise,) = load_exercises("09_sums", tmp_path / "solutions/09_sums").values()
+    exercise.case("another")(exercise.cases[0].run)
+    given = []
+    judge("09_sums", exercise, {"row_sums": lambda x: given.append(x) or x.sum(1)}, 0)
+    assert [x.is_contiguous() for x in given[:2]] == [True, True]
+    assert (given[0].shape, round(given[0].sum().item(), 3)) == ((5, 2), -1.736)
+
+
+def test_a_courses_copy_of_a_lesson_still_passes_its_proof(tmp_path):
+    shutil.unpack_archive(STORED / "graded-course.zip", tmp_path)
+    assert prove([tmp_path / "solutions" / LESSON], only="train_epoch")
 
 
 def test_a_graded_course_keeps_its_marks_and_can_be_graded_again(tmp_path):

@@ -58,9 +58,9 @@ def build_lesson(folder: Path, config: Config | None = None) -> None:
     solution = _source(folder)
     # A trial comes before the first write: nbgrader deletes the student notebook before it makes the new one.
     _insist(folder, rules.nothing_is_given_away(_trial_release(solution, folder.name), solution))
-    signatures.renew(folder)
     _execute(solution, folder)
     _insist(folder, rules.every_cell_ran_cleanly(solution))
+    signatures.renew(folder)
     nbformat.write(solution, folder / f"{folder.name}.ipynb")
     # The trial had no outputs to clear, and none of the course's own settings.
     student = _read(release(folder.parents[1], folder.name, config))

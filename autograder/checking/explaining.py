@@ -67,6 +67,13 @@ def _names(exercise: Exercise, outcomes: Sequence[Outcome], seed: int, attempt: 
     return exact if any(exact) else partial
 
 
+def _can_pass(exercise: Exercise, case: Case, attempt: Attempt) -> bool:
+    """A case that is itself broken fails every answer just as it fails a program."""
+    if not (source := exercise.programs[0].source):
+        return True
+    return not attempt(case, source.define(exercise.name, source.answers[exercise.name]), False).result.finding
+
+
 def _sizes(arguments: Mapping[str, Any]) -> Iterator[tuple[int, str]]:
     for name, value in arguments.items():
         if type(value) is int:
@@ -117,7 +124,8 @@ def explained(
     if not findings or any(finding.mistake for finding in findings.values()):
         return results
     names = _names(exercise, outcomes, seed, attempt)
-    if named := [place for place in findings if len(names[place]) == 1]:
+    named = [place for place in findings if len(names[place]) == 1]
+    if named and _can_pass(exercise, exercise.cases[named[0]], attempt):
         changed = {place: replace(findings[place], mistake=names[place].pop(), unexplained=False) for place in named}
     else:
         place, finding = next(iter(findings.items()))

@@ -6,7 +6,8 @@ import re
 import sys
 import textwrap
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from autograder.checking.capture import captured_output
 from autograder.checking.mistakes import Mistake
 from autograder.checking.signatures import Signature
 from autograder.errors import UserError, errors_in
+from autograder.paths import HIDDEN_CHECKS
 from autograder.source_text import CELL, SOLUTION
 
 
@@ -100,12 +102,18 @@ class Program:
     def code(self, name: str) -> str:
         if not (self.edit and self.source and name in self.source.answers):
             return ""
-        try:
+        with self._named_in_errors(name):
             return self.edit.apply(self.source.answers[name])
-        except UserError as error:
-            raise UserError(f"{name}, the mistake {self.mistake.slug}: {error}") from None
 
     def answer(self, name: str) -> Callable[..., Any] | None:
         if not self._defined and self.source and (code := self.code(name)):
-            self._defined = self.source.define(name, code)
+            with self._named_in_errors(name):
+                self._defined = self.source.define(name, code)
         return self._defined
+
+    @contextmanager
+    def _named_in_errors(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{HIDDEN_CHECKS}, {name}, the program for {self.mistake.slug}: {error}") from None

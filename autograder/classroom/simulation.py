@@ -1,8 +1,10 @@
 """Makes simulated submissions from the right and wrong answers that test the checks. No student wrote them."""
 
 import ast
+import copy
 import json
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ from typing import Any
 from autograder.checking.keys import answer_name
 from autograder.grading.code import analyse
 from autograder.grading.master import Master
+from autograder.lessons import load_exercises
+from autograder.source_text import SOLUTION
 
 Json = dict[str, Any]
 
@@ -24,10 +28,36 @@ class KnownAnswer:
 
 
 def known_answers(path: Path) -> list[KnownAnswer]:
-    """Reads an answers.py without running it. Answers that it adds in a loop are left out."""
-    statements = ast.parse(path.read_text(encoding="utf-8")).body
-    found = []
-    for place, statement in enumerate(statements):
+    """Those of an answers.py, and the lesson's mistake programs."""
+    found = _listed(list(_unrolled(ast.parse(path.read_text(encoding="utf-8")).body)))
+    for exercise in load_exercises(path.parent.name, path.parent).values():
+        for code in filter(None, (program.code(exercise.name) for program in exercise.programs)):
+            found.append(
+                KnownAnswer(exercise.name, False, SOLUTION.sub(lambda region: region[2].rstrip(), code).strip())
+            )
+    return found
+
+
+def _unrolled(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """A loop over a literal list, or a literal dict's items, becomes one copy of its body for each item."""
+    for statement in statements:
+        match statement:
+            case ast.For(target, ast.List(items) | ast.Tuple(items), body):
+                pass
+            case ast.For(target, ast.Call(ast.Attribute(ast.Dict(keys, values), "items")), body):
+                items = [ast.Tuple([key, value]) for key, value in zip(keys, values, strict=True) if key]
+            case _:
+                yield statement
+                continue
+        for item in items:
+            yield ast.parse(f"{ast.unparse(target)} = {ast.unparse(item)}").body[0]
+            yield from _unrolled(copy.deepcopy(body))
+
+
+def _listed(statements: list[ast.stmt]) -> list[KnownAnswer]:
+    """Reads the answers without running them, because a submission needs their text."""
+    found, earlier = [], []
+    for statement in statements:
         marks: list[ast.expr] = []
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
             marks = [mark for mark in statement.decorator_list if ast.unparse(mark).startswith("answers.")]
@@ -35,19 +65,22 @@ def known_answers(path: Path) -> list[KnownAnswer]:
             value = statement.name
         elif isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call) and call.args:
             marks, value = [call.func], ast.unparse(call.args[0])
+        earlier.append(ast.unparse(statement))
         for mark in marks:
             match mark:
-                case ast.Call(ast.Attribute(attr="right" | "wrong" as kind), [ast.Constant(str(exercise)), *_]):
+                case ast.Call(
+                    ast.Attribute(attr="right" | "wrong" | "repair" as kind), [ast.Constant(str(exercise)), *_]
+                ):
                     name = answer_name(exercise)
-                    found.append(KnownAnswer(name, kind == "right", _cell(name, value, statements[: place + 1])))
+                    found.append(KnownAnswer(name, kind == "right", _cell(name, value, earlier)))
     return found
 
 
-def _cell(name: str, value: str, statements: list[ast.stmt]) -> str:
+def _cell(name: str, value: str, statements: list[str]) -> str:
     """Code that gives `name` the value `value`, after the statements which that needs."""
     needed = set(analyse(value).reads)
     lines: list[str] = []
-    for source in map(ast.unparse, reversed(statements)):
+    for source in reversed(statements):
         code = analyse(source)
         if code.binds & needed:
             needed = (needed - code.binds) | code.reads

@@ -15,7 +15,7 @@ from autograder.grading.matching import count_answers
 from autograder.grading.reading import Cell, Notebook, read_notebook
 from autograder.grading.result import Result
 from autograder.grading.scoring import prepare, score
-from autograder.paths import NOTEBOOKS, OWN_CHECKS, SOLUTIONS, lesson_names
+from autograder.paths import NOTEBOOKS, OWN_CHECKS, SIGNATURES, SOLUTIONS, lesson_names
 
 
 def built_in_master(lesson: str) -> Master:
@@ -63,7 +63,8 @@ def _as_handed_out(ours: Master, notebook: Notebook, checks: Path) -> Master:
             starter = f"def {name}(): raise NotImplementedError()"
             cells.append(MasterCell("answer", Cell("code", starter, name, name), starter, {}))
         cells.append(test(key))
-    return replace(ours, cells=cells, files={OWN_CHECKS: checks.read_bytes()})
+    files = {path.name: path.read_bytes() for path in (checks, checks.with_name(SIGNATURES)) if path.is_file()}
+    return replace(ours, cells=cells, files=files)
 
 
 def check_notebook(path: Path) -> tuple[str, Result]:
