@@ -140,7 +140,7 @@ plot_visits(model)
 # - Call `fn` on `module` and on every module below it. Finish the children of a module, in the order of `children()`,
 #   before the module itself.
 # - Like `apply`, keep no memory: visit a shared module, and everything below it, each time that the walk reaches it.
-# - Ignore what `fn` returns. Return `module`.
+# - Ignore what `fn` returns, and let its errors through. Return `module`.
 #
 # Example: on `make_model()`, `fn` gets `first.0`, `first.1`, `first`, `second.0`, `second.1`, `second` and the model.
 
@@ -238,8 +238,10 @@ for module in [nn.Linear(2, 2), nn.BatchNorm1d(2), nn.GRUCell(2, 2), nn.Multihea
 # %% [markdown] exercise="fill_parameters" points=2 minutes=10 difficulty="easy" core=true
 # With `Module.apply`, set every parameter of `model` to the number `value`, whichever module owns it.
 #
-# - Buffers keep their values.
-# - The `Parameter` objects stay, with their shape, dtype and device. Each keeps its `requires_grad`.
+# - The old values may be anything, even NaN. It is fine if `value` is rounded to float32 on the way.
+# - Buffers keep their values. Gradients and training modes stay as they are.
+# - The `Parameter` objects stay, with their shape, dtype and device, which may differ from one to the next. Each keeps
+#   its `requires_grad` and has its own memory.
 # - Return the model.
 #
 # Example: after `fill_parameters(nn.BatchNorm1d(2), 3.0)`, `weight` and `bias` are `[3., 3.]`, and `running_mean` is
@@ -312,13 +314,16 @@ for label in ["frozen", "fn returns early", "apply on the head only"]:
 
 # %% [markdown] exercise="init_by_type" points=3 minutes=15 difficulty="medium" core=true
 # `pretrained` is a module somewhere inside `model`. It shares no layer or parameter with the rest. Initialise every
-# `nn.Linear` and `nn.Conv2d` outside it. Subclasses count, and so do frozen layers.
+# `nn.Linear` and `nn.Conv2d` outside it. Subclasses count, and so do frozen layers. `model` is only a container.
 #
 # - Each weight gets its own random value, normal or uniform, with mean 0 and standard deviation
-#   `math.sqrt(2 / fan_in)`. `fan_in` is the number of weights for one output: `weight[0].numel()`.
+#   `math.sqrt(2 / fan_in)`. `fan_in` is the number of weights for one output: `weight[0].numel()`. A standard
+#   deviation that is 2 or 3 percent off is fine.
 # - The bias, if there is one, becomes zeros.
-# - Nothing in `pretrained` changes, frozen or not. Modules of other types do not change.
-# - The `Parameter` objects stay, with their shape, dtype, device and `requires_grad`. Return the model.
+# - The old values may be anything, even NaN. Each call draws new ones, so do not set a seed.
+# - Nothing in `pretrained` changes, frozen or not. Modules of other types, gradients and training modes do not change.
+# - The `Parameter` objects stay, with their shape, dtype, device and `requires_grad`, and each has its own memory.
+# - Return the model.
 #
 # Example: for `model = nn.Sequential(old, nn.Conv2d(2, 64, 5), nn.Flatten(), nn.Linear(200, 10))`, the call
 # `init_by_type(model, old)` gives standard deviations of about 0.2 in the convolution and 0.1 in the linear layer.
@@ -407,12 +412,15 @@ for label, thing in [("the module", layer), ("its state_dict", layer.state_dict(
 
 # %% [markdown] exercise="label_modules" points=2 minutes=12 difficulty="medium" core=true
 # Make each `Function` in `model` show its name: its `extra_repr()` returns `"name="` followed by its `name`. Subclasses
-# of `Function` count, here and in the next two exercises.
+# of `Function` count, here and in the next two exercises. So does `model` itself, and a `Function` inside another.
 #
 # - The label shows the current `name`, also if that changes later.
 # - In a `copy.deepcopy` of the model, each label shows the `name` of the copied module.
-# - A second call does no harm. Other modules, the weights and the class `Function` itself do not change.
-# - Return the model.
+# - A second call does no harm, and it labels any `Function` that was added. Nobody else has stored an `extra_repr` on
+#   these objects, but a subclass may define one. Your label takes its place.
+# - Nothing else changes: not other modules, not the weights, and not the class `Function` itself. Each module keeps
+#   its other methods, and prints under the same class name.
+# - Return the model. It does not matter whether `pickle` can save it.
 #
 # Example: `label_modules(make_model()).first[0]` prints as `Function(name=plus)`.
 
@@ -480,8 +488,10 @@ for label in ["applied once", "applied again"]:
 # %% [markdown] exercise="add_bias" points=2 minutes=10 difficulty="medium" core=true
 # Give each `Function` in `model` its own trainable parameter `b`. The modules will not use it yet.
 #
-# - `b` is zeros, with one entry for each row of `W`, and with the dtype and the device of `W`.
-# - A `Function` that already has `b` keeps it: the same object, with the same values. The others get one, on any call.
+# - `b` is zeros, with one entry for each row of `W`, and with the dtype and the device of `W`. `W` is always square. It
+#   may be frozen, and it may hold NaN.
+# - A `Function` has either no attribute `b`, or a parameter `b`. One that has it keeps it: the same object, with the
+#   same values. The others get one, on any call.
 # - Nothing else changes. Return the model.
 #
 # Example: `make_model()` has 4 parameters. After one call of `add_bias`, or after several, it has 8, and `first[0].b`
@@ -564,13 +574,15 @@ print("squeeze(1) gives x back:", torch.equal(wider.squeeze(1), x))
 # With `apply` and hooks, make each `Function` in `model` compute `x @ W.T + b`, as `nn.Linear` does. Each already has a
 # parameter `b` of shape `(size,)`, and is called as `module(x)` with `x` of shape `(batch, size)`.
 #
-# - The outputs, and the gradients for `x`, `W` and `b`, are those of linear layers, at **any** batch size.
-#   The caller's `x` does not change.
-# - Each call uses the values that `W` and `b` have at that time. A deep copy of the new model uses its own.
-# - A `Function` may have two parents.
-# - Do not replace a module, a parameter or a `forward`, and leave the weights and other people's hooks as they are.
-# - Return a list of hook handles. Removing them all takes away every hook that you added. After that, and only
-#   then, `linearise` may be called on the same model again.
+# - The outputs, and the gradients for `x`, `W` and `b`, are those of linear layers, at **any** batch size from 1 up.
+#   That holds for any finite `W`, in float32 and in float64, and in any mode. The caller's `x` does not change.
+# - Each call uses the values that `W` and `b` have at that time, also if new parameters were assigned to them. A deep
+#   copy of the new model, made before or after a forward pass, uses its own.
+# - A `Function` may have two parents. Other modules, and other models, compute what they did before.
+# - Do not replace a module, a parameter or a `forward`, and leave the weights, gradients, training modes and other
+#   people's hooks as they are. Those hooks may run before or after yours, and it does not matter what they see.
+# - Return a list of hook handles. Removing them all takes away every hook that this call added, and no other. After
+#   that, and only then, `linearise` may be called on the same model again.
 #
 # Example: with `W = [[1., 2.], [3., 4.]]` and `b = [10., 20.]`, the input `[[1., 0.], [0., 1.], [1., 1.]]` gives
 # `[[11., 23.], [12., 24.], [13., 27.]]`, whatever the module's operation is.

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import suppress
 from functools import partial
 from types import MethodType
 
@@ -77,13 +78,25 @@ def walk_each_link_once(module, seen):
     return [each for child in new for each in walk_each_link_once(child, seen)] + [module]
 
 
+def walk_sorted(module):
+    return [each for _, child in sorted(module.named_children()) for each in walk_sorted(child)] + [module]
+
+
+def walk_four_levels(module, left=4):
+    return [each for child in module.children() if left for each in walk_four_levels(child, left - 1)] + [module]
+
+
+def walk_every_slot(module):
+    return [each for child in dict.fromkeys(module._modules.values()) for each in walk_every_slot(child)] + [module]
+
+
 def walk_into_itself(module):
     return [each for child in module.modules() for each in walk_into_itself(child)] + [module]
 
 
 for slug, order in [
     ("endless-walk", walk_into_itself),
-    (None, lambda module: walk_each_link_once(module, set())),
+    ("walk-has-memory", lambda module: walk_each_link_once(module, set())),
     ("parents-first", lambda module: module.modules()),
     ("siblings-reversed", lambda module: reversed(list(module.modules()))),
     ("one-level", lambda module: [*module.children(), module]),
@@ -92,8 +105,17 @@ for slug, order in [
     ("visits-repeat", walk_over_modules),
     ("visits-repeat", walk_every_name),
     ("shared-visited-once", lambda module: dict.fromkeys(walk(module))),
-    (None, walk_if_true),
-    (None, lambda module: module.named_modules()),
+    ("empty-container-skipped", walk_if_true),
+    ("fn-gets-no-module", lambda module: module.named_modules()),
+    ("fn-gets-no-module", lambda module: walk(copy.deepcopy(module))),
+    ("children-not-listed", lambda module: list(module) + [module]),
+    ("fn-never-called", lambda module: []),
+    ("parents-first", lambda module: walk(module)[::-1]),
+    ("children-out-of-order", walk_sorted),
+    ("children-out-of-order", lambda module: sorted(walk(module), key=lambda each: len(walk(each)))),
+    ("modules-missed", lambda module: [each for each in walk(module) if list(each.parameters())]),
+    ("modules-missed", walk_four_levels),
+    ("none-among-children", walk_every_slot),
 ]:
     answers.wrong("my_apply", slug)(variant(visits, order=order))
 
@@ -103,6 +125,32 @@ def returns_what_fn_returns(module, fn):
     for child in module.children():
         returns_what_fn_returns(child, fn)
     return fn(module)
+
+
+@answers.wrong("my_apply", "model-not-returned")
+def returns_nothing_for_a_leaf(module, fn):
+    visits(module, fn, walk)
+    return module if list(module.children()) else None
+
+
+@answers.wrong("my_apply", "fn-result-used")
+def stops_at_false(module, fn):
+    all(fn(each) is not False for each in walk(module))
+    return module
+
+
+@answers.wrong("my_apply", "fn-not-passed-on")
+def forgets_fn(module, fn):
+    for child in module.children():
+        forgets_fn(child)
+
+
+@answers.wrong("my_apply", "error-swallowed")
+def ignores_errors(module, fn):
+    for each in walk(module):
+        with suppress(AttributeError):
+            fn(each)
+    return module
 
 
 @answers.wrong("my_apply", "used-apply")
@@ -154,6 +202,14 @@ for slug, choose in [
     ("parameters-missed", weight_and_bias),
     ("parameters-missed", lambda module: [] if list(module.children()) else module.parameters()),
     ("frozen-skipped", lambda module: [p for p in module.parameters() if p.requires_grad]),
+    (
+        "frozen-skipped",
+        lambda module: module.parameters(False) if any(p.requires_grad for p in module.parameters()) else [],
+    ),
+    ("parameters-missed", lambda module: [p for p in module.parameters() if p.is_floating_point()]),
+    ("named-pair-not-unpacked", lambda module: [p.data for p in module.named_parameters()]),
+    ("input-changed", lambda module: module.zero_grad() or module.parameters()),
+    ("mode-changed", lambda module: module.eval().parameters()),
     ("buffers-changed", lambda module: module.state_dict().values()),
 ]:
     answers.wrong("fill_parameters", slug)(variant(fills, choose=choose))
@@ -169,8 +225,11 @@ for slug, write in [
     ("wrong-dtype", lambda p, value: setattr(p, "data", full(p, value, device=p.device))),
     ("wrong-device", lambda p, value: setattr(p, "data", full(p, value, dtype=p.dtype))),
     ("scalar-sliced", lambda p, value: p.data[:].fill_(value)),
-    (None, lambda p, value: p.data.mul_(value)),
-    (None, lambda p, value: p.data.fill_(value or 1)),
+    ("old-nan-survives", lambda p, value: p.data.mul_(0).add_(value)),
+    ("some-parameters-zeroed", lambda p, value: p.data.fill_(value if p.dim() > 1 else 0)),
+    ("number-as-data", lambda p, value: setattr(p, "data", value)),
+    ("parameter-shape-lost", lambda p, value: setattr(p, "data", p.new_tensor(value))),
+    ("values-share-memory", lambda p, value: setattr(p, "data", p.new_tensor(value).expand_as(p))),
 ]:
     answers.wrong("fill_parameters", slug)(variant(fills, write=write))
 
@@ -208,6 +267,14 @@ def expects_the_value_from_apply(model, value):
 @answers.wrong("fill_parameters", "model-not-returned")
 def fills_a_copy(model, value):
     return fills(copy.deepcopy(model), value)
+
+
+answers.equivalent(
+    "fill_parameters",
+    "-> for parameter in module.parameters():",
+    "-> for parameter in module.parameters(recurse=True):",
+    reason="Filling a parameter again changes nothing.",
+)
 
 
 # init_by_type
@@ -264,6 +331,20 @@ def frozen_modules(model, pretrained):
     return [module for module in model.modules() if not any(p.requires_grad for p in module.parameters())]
 
 
+def by_equal_text(model, pretrained):
+    return [module for module in model.modules() if repr(module) in map(repr, pretrained.modules())]
+
+
+def he(weight):
+    return math.sqrt(2 / weight[0].numel())
+
+
+def creates_a_bias(module):
+    if module.bias is None:
+        module.bias = nn.Parameter(module.weight.new_zeros(len(module.weight)))
+    zero_bias(module)
+
+
 def on_the_cpu(weight):
     weight.data = torch.randn(weight.shape) * math.sqrt(2 / weight[0].numel())
 
@@ -293,9 +374,29 @@ for slug, options in [
     ("values-repeat", {"weight": lambda w: nn.init.constant_(w, math.sqrt(2 / w[0].numel()))}),
     ("values-repeat", {"weight": lambda w: w.data.copy_(torch.randn_like(w[0]) * math.sqrt(2 / w[0].numel()))}),
     ("values-repeat", {"weight": lambda w: (torch.manual_seed(0), nn.init.kaiming_normal_(w))}),
-    (None, {"weight": lambda w: setattr(w, "data", nn.init.kaiming_normal_(torch.empty(w.shape, device=w.device)))}),
-    (None, {"weight": lambda w: nn.init.normal_(w, std=0.02)}),
-    (None, {"weight": lambda w: nn.init.uniform_(w, 0, math.sqrt(24 / w[0].numel()))}),
+    (
+        "wrong-dtype",
+        {"weight": lambda w: setattr(w, "data", nn.init.kaiming_normal_(torch.empty(w.shape, device=w.device)))},
+    ),
+    ("fixed-scale", {"weight": lambda w: nn.init.normal_(w, std=0.02)}),
+    ("mean-not-zero", {"weight": lambda w: nn.init.uniform_(w, 0, math.sqrt(24 / w[0].numel()))}),
+    ("mean-not-zero", {"weight": lambda w: nn.init.uniform_(w, 0, he(w))}),
+    ("wrong-gain", {"weight": partial(nn.init.kaiming_normal_, nonlinearity="tanh")}),
+    ("wrong-gain", {"weight": lambda w: nn.init.trunc_normal_(w, 0, he(w), -2 * he(w), 2 * he(w))}),
+    ("other-scheme", {"weight": partial(nn.init.orthogonal_, gain=math.sqrt(2))}),
+    ("small-fan-in", {"weight": lambda w: nn.init.normal_(w, std=math.sqrt(2 / (w[0].numel() + 1)))}),
+    ("convolution-scale", {"weight": lambda w: nn.init.normal_(w, std=he(w[..., :1] if w.dim() > 2 else w))}),
+    ("fan-in-counts-all", {"weight": lambda w: nn.init.normal_(w, std=math.sqrt(2 / w.numel()))}),
+    ("linear-scale", {"weight": lambda w: nn.init.kaiming_normal_(w.T if w.dim() == 2 else w)}),
+    ("old-nan-survives", {"weight": lambda w: w.data.mul_(0).add_(torch.randn_like(w) * he(w))}),
+    ("old-nan-survives", {"bias": lambda module: module.bias is None or module.bias.data.mul_(0)}),
+    ("bias-other-values", {"bias": lambda module: module.bias is None or module.bias.data.fill_(0.01)}),
+    ("bias-created", {"bias": creates_a_bias}),
+    ("layer-missed", {"keep": by_equal_text}),
+    ("layer-missed", {"choose": lambda module: is_layer(module) and not list(module.children())}),
+    ("other-module-changed", {"choose": lambda module: is_layer(module) or isinstance(module, nn.ConvTranspose2d)}),
+    ("other-module-changed", {"choose": lambda m: is_layer(m) or (isinstance(m, nn.LayerNorm) and zero_bias(m))}),
+    ("mode-changed", {"keep": lambda model, pretrained: pretrained.eval().modules()}),
 ]:
     answers.wrong("init_by_type", slug)(variant(initialises, **options))
 
@@ -308,9 +409,39 @@ def skips_only_a_direct_child(model, pretrained):
     return model
 
 
+@answers.wrong("init_by_type", "groups-ignored")
+def counts_in_channels(model, pretrained):
+    for module in set(initialises(model, pretrained).modules()) - set(pretrained.modules()):
+        if isinstance(module, nn.Conv2d):
+            nn.init.normal_(module.weight, std=math.sqrt(2 / module.in_channels / math.prod(module.kernel_size)))
+    return model
+
+
+@answers.wrong("init_by_type", "same-weights-each-call")
+def sets_a_seed(model, pretrained):
+    torch.manual_seed(0)
+    return initialises(model, pretrained)
+
+
+@answers.wrong("init_by_type", "earlier-call-remembered")
+def marks_the_pretrained(model, pretrained):
+    pretrained.apply(lambda module: setattr(module, "keep", True))
+    return initialises(model, nn.Identity(), choose=lambda module: is_layer(module) and not hasattr(module, "keep"))
+
+
 @answers.wrong("init_by_type", "model-not-returned")
 def initialises_and_returns_nothing(model, pretrained):
     initialises(model, pretrained)
+
+
+answers.equivalent(
+    "init_by_type", "<-> if module.bias is not None:", reason="The weight and the bias do not depend on each other."
+)
+answers.equivalent(
+    "init_by_type",
+    "-> nn.init.kaiming_normal_(module.weight)",
+    reason="The default, a leaky ReLU with slope 0, has the same gain.",
+)
 
 
 # label_modules
@@ -349,8 +480,15 @@ for slug, options in [
     ("name-fixed", {"make": lambda module: partial(str, label(module))}),
     ("other-module-changed", {"choose": lambda module: hasattr(module, "name")}),
     ("attribute-assumed", {"choose": lambda module: True}),
-    (None, {"make": lambda module: MethodType(lambda self: self.name, module)}),
-    (None, {"choose": lambda module: type(module) is Function}),
+    ("label-text-wrong", {"make": lambda module: MethodType(lambda self: self.name, module)}),
+    ("label-text-wrong", {"make": lambda module: MethodType(lambda self: label(self).lower(), module)}),
+    (
+        "second-label-differs",
+        {"make": lambda m: partial(lambda m, old: old() + label(m), m, vars(m).get("extra_repr", str))},
+    ),
+    ("function-subclass-skipped", {"choose": lambda module: type(module) is Function}),
+    ("function-missed", {"choose": lambda module: is_function(module) and not list(module.children())}),
+    ("function-missed", {"choose": lambda module: is_function(module) and module.name}),
 ]:
     answers.wrong("label_modules", slug)(variant(labels, **options))
 
@@ -365,6 +503,27 @@ def lambda_in_a_loop(model):
 @answers.wrong("label_modules", "label-reads-other-module")
 def binds_to_the_model(model):
     return labels(model, make=lambda module: MethodType(label, model))
+
+
+@answers.wrong("label_modules", "root-missed")
+def labels_the_children(model):
+    for child in model.children():
+        labels(child)
+    return model
+
+
+@answers.wrong("label_modules", "earlier-call-remembered")
+def labels_a_model_once(model):
+    if not hasattr(model, "labelled"):
+        labels(model).labelled = True
+    return model
+
+
+@answers.wrong("label_modules", "class-replaced")
+def with_one_new_class(model):
+    for module in filter(is_function, model.modules()):
+        module.__class__ = type("Labelled", (Function,), {"extra_repr": label})
+    return model
 
 
 @answers.wrong("label_modules", "class-changed")
@@ -410,9 +569,19 @@ for slug, options in [
     ("other-module-changed", {"choose": lambda module: hasattr(module, "W") and not hasattr(module, "b")}),
     ("attribute-assumed", {"choose": lambda module: not hasattr(module, "b")}),
     ("bias-read-too-early", {"choose": lambda module: is_function(module) and module.b is None}),
-    (None, {"make": lambda W: nn.Parameter(torch.zeros_like(W))}),
-    (None, {"make": lambda W: nn.Parameter(W.new_zeros(2))}),
-    (None, {"make": lambda W: nn.Parameter(W.new_zeros(len(W)), requires_grad=W.requires_grad)}),
+    ("bias-shape", {"make": lambda W: nn.Parameter(torch.zeros_like(W))}),
+    ("bias-shape", {"make": lambda W: nn.Parameter(W.new_zeros(2))}),
+    ("bias-shape", {"make": lambda W: nn.Parameter(W.new_zeros(len(W), 1).squeeze())}),
+    ("bias-frozen", {"make": lambda W: nn.Parameter(W.new_zeros(len(W)), requires_grad=W.requires_grad)}),
+    ("bias-starts-nonzero", {"make": lambda W: nn.Parameter(W.new_ones(len(W)))}),
+    ("old-nan-survives", {"make": lambda W: nn.Parameter(0 * W.detach()[:, 0])}),
+    ("values-share-memory", {"make": lambda W: nn.Parameter(W.new_zeros(1).expand(len(W)))}),
+    ("tensor-as-condition", {"choose": lambda module: is_function(module) and not getattr(module, "b", None)}),
+    ("no-bias-added", {"choose": lambda module: is_function(module) and hasattr(module, "b")}),
+    ("function-has-no-weight", {"choose": lambda module: is_function(module) and module.bias is None}),
+    ("function-subclass-skipped", {"choose": lambda module: type(module) is Function and lacks_bias(module)}),
+    ("function-missed", {"choose": lambda module: is_function(module) and len(list(module.parameters())) == 1}),
+    ("requires-grad-changed", {"choose": lambda module: lacks_bias(module) and module.requires_grad_()}),
 ]:
     answers.wrong("add_bias", slug)(variant(adds, **options))
 
@@ -423,7 +592,20 @@ def wraps_one_tensor(model):
     return adds(model, make=lambda W: nn.Parameter(zeros.setdefault(len(W), W.new_zeros(len(W)))))
 
 
-@answers.wrong("add_bias", None)
+@answers.wrong("add_bias", "wrong-device")
+def takes_the_first_device(model):
+    device = next(model.parameters(), torch.zeros(())).device
+    return adds(model, make=lambda W: nn.Parameter(torch.zeros(len(W), dtype=W.dtype, device=device)))
+
+
+@answers.wrong("add_bias", "earlier-call-remembered")
+def adds_to_a_model_once(model):
+    if not hasattr(model, "done"):
+        adds(model).done = True
+    return model
+
+
+@answers.wrong("add_bias", "other-bias-stops-it")
 def stops_if_any_has_one(model):
     return model if any(hasattr(module, "b") for module in model.modules()) else adds(model)
 
@@ -440,14 +622,14 @@ def linear(module, x):
     return x @ module.W.T + module.b
 
 
-def hooks(model, compute=linear, pre_hook=True, once=True, keep=lambda handles: handles):
+def hooks(model, compute=linear, pre_hook=True, once=True, keep=lambda handles: handles, choose=is_function):
     handles, seen = [], set()
 
     def after(module, args, output):
         return compute(module, args[0][:, 0] if pre_hook else args[0])
 
     def hook(module):
-        if is_function(module) and not (once and module in seen):
+        if choose(module) and not (once and module in seen):
             seen.add(module)
             if pre_hook:
                 handles.append(module.register_forward_pre_hook(lambda module, args: args[0][:, None]))
@@ -508,9 +690,23 @@ for slug, options in [
     ("handle-missing", {"keep": lambda handles: []}),
     ("output-kept", {"compute": lambda m, x: None}),
     ("axis-kept", {"compute": lambda m, x: linear(m, x[:, None])}),
-    (None, {"compute": lambda m, x: x @ m.weight.T + m.bias}),
-    (None, {"keep": lambda handles: None}),
-    (None, {"compute": lambda m, x: linear(m, x).squeeze()}),
+    ("function-has-no-weight", {"compute": lambda m, x: x @ m.weight.T + m.bias}),
+    ("not-a-list-of-handles", {"keep": lambda handles: None}),
+    ("squeezed-too-much", {"compute": lambda m, x: linear(m, x).squeeze()}),
+    ("dtype-forced", {"compute": lambda m, x: linear(m, x.float())}),
+    ("reshape-does-not-fit", {"compute": lambda m, x: linear(m, x.reshape(-1, 2))}),
+    ("hook-never-ends", {"compute": lambda m, x: m(x)}),
+    ("right-output-wrong-gradient", {"compute": lambda m, x: x + (x @ m.W.T - x).detach() + m.b + 0 * m.W[0]}),
+    ("linear-only-in-training", {"compute": lambda m, x: linear(m, x) if torch.is_grad_enabled() else x}),
+    ("tensor-left-on-module", {"compute": lambda m, x: setattr(m, "last", x) or linear(m, x)}),
+    ("function-subclass-skipped", {"choose": lambda m: type(m) is Function}),
+    ("function-missed", {"choose": lambda m: is_function(m) and not list(m.children())}),
+    ("other-module-changed", {"choose": lambda m: hasattr(m, "W") and hasattr(m, "b")}),
+    ("hooked-function-skipped", {"choose": lambda m: is_function(m) and not m._forward_pre_hooks}),
+    (
+        "earlier-call-remembered",
+        {"choose": lambda m: is_function(m) and not (hasattr(m, "done") or setattr(m, "done", True))},
+    ),
 ]:
     answers.wrong("linearise", slug)(variant(hooks, **options))
 
@@ -527,6 +723,13 @@ for slug, options in [
     ("args-as-tensor", {"after": lambda m, args, output: linear(m, args)}),
     ("output-as-input", {"after": lambda m, args, output: linear(m, output)}),
     ("output-as-input", {"after": lambda m, args, output: linear(m, output[:, 0])}),
+    ("pre-hook-shape", {"before": lambda m, args: args[0][None], "after": lambda m, args, _: linear(m, args[0][0])}),
+    (
+        "input-changed",
+        {"before": lambda m, args: args[0].unsqueeze_(1), "after": lambda m, args, _: linear(m, args[0].squeeze_(1))},
+    ),
+    ("hook-arguments", {"before": lambda m, args, output: args[0][:, None]}),
+    ("old-output-leaks", {"after": lambda m, args, output: 0 * output[:, 0] + linear(m, args[0][:, 0])}),
     ("old-forward-last", {"before": lambda m, args: linear(m, args[0]), "after": lambda m, args, output: None}),
 ]:
     answers.wrong("linearise", slug)(variant(hook_pair, **options))
@@ -539,6 +742,31 @@ def hooks_hold_their_module(model):
     for module in filter(is_function, found):
         handles += hooks(module, compute=lambda _, x, module=module: linear(module, x))
     return handles
+
+
+@answers.wrong("linearise", "hook-holds-old-values")
+def hooks_hold_the_parameters(model):
+    def after(W, b, module, args, output):
+        return F.linear(args[0][:, 0], W, b)
+
+    found = set()
+    model.apply(lambda module: is_function(module) and found.add(module))
+    handles = [m.register_forward_pre_hook(lambda m, args: args[0][:, None]) for m in found]
+    return handles + [m.register_forward_hook(partial(after, m.W, m.b)) for m in found]
+
+
+@answers.wrong("linearise", "handles-of-earlier-call")
+def keeps_one_list(model, handles=[]):  # noqa: B006
+    handles += hooks(model)
+    return handles
+
+
+answers.equivalent(
+    "linearise",
+    "swap hooked.add(module) <->",
+    "<-> handles.append(module.register_forward_hook(linear))",
+    reason="The set and the two kinds of hook are kept apart, so their order does not matter.",
+)
 
 
 @answers.wrong("linearise", "forward-replaced")

@@ -1,34 +1,45 @@
 """Giving each Function a new parameter, once."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from autograder.checking import (
     Answer,
     Draw,
-    Exercise,
     Mistake,
+    OneOf,
     expect,
     expect_close,
-    expect_same_parameters,
-    matches,
+    expect_no_hooks_left,
+    fail,
+    new_exercise,
     shares_memory,
 )
 from autograder.checking.compare import describe
-from autograder.checking.mistakes import INPUT_CHANGED
+from autograder.checking.mistakes import REQUIRES_GRAD_CHANGED
 from autograder.lessons import mistakes as shared
-from autograder.lessons.apply.mistakes import OTHER_MODULE_CHANGED, TYPE_NOT_TESTED
+from autograder.lessons.apply.mistakes import EARLIER_CALL, FUNCTION_ERRORS, OLD_NAN_SURVIVES, OTHER_MODULE_CHANGED
 from autograder.lessons.apply.model import Function
-from autograder.lessons.apply.parts import Block, function_model, functions, mixed_model
+from autograder.lessons.apply.parts import Block, function_model, functions, mixed_model, nested_model
 from autograder.lessons.apply.watching import (
     classes_as_written,
     expect_model_follows_device,
+    expect_none_missed,
+    expect_own_memory,
+    expect_rest_kept,
     expect_returns_model,
+    otherwise,
     parameters,
     run,
+    same,
 )
 
 NOT_REGISTERED = shared.NOT_A_PARAMETER
+BIAS_AS_CONDITION = shared.TENSOR_AS_CONDITION.because(
+    "`if b:` and `not b` do that. Ask `hasattr` whether `b` is there."
+)
 BIAS_SHARED = Mistake(
     "bias-shared",
     "Two `Function` modules share one bias.",
@@ -45,10 +56,38 @@ READ_TOO_EARLY = Mistake(
     "Your code read `b` from a `Function` that does not have it yet.",
     "A new `Function` has no attribute `b` at all, not even one that is `None`. Ask `hasattr` first.",
 )
+NO_BIAS = Mistake(
+    "no-bias-added",
+    "No `Function` got an attribute `b`.",
+    "Assign the parameter to the module under exactly that name. Also make sure that your test for the type and for a "
+    "missing `b` lets a new `Function` through.",
+)
+BIAS_SHAPE = Mistake(
+    "bias-shape",
+    "`b` does not have one axis with one entry for each row of `W`.",
+    "Take the size from the `W` of the module itself: `Function` modules differ in size, and a size can be 1.",
+)
+BIAS_NOT_ZEROS = Mistake(
+    "bias-starts-nonzero",
+    "The new `b` is not all zeros.",
+    "`torch.empty`, `new_empty` and `torch.Tensor(size)` leave whatever was in memory. Ask for zeros.",
+)
+STOPS_AT_A_BIAS = Mistake(
+    "other-bias-stops-it",
+    "A `Function` gets no `b` when other modules already have one.",
+    "Decide for each `Function` by itself. One that has a `b` says nothing about the others.",
+)
+BIAS_FROZEN = Mistake(
+    "bias-frozen",
+    "The new `b` is frozen.",
+    "`b` must be trainable, even beside a frozen `W`. An `nn.Parameter` is, unless you pass `requires_grad`.",
+)
 
-add_bias = Exercise(
+add_bias = new_exercise(
     "add_bias",
-    errors=TYPE_NOT_TESTED | {READ_TOO_EARLY: r"^AttributeError: '(Function|Step)' object has no attribute 'b'"},
+    errors=FUNCTION_ERRORS
+    | {BIAS_AS_CONDITION: "Boolean value of Tensor with more than one value"}
+    | {READ_TOO_EARLY: r"^AttributeError: '(Function|Step)' object has no attribute 'b'"},
     around=classes_as_written,
     hints=[
         "Your function for one module must ask two things: is this a `Function`, and does it still lack `b`?",
@@ -61,86 +100,95 @@ add_bias = Exercise(
 def _expect_new_biases(new: dict[str, Function]) -> None:
     biases: dict[str, Tensor] = {}
     for path, function in new.items():
-        expect(hasattr(function, "b"), f"`{path}`, of type {type(function).__name__}, has no attribute `b`.")
-        bias = function.b
-        expect(isinstance(bias, Tensor), f"`{path}.b` is {describe(bias)}; it should be an `nn.Parameter`.")
-        expect("b" in parameters(function), f"`{path}.b` is not in `parameters()`.", NOT_REGISTERED)
-        bias = function.get_parameter("b")
-        expect_close(bias, function.W.new_zeros(len(function.W)), f"`{path}.b`")
-        expect(bias.requires_grad, f"`{path}.b` does not require a gradient, so it cannot train.")
+        name, bias = f"`{path or 'model'}.b`", function.b
+        expect(isinstance(bias, Tensor), f"{name} is {describe(bias)}; it should be an `nn.Parameter`.")
+        expect("b" in function._parameters, f"{name} is not in `parameters()`.", NOT_REGISTERED)
+        bias, zeros = function.get_parameter("b"), function.W.new_zeros(len(function.W))
+        if not same(bias, zeros):
+            with otherwise(BIAS_NOT_ZEROS if bias.shape == zeros.shape else BIAS_SHAPE):
+                spoiled = [0 * function.W[:, 0], 0 * function.W[0], 0 * function.W.sum(1)]
+                mistakes = {OLD_NAN_SURVIVES: OneOf(*spoiled)} if function.W.isnan().any() else {}
+                expect_close(bias, zeros, name, mistakes=mistakes, tolerance=0)
+        expect(bias.requires_grad, f"{name} does not require a gradient, so it cannot train.", BIAS_FROZEN)
         for other, earlier in biases.items():
-            expect(not shares_memory(bias, earlier), f"`{other}.b` and `{path}.b` use the same memory.", BIAS_SHARED)
-        biases[path] = bias
+            expect(not shares_memory(bias, earlier), f"{other} and {name} use the same memory.", BIAS_SHARED)
+        biases[name] = bias
 
 
-def _expect_added(answer: Answer, model: nn.Module, name: str = "") -> None:
-    found = {path or name: function for path, function in functions(model).items()}
-    run(answer, model)
-    _expect_new_biases(found)
-
-
-def _expect_kept(answer: Answer, model: nn.Module, given: str) -> None:
-    before = {name: (p, p.detach().clone()) for name, p in parameters(model).items() if name.endswith(".b")}
-    run(answer, model)
-    after = parameters(model)
-    for name, (bias, values) in before.items():
-        expect(after.get(name) is bias, f"{given} `{name}` is now another object.", BIAS_RESET)
-        expect(matches(bias, values), f"{given} The values of `{name}` changed.", BIAS_RESET)
+def _expect_call(answer: Answer, model: nn.Module, given: str = "", missed: Mistake | None = None) -> None:
+    """One call keeps the biases that are there, adds the others and changes nothing else."""
+    found, names = functions(model), set(parameters(model))
+    new = {path: function for path, function in found.items() if not hasattr(function, "b")}
+    old = {path: function.get_parameter("b") for path, function in found.items() if path not in new}
+    before = {path: (bias.detach().clone(), bias.requires_grad) for path, bias in old.items()}
+    with expect_rest_kept(model, values=True), expect_no_hooks_left(model):
+        run(answer, model)
+        for path, bias in old.items():
+            name, (values, trains) = f"`{path or 'model'}.b`", before[path]
+            expect(getattr(found[path], "b", None) is bias, f"{given} {name} is now another object.", BIAS_RESET)
+            expect(same(bias, values), f"{given} The values of {name} changed.", BIAS_RESET)
+            expect(bias.requires_grad == trains, f"{given} {name} had requires_grad={trains}.", REQUIRES_GRAD_CHANGED)
+        if without := [path for path, function in new.items() if not hasattr(function, "b")]:
+            expect(not missed, f"{given} `{without[0]}` has no attribute `b`.", missed)
+            expect_none_missed(model, without, "has no attribute `b`")
+            fail(f"`{without[0] or 'model'}` has no attribute `b`.", NO_BIAS)
+        _expect_new_biases(new)
+    for path, module in model.named_modules():
+        text = f"`{path or 'model'}` is of type {type(module).__name__}, and now has an attribute `b`."
+        expect(isinstance(module, Function) or not hasattr(module, "b"), text, OTHER_MODULE_CHANGED)
+    for name in parameters(model).keys() - names:
+        expect(name.rpartition(".")[2] == "b", "The model has a new parameter that is not called `b`.")
+    expect_own_memory(model)
 
 
 @add_bias.case("each Function gets its own trainable bias of zeros")
 def adds_biases(answer: Answer, draw: Draw) -> None:
-    _expect_added(answer, function_model(draw))
-    sizes = draw.sizes(3)
-    frozen = Function("frozen", "-", sizes[0]).requires_grad_(False)
-    _expect_added(answer, draw.module(Block(frozen=frozen, rest=function_model(draw, sizes[1]))))
-    _expect_added(answer, draw.module(Function("alone", "+", sizes[2])), "model")
+    _expect_call(answer, function_model(draw))
 
 
-@add_bias.case("nothing else changes, and subclasses count")
+@add_bias.case("every Function counts, of any size or subclass, and nothing else changes")
 def only_functions(answer: Answer, draw: Draw) -> None:
-    model = mixed_model(draw, draw.integer(2, 4))
-    before = {name: parameter.detach().clone() for name, parameter in parameters(model).items()}
-    with expect_same_parameters(model):
-        _expect_added(answer, model)
-    for path, module in model.named_modules():
-        text = f"`{path or 'model'}` is of type {type(module).__name__}, and now has an attribute `b`."
-        expect(isinstance(module, Function) or not hasattr(module, "b"), text, OTHER_MODULE_CHANGED)
-    allowed = {f"{path}.b" for path in functions(model)}
-    for name, parameter in parameters(model).items():
-        expect(name in before or name in allowed, f"The model has a new parameter, `{name}`, that it should not have.")
-        expect(name in allowed or matches(parameter, before[name]), f"`{name}` changed.", INPUT_CHANGED)
-
-
-@add_bias.case("a second call keeps the biases of the first")
-def second_call(answer: Answer, draw: Draw) -> None:
-    model = function_model(draw)
-    _expect_added(answer, model)
-    _expect_kept(answer, model, "The check called your function twice.")
-    for function in functions(model).values():
-        function.get_parameter("b").detach().copy_(draw.uniform(2, low=1, high=2))
-    _expect_kept(answer, model, "The check gave the biases new values, and called your function again.")
-    model.add_module("late", late := draw.module(Function("late", "+")))
-    run(answer, model)
-    _expect_new_biases({"late": late})
+    model = mixed_model(draw)
+    frozen, spoiled, _ = functions(model).values()
+    frozen.requires_grad_(False)
+    spoiled.W.detach()[0, 0] = math.nan
+    _expect_call(answer, model.append(nn.Sequential(spoiled)))
+    _expect_call(answer, nested_model(draw))
 
 
 @add_bias.case("a Function that came with a bias keeps it")
 def some_have_one(answer: Answer, draw: Draw) -> None:
-    model = function_model(draw)
-    found = functions(model)
-    path = draw.choice(list(found))
-    found.pop(path).b = nn.Parameter(draw.uniform(2, low=1, high=2))
-    _expect_kept(answer, model, f"`{path}` had a bias before the call.")
-    _expect_new_biases(found)
+    model = function_model(draw, size := draw.size())
+    for path, trains in (("first.0", True), ("second.0", False)):
+        model.get_submodule(path).b = nn.Parameter(draw.uniform(size, low=1, high=2), requires_grad=trains)
+    _expect_call(answer, model, "`first.0` and `second.0` had a bias before the call.", STOPS_AT_A_BIAS)
+
+
+@add_bias.case("a second call keeps the biases of the first")
+def second_call(answer: Answer, draw: Draw) -> None:
+    size = draw.size()
+    model = draw.module(Block(kept=(kept := Function("kept", "+", size)), lost=(lost := Function("lost", "-", size))))
+    _expect_call(answer, model)
+    lost.get_parameter("b").detach().copy_(draw.uniform(size, low=1, high=2))
+    _expect_call(answer, model, "The check gave `lost.b` new values, and called your function again.")
+    del lost.b
+    kept.get_parameter("b").detach().copy_(draw.uniform(size, low=1, high=2))
+    model.late = draw.module(Function("late", "*", draw.size()))
+    given = "The check deleted `lost.b`, added a `Function`, and called your function again."
+    _expect_call(answer, model, given, EARLIER_CALL)
 
 
 @add_bias.case("the bias has the dtype and the device of W")
 def dtype_and_device(answer: Answer, draw: Draw) -> None:
-    _expect_added(answer, function_model(draw).to(draw.device_for(torch.float64)).double())
-    expect_model_follows_device(answer, function_model(draw))
+    model = draw.module(Block(**{name: Function(name, "+", draw.size()) for name in ("single", "wide", "short")}))
+    model.get_submodule("wide").to(draw.device_for(torch.float64)).double()
+    model.get_submodule("short").half()
+    _expect_call(answer, model)
+    expect_model_follows_device(answer, nn.Sequential(Function("first", "+"), Function("second", "-")))
 
 
 @add_bias.case("it returns the model")
 def returns_the_model(answer: Answer, draw: Draw) -> None:
-    expect_returns_model(answer, function_model(draw))
+    for model in (nn.Sequential(Function("inside", "+")), Function("alone", "+"), nn.Tanh()):
+        for _ in range(2):
+            expect_returns_model(answer, draw.module(model))

@@ -1,83 +1,53 @@
 """He initialisation of the new layers of a model."""
 
+import copy
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autograder.checking import (
-    Answer,
-    Draw,
-    Exercise,
-    Mistake,
-    expect,
-    expect_close,
-    expect_same_parameters,
-    fail,
-    matches,
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, matches, new_exercise
+from autograder.checking.mistakes import WRONG_DTYPE
+from autograder.lessons.apply.init_mistakes import (
+    ALL_WEIGHTS_COUNTED,
+    BIAS_CREATED,
+    BIAS_NOT_ZEROED,
+    BIAS_OTHER_VALUES,
+    BOUND_AS_STD,
+    CONVOLUTION_SCALE,
+    FAN_OUT,
+    FIXED_SCALE,
+    GROUPS_IGNORED,
+    KERNEL_IGNORED,
+    LAYER_MISSED,
+    LINEAR_SCALE,
+    MEAN_NOT_ZERO,
+    NOT_SCALED,
+    OTHER_SCHEME,
+    PRETRAINED_RESET,
+    SAME_EACH_CALL,
+    SMALL_FAN_IN,
+    VALUES_REPEAT,
+    VARIANCE_AS_STD,
+    WRONG_GAIN,
 )
-from autograder.lessons.apply.mistakes import OTHER_MODULE_CHANGED, WRITING_ERRORS
-from autograder.lessons.apply.parts import Block, ConvBlock, Head, small_linear
-from autograder.lessons.apply.watching import classes_as_written, expect_model_follows_device, expect_returns_model, run
-
-PRETRAINED_RESET = Mistake(
-    "pretrained-reset",
-    "The pretrained part was changed.",
-    "`apply` reaches `pretrained` and every module inside it, at any depth, frozen or not. All of them must be kept. "
-    "If you search the result of `modules()`, make a set of it first: a search uses it up.",
-)
-LAYER_MISSED = Mistake(
-    "layer-missed",
-    "A new layer still has its old weights.",
-    "Every `nn.Linear` and `nn.Conv2d` outside `pretrained` counts, at any depth, frozen or not. So do subclasses: "
-    "`isinstance` accepts them, but a comparison of types or class names does not.",
-)
-BIAS_NOT_ZEROED = Mistake(
-    "bias-not-zeroed",
-    "A new layer still has its old bias.",
-    "The functions in `nn.init` fill only the one tensor that you give them.",
-)
-FAN_OUT = Mistake(
-    "fan-out",
-    "The weights are scaled by the number of outputs.",
-    "A weight's first axis counts the outputs. `fan_in` is the number of values in the other axes.",
-)
-KERNEL_IGNORED = Mistake(
-    "kernel-ignored",
-    "The scale of a convolution ignores the size of its kernel.",
-    "One output of a convolution adds up `in_channels` × kernel height × kernel width inputs.",
-)
-OTHER_SCHEME = Mistake(
-    "other-scheme",
-    "The weights have the scale of another initialisation.",
-    "Xavier's variance is 2 / (fan_in + fan_out), LeCun's is 1 / fan_in, and that of `reset_parameters()` is "
-    "1 / (3 × fan_in). He's is 2 / fan_in.",
-)
-VARIANCE_AS_STD = Mistake(
-    "variance-as-std",
-    "The standard deviation is 2 / fan_in.",
-    "That number is the variance. The standard deviation is its square root.",
-)
-BOUND_AS_STD = Mistake(
-    "bound-as-std",
-    "The standard deviation is about 1.7 times too small.",
-    "Uniform values between -a and a have the standard deviation a / √3. So the limit a must be √3 times larger than "
-    "the standard deviation that you want.",
-)
-NOT_SCALED = Mistake(
-    "not-scaled",
-    "The standard deviation is 1 in every layer.",
-    "That is what `randn` and `normal_` give by default. In `normal_`, the first number is the mean, so write `std=`.",
-)
-VALUES_REPEAT = Mistake(
-    "values-repeat",
-    "Many weights have the same value.",
-    "Each weight needs its own random number. A constant, one draw that is used again, or the same seed before each "
-    "layer all give copies.",
+from autograder.lessons.apply.mistakes import EARLIER_CALL, OLD_NAN_SURVIVES, OTHER_MODULE_CHANGED, WRITING_ERRORS
+from autograder.lessons.apply.parts import Block, ConvBlock, Head, Stem, small_linear
+from autograder.lessons.apply.watching import (
+    classes_as_written,
+    expect_model_follows_device,
+    expect_own_memory,
+    expect_rest_kept,
+    expect_returns_model,
+    otherwise,
+    run,
+    same,
 )
 
-init_by_type = Exercise(
+init_by_type = new_exercise(
     "init_by_type",
     errors=WRITING_ERRORS,
     around=classes_as_written,
@@ -91,9 +61,11 @@ init_by_type = Exercise(
 Layer = nn.Linear | nn.Conv2d
 Rule = Callable[[Tensor], float]
 
-# Each measured layer has over 4,000 weights, so these limits are about nine standard errors wide.
-_STD_TOLERANCE = 0.1
+# Only a layer with this many weights is measured, so the limits are over six standard errors wide.
+_MEASURED = 4000
+_STD_TOLERANCE = 0.07
 _MEAN_TOLERANCE = 0.15
+_GROUPS = 2
 
 
 def _fan_in(weight: Tensor) -> int:
@@ -111,10 +83,13 @@ def _he(weight: Tensor) -> float:
 _WRONG_RULES: list[tuple[Mistake, Rule]] = [
     (FAN_OUT, lambda weight: math.sqrt(2 / _fan_out(weight))),
     (FAN_OUT, lambda weight: math.sqrt(2 / len(weight))),
+    (ALL_WEIGHTS_COUNTED, lambda weight: math.sqrt(2 / weight.numel())),
     (KERNEL_IGNORED, lambda weight: math.sqrt(2 / weight.shape[1])),
     (OTHER_SCHEME, lambda weight: math.sqrt(2 / (_fan_in(weight) + _fan_out(weight)))),
     (OTHER_SCHEME, lambda weight: math.sqrt(1 / _fan_in(weight))),
     (OTHER_SCHEME, lambda weight: math.sqrt(1 / (3 * _fan_in(weight)))),
+    (OTHER_SCHEME, lambda weight: math.sqrt(4 / (_fan_in(weight) + _fan_out(weight)))),
+    (OTHER_SCHEME, lambda weight: math.sqrt(2 / max(_fan_in(weight), len(weight)))),
     (VARIANCE_AS_STD, lambda weight: 2 / _fan_in(weight)),
     (BOUND_AS_STD, lambda weight: _he(weight) / math.sqrt(3)),
     (NOT_SCALED, lambda weight: 1),
@@ -122,122 +97,156 @@ _WRONG_RULES: list[tuple[Mistake, Rule]] = [
 
 
 def _linear(draw: Draw, kind: type[nn.Linear] = nn.Linear, bias: bool = True) -> nn.Linear:
-    return kind(draw.integer(140, 180), 30, bias=bias)
-
-
-def _conv(draw: Draw, bias: bool = True) -> nn.Conv2d:
-    return nn.Conv2d(draw.integer(5, 7), 140, (3, 2), bias=bias)
+    return kind(draw.size(90, 100), 45, bias=bias)
 
 
 def _pretrained() -> nn.Module:
     return Block(stem=nn.Conv2d(1, 2, 2), norm=nn.BatchNorm2d(2), top=nn.Sequential(nn.Linear(2, 2)))
 
 
-def _trained(model: nn.Module, draw: Draw) -> dict[str, Tensor]:
+def _trained(model: nn.Module) -> dict[str, Tensor]:
     """Gives the model values that no initialiser would give it, and returns a copy of them."""
-    for tensor in draw.module(model).state_dict().values():
+    state = model.state_dict()
+    for tensor in state.values():
         tensor.add_(3)
-    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    return {name: tensor.clone() for name, tensor in state.items()}
 
 
-def _expect_scale(weights: dict[str, Tensor]) -> None:
+def _expect_scale(layers: dict[str, Layer]) -> None:
+    weights = {name: layer.weight.detach() for name, layer in layers.items()}
     stds = {name: weight.std().item() for name, weight in weights.items()}
 
     def misfits(rule: Rule) -> list[str]:
         return [name for name, std in stds.items() if not abs(std / rule(weights[name]) - 1) < _STD_TOLERANCE]
 
-    if wrong := misfits(_he):
-        name, weight = wrong[0], weights[wrong[0]]
-        # A rule is named only if it explains every layer.
-        found = {mistake for mistake, rule in _WRONG_RULES if not misfits(rule)}
-        fail(
-            f"`{name}.weight` has shape {tuple(weight.shape)}, so fan_in is {_fan_in(weight)}. Its standard "
-            f"deviation is {stds[name]:.3g}; it should be about {_he(weight):.3g}.",
-            found.pop() if len(found) == 1 else None,
-        )
-    for name, weight in weights.items():
-        mean = weight.mean().item()
-        text = f"The mean of `{name}.weight` is {mean:.3g}; it should be about 0."
-        expect(abs(mean) < _MEAN_TOLERANCE * _he(weight), text)
+    wrong = misfits(_he)
+    # A rule is named only if it explains every layer.
+    found = {mistake for mistake, rule in _WRONG_RULES if not misfits(rule)} if wrong else set()
+    for name, weight in [] if found else weights.items():
+        text = f"The mean of `{name}.weight` is {(mean := weight.mean().item()):.3g}; it should be about 0."
+        expect(abs(mean) < _MEAN_TOLERANCE * stds[name], text, MEAN_NOT_ZERO)
+    if not wrong:
+        return
+    name, weight = wrong[0], weights[wrong[0]]
+    factors = {name: std / _he(weights[name]) for name, std in stds.items()}
+    linear = [name for name, layer in layers.items() if isinstance(layer, nn.Linear)]
+    groups = {name: getattr(layer, "groups", 1) for name, layer in layers.items()}
+    patterns = {
+        FIXED_SCALE: not misfits(lambda _: stds[name]),
+        WRONG_GAIN: not misfits(lambda weight: factors[name] * _he(weight)),
+        GROUPS_IGNORED: all(abs(factors[name] * math.sqrt(groups[name]) - 1) < _STD_TOLERANCE for name in factors),
+        SMALL_FAN_IN: all(_fan_in(weights[name]) < 5 for name in wrong),
+        CONVOLUTION_SCALE: not set(wrong) & set(linear),
+        LINEAR_SCALE: wrong == linear,
+    }
+    fail(
+        f"`{name}.weight` has shape {tuple(weight.shape)}, so fan_in is {_fan_in(weight)}. Its standard "
+        f"deviation is {stds[name]:.3g}; it should be about {_he(weight):.3g}.",
+        found.pop() if len(found) == 1 else next((mistake for mistake, shown in patterns.items() if shown), None),
+    )
 
 
-def _expect_initialised(answer: Answer, draw: Draw, model: nn.Module, pretrained: nn.Module) -> None:
+def _expect_weights(layers: dict[str, Layer], before: dict[str, Tensor], missed: Mistake) -> None:
+    unchanged = [name for name, layer in layers.items() if same(layer.weight, before[f"{name}.weight"])]
+    if len(unchanged) == len(layers) and missed is LAYER_MISSED:
+        fail("None of the new layers got new weights.")
+    for name, layer in layers.items():
+        old, weight = before[f"{name}.weight"], layer.weight
+        expect(name not in unchanged, f"`{name}`, of type {type(layer).__name__}, did not change.", missed)
+        expect(weight.shape == old.shape, f"`{name}.weight` had shape {tuple(old.shape)}, now {tuple(weight.shape)}.")
+        if not weight.isfinite().all():
+            fail(f"`{name}.weight` holds values that are not finite.", OLD_NAN_SURVIVES if old.isnan().any() else None)
+    if measured := {name: layer for name, layer in layers.items() if layer.weight.numel() >= _MEASURED}:
+        values = torch.cat([layer.weight.detach().flatten() for layer in measured.values()]).cpu()
+        different = len(np.unique(values.double().numpy()))
+        text = f"The check looked at {len(values)} new weights. The number of different values is {different}."
+        expect(different > 0.9 * len(values), text, VALUES_REPEAT)
+        _expect_scale(measured)
+
+
+def _expect_initialised(answer: Answer, model: nn.Module, path: str, missed: Mistake = LAYER_MISSED) -> None:
+    """`path` leads to the pretrained part."""
+    pretrained = model.get_submodule(path)
     inside = set(pretrained.modules())
     layers = {n: m for n, m in model.named_modules() if isinstance(m, Layer) and m not in inside}
-    before = _trained(model, draw)
-    with expect_same_parameters(model):
+    before = _trained(model)
+    with expect_rest_kept(model):
         run(answer, model, pretrained)
 
-    weights = {name: layer.weight.detach().cpu() for name, layer in layers.items()}
-    missed = [name for name, layer in layers.items() if matches(layer.weight, before[f"{name}.weight"])]
-    expect(len(missed) < len(layers), "None of the new layers got new weights.")
-    for name, weight in weights.items():
-        expect(name not in missed, f"`{name}`, of type {type(layers[name]).__name__}, did not change.", LAYER_MISSED)
-        old = before[f"{name}.weight"]
-        expect_close(torch.zeros_like(layers[name].weight), torch.zeros_like(old), f"`{name}.weight`")
-        expect(weight.isfinite().all(), f"`{name}.weight` holds values that are not finite.")
-    values = torch.cat([weight.flatten() for weight in weights.values()])
-    different = len(values.unique())
-    text = f"The new layers have {len(values)} weights. The number of different values is {different}."
-    expect(different > 0.9 * len(values), text, VALUES_REPEAT)
-    _expect_scale(weights)
+    after = model.state_dict()
+    for name, old in before.items():
+        if name.rpartition(".")[0] not in layers:
+            mistake = PRETRAINED_RESET if name.startswith(f"{path}.") else OTHER_MODULE_CHANGED
+            expect(same(after.get(name), old), f"`pretrained` is `model.{path}`. `{name}` changed.", mistake)
+    _expect_weights(layers, before, missed)
     for name, layer in layers.items():
         if (bias := before.get(f"{name}.bias")) is None:
-            expect(layer.bias is None, f"`{name}` had no bias, and now has one.")
-        else:
-            expect_close(layer.bias, torch.zeros_like(bias), f"`{name}.bias`", mistakes={BIAS_NOT_ZEROED: bias})
-
-
-def _expect_kept(answer: Answer, draw: Draw, model: nn.Module, pretrained: str, kept: str, mistake: Mistake) -> None:
-    before = _trained(model, draw)
-    run(answer, model, model.get_submodule(pretrained))
-    after = model.state_dict()
-    for name in before:
-        if name.startswith(f"{kept}."):
-            text = f"`pretrained` is `model.{pretrained}`. The values of `{name}` changed."
-            expect(matches(after.get(name), before[name], tolerance=0), text, mistake)
+            expect(layer.bias is None, f"`{name}.bias` was None.", BIAS_CREATED)
+        elif not same(layer.bias, zeros := torch.zeros_like(bias)):
+            with otherwise(BIAS_OTHER_VALUES) if after[f"{name}.bias"].any() else nullcontext():
+                mistakes = {BIAS_NOT_ZEROED: bias, OLD_NAN_SURVIVES: 0 * bias}
+                expect_close(layer.bias, zeros, f"`{name}.bias`", mistakes=mistakes, tolerance=0)
+        dtype = before[f"{name}.weight"].dtype
+        expect(layer.weight.dtype == dtype, f"`{name}.weight` was {dtype}, and is {layer.weight.dtype}.", WRONG_DTYPE)
+    expect_own_memory(model)
 
 
 @init_by_type.case("new linear and convolution layers get He weights and zero biases")
 def he_weights(answer: Answer, draw: Draw) -> None:
-    body = _pretrained()
-    head = _linear(draw)
+    head, conv = _linear(draw), nn.Conv2d(3, draw.size(230, 250), (5, 2))
     twin = nn.Linear(head.in_features, head.out_features)
-    model = Block(body=body, conv=_conv(draw), head=nn.Sequential(nn.ReLU(), head), twin=twin)
-    _expect_initialised(answer, draw, model, body)
+    model = Block(body=_pretrained(), conv=conv, head=nn.Sequential(nn.ReLU(), head), twin=twin)
+    _expect_initialised(answer, draw.module(model), "body")
 
 
 @init_by_type.case("the pretrained part is untouched, wherever it is, frozen or not")
 def pretrained_stays(answer: Answer, draw: Draw) -> None:
-    model = Block(body=_pretrained().requires_grad_(False), head=nn.Linear(2, 2))
-    _expect_kept(answer, draw, model, "body", "body", PRETRAINED_RESET)
-    model = Block(first=nn.Linear(2, 2), encoder=Block(old=_pretrained(), new=nn.Linear(2, 2)))
-    _expect_kept(answer, draw, model, "encoder.old", "encoder.old", PRETRAINED_RESET)
-    _expect_kept(answer, draw, Block(new=nn.Linear(2, 2), old=nn.Linear(2, 2)), "old", "old", PRETRAINED_RESET)
+    old = Block(stem=nn.Conv2d(1, 2, 2).requires_grad_(False), top=nn.Sequential(nn.Sequential(small_linear(draw))))
+    # The new layers have the same names, shapes and values as the pretrained ones.
+    model = Block(first=small_linear(draw), encoder=Block(old=old, new=copy.deepcopy(old)))
+    _expect_initialised(answer, draw.module(model), "encoder.old")
+    model = Block(head=nn.Linear(draw.size(), 1), old=small_linear(draw), new=Block(old=small_linear(draw)))
+    _expect_initialised(answer, draw.module(model), "old")
 
 
-@init_by_type.case("it copes with subclasses, containers, frozen layers and missing biases")
+@init_by_type.case("it copes with subclasses, containers, groups, frozen layers and missing biases")
 def any_new_layer(answer: Answer, draw: Draw) -> None:
-    body = _pretrained()
-    block = ConvBlock(conv=_conv(draw, bias=False), relu=nn.ReLU())
+    conv = Stem(4 * _GROUPS, _GROUPS * draw.size(84, 89), (2, 3), stride=2, dilation=2, groups=_GROUPS, bias=False)
+    head = Head(2, draw.size(2000, 2100))
+    head.extra = spoiled = small_linear(draw)
+    for parameter in spoiled.parameters():
+        parameter.detach().view(-1)[0] = math.nan
+    body = nn.Sequential(nn.Linear(2, 2))
     encoder = Block(body=body, body_extra=_linear(draw, bias=False).requires_grad_(False))
-    _expect_initialised(answer, draw, Block(block=block, encoder=encoder, head=_linear(draw, Head)), body)
+    outer = nn.ModuleDict({"encoder": Block(body=nn.Sequential(small_linear(draw)))})
+    model = Block(block=ConvBlock(conv=conv, relu=nn.ReLU()), encoder=encoder, outer=outer, head=head)
+    _expect_initialised(answer, draw.module(model), "encoder.body")
 
 
 @init_by_type.case("modules of other types are untouched")
 def others_stay(answer: Answer, draw: Draw) -> None:
-    others = Block(words=nn.Embedding(3, 2), line=nn.Conv1d(2, 2, 2), norm=nn.BatchNorm2d(2))
-    model = Block(body=_pretrained(), others=others, head=nn.Linear(2, 2))
-    _expect_kept(answer, draw, model, "body", "others", OTHER_MODULE_CHANGED)
+    convolutions = Block(line=nn.Conv1d(2, 2, 2), up=nn.ConvTranspose2d(2, 2, 2), cube=nn.Conv3d(1, 1, 1))
+    head = Head(2, 2)
+    head.norms = nn.Sequential(nn.BatchNorm2d(2), nn.BatchNorm1d(2), nn.LayerNorm(2), nn.GroupNorm(1, 2))
+    others = Block(words=nn.Embedding(3, 2), convolutions=convolutions, pairs=nn.Bilinear(1, 1, 1))
+    others.attention = nn.MultiheadAttention(2, 1)  # Its `out_proj` is a linear layer, and the rest is not.
+    _expect_initialised(answer, draw.module(Block(body=nn.Linear(2, 2), others=others, head=head)), "body")
+
+
+@init_by_type.case("a second call draws new weights, and keeps its own pretrained part")
+def second_call(answer: Answer, draw: Draw) -> None:
+    model = draw.module(Block(head=(head := small_linear(draw)), one=nn.Linear(2, 2), two=nn.Linear(2, 2)))
+    _expect_initialised(answer, model, "one")
+    first = head.weight.detach().clone()
+    _expect_initialised(answer, model, "two", EARLIER_CALL)
+    expect(not matches(head.weight, first), "`head.weight` is the same after both calls.", SAME_EACH_CALL)
 
 
 @init_by_type.case("it returns the model, and the parameters keep their dtype and device")
 def returns_the_model(answer: Answer, draw: Draw) -> None:
-    body = nn.Linear(2, 2)
-    model = draw.module(Block(body=body, conv=nn.Conv2d(1, 2, 2), head=small_linear(draw)))
+    model = draw.module(Block(body=(body := nn.Linear(2, 2)), conv=nn.Conv2d(1, 2, 2), head=small_linear(draw)))
     expect_returns_model(answer, model, body)
     expect_model_follows_device(answer, model, body)
-    model = Block(body=nn.Linear(2, 2), conv=nn.Conv2d(1, 2, 2), head=small_linear(draw))
-    run(answer, model.to(draw.device_for(torch.float64)).double(), model.body)
-    for name, parameter in model.named_parameters():
-        expect(parameter.dtype == torch.float64, f"`{name}` had dtype torch.float64, and now has {parameter.dtype}.")
+    model = draw.module(Block(body=nn.Linear(2, 2), conv=nn.Conv2d(1, 2, 2), head=small_linear(draw)))
+    model.get_submodule("head").to(draw.device_for(torch.float64)).double()
+    _expect_initialised(answer, model, "body")

@@ -4,12 +4,25 @@ import copy
 
 from torch import nn
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, expect_unchanged, fail
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, new_exercise
 from autograder.checking.compare import describe
-from autograder.lessons.apply.mistakes import FOLLOWS_ORIGINAL, OTHER_MODULE_CHANGED, TYPE_NOT_TESTED
+from autograder.lessons.apply.mistakes import (
+    CLASS_CHANGED,
+    EARLIER_CALL,
+    FOLLOWS_ORIGINAL,
+    FUNCTION_ERRORS,
+    OTHER_MODULE_CHANGED,
+)
 from autograder.lessons.apply.model import Function
-from autograder.lessons.apply.parts import function_model, functions, mixed_model
-from autograder.lessons.apply.watching import classes_as_written, expect_returns_model, run
+from autograder.lessons.apply.parts import function_model, functions, mixed_model, nested_model
+from autograder.lessons.apply.watching import (
+    classes_as_written,
+    expect_none_missed,
+    expect_rest_kept,
+    expect_returns_model,
+    otherwise,
+    run,
+)
 
 NOT_CALLABLE = Mistake(
     "label-not-callable",
@@ -43,10 +56,27 @@ LABEL_NOT_SET = Mistake(
     "Store a function under exactly that name on each `Function`. Every module already has an `extra_repr` from its "
     "class, so `hasattr` cannot tell you whether yours is there.",
 )
+WRONG_TEXT = Mistake(
+    "label-text-wrong",
+    "The label is not exactly `name=` followed by the module's `name`.",
+    "Return that text; do not print it. Add no quotes, spaces or old label, and use the attribute `name` as it is, not "
+    "the module's path in the model.",
+)
+SECOND_CALL_HARMS = Mistake(
+    "second-label-differs",
+    "A second call changes the labels.",
+    "Probably your label builds on the `extra_repr` that was there before. Let it depend on `name` alone.",
+)
+CLASS_REPLACED = Mistake(
+    "class-replaced",
+    "A `Function` now has another class.",
+    "With a new `__class__` it prints under that class's name, and a subclass can lose its methods. Store "
+    "`extra_repr` on the object.",
+)
 
-label_modules = Exercise(
+label_modules = new_exercise(
     "label_modules",
-    errors=TYPE_NOT_TESTED,
+    errors=FUNCTION_ERRORS,
     around=classes_as_written,
     hints=[
         "Write a function that takes a module and returns its label. Then give each `Function` its own `extra_repr`.",
@@ -80,7 +110,8 @@ def _expect_labels(model: nn.Module, given: str = "", mistakes: dict[Mistake, di
     labels = {path: _label(function, path) for path, function in found.items()}
     for path, function in found.items():
         shown = {m: f"name={names[path]}" for m, names in (mistakes or {}).items() if labels == _as_labels(names)}
-        expect_close(labels[path], f"name={function.name}", f"`{path}.extra_repr()`", mistakes=shown, given=given)
+        what = f"`{path or 'model'}.extra_repr()`"
+        expect_close(labels[path], f"name={function.name}", what, mistakes=shown, given=given)
 
 
 def _as_labels(names: dict[str, str]) -> dict[str, str]:
@@ -96,30 +127,54 @@ def _rename(model: nn.Module, ending: str) -> None:
         function.name += ending
 
 
+def _expect_labelled(answer: Answer, model: nn.Module) -> None:
+    found, names = functions(model), _names(model)
+    kinds = {path: type(function) for path, function in found.items()}
+    before = {path: function.extra_repr() for path, function in found.items()}
+    with expect_rest_kept(model, values=True):
+        run(answer, model)
+    expect_close(_names(model), names, "the modules' `name` attributes")
+    missed = [path for path, f in found.items() if getattr(f.extra_repr, "__func__", None) is kinds[path].extra_repr]
+    missed = [path for path in missed if _label(found[path], path) == before[path]]
+    expect(len(missed) < len(found), "Each `extra_repr()` still returns what it did.", LABEL_NOT_SET)
+    expect_none_missed(model, missed, "has no new label")
+    with otherwise(WRONG_TEXT):
+        _expect_labels(model, "", {LAST_NAME: dict.fromkeys(names, list(names.values())[-1])})
+    for path, function in found.items():
+        is_kept = isinstance(function, kinds[path]) and function._get_name() == kinds[path].__name__
+        text = f"`{path or 'model'}` was of type {kinds[path].__name__}, and now is of type {type(function).__name__}."
+        expect(is_kept, text, CLASS_REPLACED)
+
+
 @label_modules.case("each Function shows its own name")
 def shows_names(answer: Answer, draw: Draw) -> None:
-    model = function_model(draw)
-    names = _names(model)
-    for given in ("", "The model was labelled twice."):
-        run(answer, model)
-        expect_close(_names(model), names, "the modules' `name` attributes")
-        kept = [getattr(f.extra_repr, "__func__", None) is nn.Module.extra_repr for f in functions(model).values()]
-        expect(not all(kept), "Each `extra_repr()` still returns ''.", LABEL_NOT_SET)
-        _expect_labels(model, given, {LAST_NAME: dict.fromkeys(names, list(names.values())[-1])})
+    model, outside = function_model(draw), Function("outside", "+")
+    _expect_labelled(answer, model)
+    text = "A `Function` that is not in the model got a label too."
+    expect(not _label(outside, "outside"), text, OTHER_MODULE_CHANGED.because(CLASS_CHANGED.why))
+    run(answer, model)
+    with otherwise(SECOND_CALL_HARMS):
+        _expect_labels(model, "The model was labelled twice.")
 
 
 @label_modules.case("only Functions are labelled, at any depth, and the weights stay")
 def only_functions(answer: Answer, draw: Draw) -> None:
     model = mixed_model(draw)
+    for function, name in zip(functions(model).values(), ("", " Old Oak 2.0 {x}"), strict=False):
+        function.name = name
     others = {path or "model": m for path, m in model.named_modules() if not isinstance(m, Function)}
     before = {path: module.extra_repr() for path, module in others.items()}
-    with expect_unchanged(model=model):
-        run(answer, model)
+    _expect_labelled(answer, model)
     for path, module in others.items():
         label = _label(module, path)
         text = f"`{path}` is of type {type(module).__name__}. Its label was {before[path]!r}, and now is {label!r}."
         expect(label == before[path], text, OTHER_MODULE_CHANGED)
-    _expect_labels(model)
+    _expect_labelled(answer, nested_model(draw))
+    model.append(late := draw.module(Function("late", "+")))
+    run(answer, model)
+    expect(_label(late, "late"), "A `Function` that was added before a second call has no label.", EARLIER_CALL)
+    with otherwise(SECOND_CALL_HARMS):
+        _expect_labels(model, "The model was labelled twice.")
 
 
 @label_modules.case("the label follows a change of name")
@@ -127,6 +182,7 @@ def follows_the_name(answer: Answer, draw: Draw) -> None:
     model = function_model(draw)
     run(answer, model)
     old = _names(model)
+    _expect_labels(model)  # A label that is cached on its first use must be caught too.
     _rename(model, "_new")
     _expect_labels(model, "The check changed each `name` after your call.", {NAME_FIXED: old})
 
@@ -144,4 +200,6 @@ def can_be_copied(answer: Answer, draw: Draw) -> None:
 
 @label_modules.case("it returns the model")
 def returns_the_model(answer: Answer, draw: Draw) -> None:
-    expect_returns_model(answer, function_model(draw))
+    for model in (nn.Sequential(Function("inside", "+")), Function("alone", "+"), nn.Tanh()):
+        for _ in range(2):
+            expect_returns_model(answer, draw.module(model))

@@ -65,3 +65,79 @@ PARAMETER_CUT = Mistake(
     "The output is right, but no gradient reaches one of the parameters.",
     "Compute with `W` and `b` themselves. `.data`, `.detach()` and a new `nn.Parameter` are all cut off from them.",
 )
+PRE_HOOK_SHAPE = Mistake(
+    "pre-hook-shape",
+    "The old `forward` cannot take the input that your pre-hook gives it.",
+    "Broadcasting lines the shapes up from the right, so the last two sizes must fit `(size, size)`. Put the new axis "
+    "where it keeps the batch size away from them.",
+)
+SQUEEZED = Mistake(
+    "squeezed-too-much",
+    "The values are right, but an axis that happens to have size 1 is gone.",
+    "`squeeze()` with no argument removes every axis of size 1, even the batch axis of a batch of one. Say which axis "
+    "to remove.",
+)
+HOOK_ARGUMENTS = Mistake(
+    "hook-arguments",
+    "Your hook takes the wrong number of arguments.",
+    "A pre-hook gets `(module, args)`, and a forward hook gets `(module, args, output)`.",
+)
+HOOK_CALLS_MODULE = Mistake(
+    "hook-never-ends",
+    "Your code calls itself without end.",
+    "Probably a hook calls `module(x)`, which runs that hook again. Compute the result from `W` and `b`.",
+)
+OLD_OUTPUT_LEAKS = Mistake(
+    "old-output-leaks",
+    "A zero in `W` turns the output into NaN or infinity.",
+    "Probably your hook still uses the old output. `x / W` is infinite there, and `x * W` has lost `x`. Compute the "
+    "result from the input alone.",
+)
+GRADIENT_DIFFERS = Mistake(
+    "right-output-wrong-gradient",
+    "The output is right, but a gradient is not.",
+    "The gradient follows how you computed the result. Use `x`, `W` and `b` directly, with nothing detached and no "
+    "part of the old output.",
+)
+STALE_VALUES = Mistake(
+    "hook-holds-old-values",
+    "The output does not follow a change of `W` or `b`.",
+    "Your hook holds something from an earlier time: a copy, or the old parameter. Read `module.W` and `module.b` "
+    "inside the hook, on each call.",
+)
+TENSOR_LEFT = Mistake(
+    "tensor-left-on-module",
+    "A tensor from a forward pass is still stored, so the model cannot be copied.",
+    "`deepcopy` refuses a tensor that is part of a graph. If a hook puts one aside, take it away again after its use.",
+)
+HOOKED_SKIPPED = Mistake(
+    "hooked-function-skipped",
+    "A `Function` that already had somebody else's hook was left out.",
+    "A hook on a module need not be yours. Keep your own set of the modules that this call has hooked.",
+)
+NOT_HANDLES = Mistake(
+    "not-a-list-of-handles",
+    "The result is not one flat list of hook handles.",
+    "Each `register_...` call returns a handle. Put each into the same list, and return that list. `apply` itself "
+    "returns the model.",
+)
+FOREIGN_HANDLES = Mistake(
+    "handles-of-earlier-call",
+    "Your list also holds the handles of an earlier call.",
+    "A global list, or a list that is a default argument, is shared by all calls. Make a new list in each.",
+)
+DTYPE_FORCED = Mistake(
+    "dtype-forced",
+    "Your hooks mix dtypes in a float64 model.",
+    "`.float()` and a new tensor with the default dtype both give float32. Use `x`, `W` and `b` as they are.",
+)
+RESHAPE_FAILS = Mistake(
+    "reshape-does-not-fit",
+    "A `view` or `reshape` asks for a shape that the tensor cannot have.",
+    "Neither the batch size nor the size of `W` is fixed. `unsqueeze` and `squeeze` with an axis need no sizes.",
+)
+SETTING_MATTERS = Mistake(
+    "linear-only-in-training",
+    "The output is wrong when the model is not being trained.",
+    "A linear layer computes the same in `eval()` mode and under `torch.no_grad()`. Your hooks need not test either.",
+)

@@ -4,7 +4,7 @@ import copy
 import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,48 +12,75 @@ from torch import Tensor, nn
 from autograder.checking import (
     Answer,
     Draw,
-    Exercise,
     Mistake,
     OneOf,
     expect,
     expect_close,
     expect_no_hooks_left,
-    expect_same_parameters,
     expect_type,
-    expect_unchanged,
     fail,
     matches,
+    new_exercise,
 )
 from autograder.checking.compare import describe
-from autograder.checking.mistakes import GRAPH_CUT
+from autograder.checking.mistakes import GRAPH_CUT, INPUT_CHANGED
 from autograder.lessons.apply.linear_mistakes import (
     ARGS_AS_TENSOR,
     AXIS_KEPT,
     BIAS_LEFT_OUT,
     BIAS_ON_ROWS,
+    DTYPE_FORCED,
+    FOREIGN_HANDLES,
     FORWARD_REPLACED,
+    GRADIENT_DIFFERS,
     HANDLE_MISSING,
+    HOOK_ARGUMENTS,
+    HOOK_CALLS_MODULE,
+    HOOKED_SKIPPED,
     HOOKS_PILE_UP,
+    NOT_HANDLES,
     NOT_TRANSPOSED,
     OLD_FORWARD_FAILS,
     OLD_FORWARD_LAST,
+    OLD_OUTPUT_LEAKS,
     OUTPUT_AS_INPUT,
     OUTPUT_KEPT,
     PARAMETER_CUT,
+    PRE_HOOK_SHAPE,
+    RESHAPE_FAILS,
+    SETTING_MATTERS,
+    SQUEEZED,
+    STALE_VALUES,
+    TENSOR_LEFT,
 )
-from autograder.lessons.apply.mistakes import FOLLOWS_ORIGINAL, TYPE_NOT_TESTED
+from autograder.lessons.apply.mistakes import EARLIER_CALL, FOLLOWS_ORIGINAL, FUNCTION_ERRORS, OTHER_MODULE_CHANGED
 from autograder.lessons.apply.model import Function
-from autograder.lessons.apply.parts import function_model, functions, mixed_model
-from autograder.lessons.apply.watching import classes_as_written, expect_uses_apply, run
+from autograder.lessons.apply.parts import FunctionTable, function_model, functions, mixed_model, nested_model
+from autograder.lessons.apply.watching import (
+    classes_as_written,
+    expect_none_missed,
+    expect_rest_kept,
+    expect_uses_apply,
+    otherwise,
+    run,
+)
 
 _TUPLE_ERROR = (
     r"'tuple' object has no attribute '(unsqueeze|squeeze|view|reshape|shape)'|for @: 'tuple'|"
     r"'input' \(position 1\) must be Tensor, not tuple"
 )
 
-linearise = Exercise(
+linearise = new_exercise(
     "linearise",
-    errors=TYPE_NOT_TESTED | {ARGS_AS_TENSOR: _TUPLE_ERROR},
+    errors=FUNCTION_ERRORS
+    | {
+        ARGS_AS_TENSOR: _TUPLE_ERROR,
+        INPUT_CHANGED: "leaf Variable that requires grad is being used in an in-place operation",
+        HOOK_CALLS_MODULE: r"^RecursionError",
+        TENSOR_LEFT: "the deepcopy protocol",
+        RESHAPE_FAILS: "is invalid for input of size",
+        DTYPE_FORCED: r"(?i)(dtype|type).*(float.*double|double.*float)",
+    },
     around=classes_as_written,
     hints=[
         "Start with a forward hook that ignores the old output. That works when the batch size is 1 or the size of W.",
@@ -64,8 +91,8 @@ linearise = Exercise(
     ],
 )
 
-_SIZE = 3
 _TOLERANCE = 1e-3
+M = TypeVar("M", bound=nn.Module)
 Rule = Callable[[Any, Tensor], Tensor]
 _WRONG_RULES: dict[Mistake, list[Rule]] = {
     # Where there are several rules, the later ones are the same mistake after a pre-hook has added an axis.
@@ -83,19 +110,22 @@ _WRONG_RULES: dict[Mistake, list[Rule]] = {
 }
 
 
-def _with_values(model: nn.Sequential, draw: Draw) -> nn.Sequential:
+def _with_values(model: M, draw: Draw) -> M:
     """Each W is far from symmetric and far from 0, and the entries of each bias are far from each other."""
-    for function in functions(model).values():
-        signs = 2 * torch.ones(_SIZE, _SIZE, device=draw.device).triu() - 1
-        function.W.detach().copy_(signs * draw.uniform(_SIZE, _SIZE, low=0.4, high=0.9))
-        if not hasattr(function, "b"):
-            function.b = nn.Parameter(function.W.new_zeros(_SIZE))
-        function.get_parameter("b").detach().copy_(draw.distinct(_SIZE) % _SIZE - 1 + draw.uniform(_SIZE, high=0.5))
+    for module in model.modules():
+        if isinstance(module, Function | FunctionTable):
+            size = len(module.W)
+            signs = 2 * torch.ones(size, size, device=draw.device).triu() - 1
+            module.W.detach().copy_(signs * draw.uniform(size, size, low=0.4, high=0.9))
+            if not hasattr(module, "b"):
+                module.b = nn.Parameter(module.W.new_zeros(size))
+            module.get_parameter("b").detach().copy_(draw.distinct(size) % size - 1 + draw.uniform(size, high=0.5))
     return model
 
 
-def _model(draw: Draw) -> nn.Sequential:
-    return _with_values(function_model(draw, _SIZE), draw)
+def _model(draw: Draw, size: int, operations: str) -> nn.Sequential:
+    model = nn.Sequential(*(Function(f"step{i}", operation, size) for i, operation in enumerate(operations)))
+    return _with_values(draw.module(model), draw)
 
 
 def _linear(function: Any, x: Tensor) -> Tensor:
@@ -114,135 +144,195 @@ def _computed(module: nn.Module, x: Tensor, rule: Rule = _linear) -> Tensor:
     return x
 
 
-def _hook(answer: Answer, model: nn.Module) -> Any:
-    before = dict(model.named_modules())
+def _hooks(module: nn.Module) -> set[int]:
+    return {*module._forward_pre_hooks, *module._forward_hooks}
+
+
+def _is_linear(function: Function, x: Tensor) -> bool:
+    try:
+        return matches(function(x.clone()), _linear(function, x), _TOLERANCE)
+    except (RuntimeError, LookupError, AttributeError, TypeError):
+        return False
+
+
+def _hook(answer: Answer, model: nn.Module, *, again: bool = False) -> Any:
+    before, found = dict(model.named_modules()), functions(model)
     kinds = {path: type(module) for path, module in before.items()}
-    with expect_same_parameters(model), expect_unchanged(model=model):
+    hooks = {path: _hooks(function) for path, function in found.items()}
+    with expect_rest_kept(model, values=True):
         handles = run(answer, model)
         after = dict(model.named_modules())
         for path, module in before.items():
             same = after.get(path) is module and type(module) is kinds[path] and "forward" not in vars(module)
             expect(same, f"`{path or 'model'}` no longer runs its own `forward`.", FORWARD_REPLACED)
+    if missed := [path for path, f in found.items() if _hooks(f) <= hooks[path] and not _is_linear(f, f.W.detach())]:
+        text = f"`{missed[0]}` got no hook from you."
+        expect(not again, f"The check removed the handles and called your function again. {text}", EARLIER_CALL)
+        expect(not all(hooks[path] for path in missed), text, HOOKED_SKIPPED)
+        expect_none_missed(model, missed, "got no hook from you")
     return handles
 
 
 def _output(model: nn.Module, x: Tensor) -> Tensor:
     try:
         return expect_type(model(x), Tensor, "the model's output")
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
-        # Only if `forward` got the batch as it was. Any other input there is the work of a hook.
-        if frame.f_code is not Function.forward.__code__ or frame.f_locals["x"].shape != x.shape:
+        if frame.f_globals is vars(nn.modules.module) and "positional argument" in str(error):
+            fail(f"Calling the model raised TypeError: {error}", HOOK_ARGUMENTS)
+        if frame.f_code is not Function.forward.__code__ or "must match the size" not in str(error):
             raise
-        fail(f"`x` has shape {tuple(x.shape)} and `W` has shape {(_SIZE, _SIZE)}. {error}.", OLD_FORWARD_FAILS)
+        got, weight = frame.f_locals["x"], frame.f_locals["self"].W
+        text = f"`x` has shape {tuple(x.shape)} and `W` has shape {tuple(weight.shape)}."
+        expect(got.shape != x.shape, f"{text} {error}.", OLD_FORWARD_FAILS)
+        # In a stack, the odd input may come from the module before.
+        expect(len(functions(model)) > 1, f"{text} `forward` got shape {tuple(got.shape)}.", PRE_HOOK_SHAPE)
+        raise
 
 
 def _expect_linear(model: nn.Module, x: Tensor, given: str = "", more: dict[Mistake, object] | None = None) -> None:
+    passed, right = x.clone(), _computed(model, x)
+    output = _output(model, passed)
+    if not torch.equal(passed, x):
+        with otherwise(INPUT_CHANGED):
+            expect_close(passed, x, "`x` after the call", tolerance=0)
     mistakes = {m: OneOf(*(partial(_computed, model, x, rule) for rule in rules)) for m, rules in _WRONG_RULES.items()}
-    passed = x.clone()
-    with expect_unchanged(x=passed):
-        output = _output(model, passed)
+    mistakes[SQUEEZED] = OneOf(right.squeeze(), right.squeeze(0), right.squeeze(1))
     expect_close(
         output,
-        _computed(model, x),
+        right,
         "the model's output",
         mistakes=mistakes | (more or {}),
-        tolerance=_TOLERANCE,
+        tolerance=1e-10 if x.dtype == torch.float64 else _TOLERANCE,
         given=f"{given} `x` has shape {tuple(x.shape)}.",
     )
+
+
+def _expect_own_output(module: nn.Module, x: Tensor, what: str) -> None:
+    with otherwise(OTHER_MODULE_CHANGED):
+        expect_close(module(x), module.forward(x), f"the output of {what}")
 
 
 @linearise.case("the output is that of stacked linear layers")
 def square_batch(answer: Answer, draw: Draw) -> None:
     # One Function comes first, because a stack turns a simple slip into an output that is hard to read.
-    single = _with_values(draw.module(nn.Sequential(Function("plus", "+", _SIZE))), draw)
+    single, outside, x = _model(draw, 3, "+"), _model(draw, 3, "-"), draw.normal(3, 3)
     _hook(answer, single)
-    _expect_linear(single, draw.normal(_SIZE, _SIZE), "The model holds one `Function`.")
-    for model in (_model(draw), _with_values(mixed_model(draw, _SIZE), draw)):
-        _hook(answer, model)
-        _expect_linear(model, draw.normal(_SIZE, _SIZE))
-
-
-@linearise.case("it works at any batch size")
-def any_batch(answer: Answer, draw: Draw) -> None:
-    model = _model(draw)
+    _expect_linear(single, x, "The model holds one `Function`.")
+    _expect_own_output(outside, x, "a model that you were not given")
+    model = _with_values(function_model(draw, 3), draw)
     _hook(answer, model)
-    for batch in (draw.integer(4, 7), 1, 2):
-        _expect_linear(model, draw.normal(batch, _SIZE))
+    _expect_linear(model, x)
+
+
+@linearise.case("it works at any batch size, in any mode, and with zeros in W")
+def any_batch(answer: Answer, draw: Draw) -> None:
+    model = _model(draw, size := draw.size(3, 5), "/")
+    _hook(answer, model)
+    for batch in (draw.batch(6, 9), 1, 2, size, 2 * size):
+        _expect_linear(model.train(), draw.normal(batch, size))
+    x = draw.normal(draw.size(130, 140), size)
+    _expect_linear(model, x)
+    with torch.no_grad(), otherwise(SETTING_MATTERS):
+        _expect_linear(model.eval(), x, "The check used `eval()` and `torch.no_grad()`.")
+    model.get_parameter("0.W").detach()[0] = 0
+    expect(
+        _output(model, x).isfinite().all(), "The `Function` computed `x / W`, and `W` holds zeros.", OLD_OUTPUT_LEAKS
+    )
+    _expect_linear(model, x)
+
+
+@linearise.case("every Function counts, of any size, dtype or subclass, and no other module does")
+def any_function(answer: Answer, draw: Draw) -> None:
+    model = _with_values(mixed_model(draw), draw).to(draw.device_for(torch.float64)).double()
+    first, table = model[0].requires_grad_(False), model[2]
+    _hook(answer, model)
+    x, other = (draw.normal(draw.batch(), len(one.get_parameter("W")), dtype=torch.float64) for one in (first, table))
+    _expect_own_output(table, other, "`2`, which is a FunctionTable and no `Function`,")
+    _expect_linear(model, x, "The model and `x` are float64.")
+    nested = _with_values(nested_model(draw), draw)
+    _hook(answer, nested)
+    for path, function in functions(nested).items():
+        _expect_linear(function, draw.normal(len(x), len(function.W)), f"The check called `{path or 'model'}`.")
 
 
 @linearise.case("the gradients for x, W and b are those of linear layers")
 def gradients(answer: Answer, draw: Draw) -> None:
-    model = _model(draw)
+    model = _model(draw, size := draw.size(3, 5), "*/")
     _hook(answer, model)
-    x, weights = draw.normal(_SIZE, _SIZE).requires_grad_(), draw.normal(_SIZE, _SIZE)
+    x, weights = draw.normal(batch := draw.batch(), size).requires_grad_(), draw.normal(batch, size)
     _expect_linear(model, x)
     tensors = {"x": x, **dict(model.named_parameters())}
-    output = _output(model, x.clone())
+    output = _output(model, x)
     expect(output.requires_grad, "The model's output does not require a gradient.", GRAPH_CUT)
-    yours = torch.autograd.grad(output, list(tensors.values()), weights, allow_unused=True)
-    right = torch.autograd.grad(_computed(model, x), list(tensors.values()), weights)
+    yours = torch.autograd.grad((output * weights).sum(), list(tensors.values()), allow_unused=True)
+    right = torch.autograd.grad((_computed(model, x) * weights).sum(), list(tensors.values()))
     for name, mine, theirs in zip(tensors, yours, right, strict=True):
         expect(mine is not None, f"`{name}` gets no gradient.", GRAPH_CUT if name == "x" else PARAMETER_CUT)
-        expect_close(mine, theirs, f"the gradient of `{name}`", tolerance=_TOLERANCE)
+        with otherwise(GRADIENT_DIFFERS):
+            expect_close(mine, theirs, f"the gradient of `{name}`", tolerance=_TOLERANCE)
 
 
 @linearise.case("the model and a deep copy each use their own current W and b")
 def current_values(answer: Answer, draw: Draw) -> None:
-    model, x = _model(draw), draw.normal(_SIZE, _SIZE)
+    model = _model(draw, size := draw.size(3, 5), "+*")
+    x = draw.normal(draw.batch(), size)
     _hook(answer, model)
+    _expect_linear(model, x)
     twin = _with_values(copy.deepcopy(model), draw)
-    _expect_linear(_with_values(model, draw), x, "The check changed each W and b after your call.")
+    with otherwise(STALE_VALUES):
+        _expect_linear(_with_values(model, draw), x, "The check changed each W and b after your call.")
     given = "The check ran a deep copy, with other values in W and b."
     _expect_linear(twin, x, given, {FOLLOWS_ORIGINAL: partial(_computed, model, x)})
-
-
-def _hook_count(module: nn.Module) -> int:
-    return len(module._forward_pre_hooks) + len(module._forward_hooks)
+    model[0].W, model[0].b = (nn.Parameter(-p.detach()) for p in model[0].parameters())
+    with otherwise(STALE_VALUES):
+        _expect_linear(model, x, "The check assigned new parameters to W and b after your call.")
 
 
 @linearise.case("a Function under two parents is linear in both places")
 def shared_function(answer: Answer, draw: Draw) -> None:
-    model, x = _model(draw), draw.normal(_SIZE, _SIZE)
-    single, shared, *_ = functions(model).values()
+    model = _model(draw, size := draw.size(3, 5), "+-")
+    x, (single, shared) = draw.normal(draw.batch(), size), functions(model).values()
     model.append(nn.Sequential(shared))
     _hook(answer, model)
     # Hooks that do no harm when they run twice are fine, so the count is only used to explain a wrong result.
-    if _hook_count(shared) == 2 * _hook_count(single) > 0 and _is_linear(single, x) and not _is_linear(shared, x):
-        counts = f"{_hook_count(shared)} hooks, and `first.0` has {_hook_count(single)}"
-        fail(f"`first.1` has two parents, and its output is wrong. It has {counts}.", HOOKS_PILE_UP)
-    _expect_linear(model, x, "`first.1` has two parents.")
-
-
-def _is_linear(function: Function, x: Tensor) -> bool:
-    try:
-        return matches(function(x.clone()), _linear(function, x), _TOLERANCE)
-    except (RuntimeError, LookupError, AttributeError):
-        return False
+    once, twice = len(_hooks(single)), len(_hooks(shared))
+    if twice > once > 0 and _is_linear(single, x) and not _is_linear(shared, x):
+        fail(f"`1` has two parents, and its output is wrong. It has {twice} hooks, and `0` has {once}.", HOOKS_PILE_UP)
+    _expect_linear(model, x, "`1` has two parents.")
 
 
 @linearise.case("removing the handles undoes it, and it can then be done again")
 def handles_undo_it(answer: Answer, draw: Draw) -> None:
-    model, x = _model(draw), draw.normal(_SIZE, _SIZE)
-    model.append(nn.Sequential(model.get_submodule("first.1")))
-    model.get_submodule("first.0").register_forward_hook(lambda *_: None)
-    old = model(x)
-    counts = {path: _hook_count(function) for path, function in functions(model).items()}
-    first = "`first.0` already had somebody else's hook, and `first.1` has two parents."
+    size = draw.size(3, 5)
+    model, earlier, x = _model(draw, size, "+-*"), _model(draw, size, "+"), draw.normal(size, size)
+    model.append(nn.Sequential(model[1]))
+    # Two of them have the same name, so a dict of handles by name loses some.
+    model[2].name = model[1].name
+    model[0].register_forward_hook(lambda *_: None)
+    model[2].register_forward_pre_hook(lambda *_: None)
+    old, hooks = model(x), {path: _hooks(function) for path, function in functions(model).items()}
+    run(answer, earlier)
+    earlier_hooks = _hooks(earlier[0])
+    first = "`0` and `2` already had somebody else's hook, and `1` has two parents."
     for given in (first, "The check removed the handles and called your function again."):
         with expect_no_hooks_left(model):
-            handles = expect_type(_hook(answer, model), list)
+            handles = _hook(answer, model, again=given is not first)
             _expect_linear(model, x, given)
-            for handle in handles:
-                is_handle = hasattr(handle, "remove") and not isinstance(handle, list)
-                expect(is_handle, f"The result holds {describe(handle)}; it should hold only hook handles.")
-                handle.remove()
+            with otherwise(NOT_HANDLES):
+                for handle in expect_type(handles, list):
+                    is_handle = hasattr(handle, "remove") and not isinstance(handle, list)
+                    expect(is_handle, f"The result holds {describe(handle)}; it should hold only hook handles.")
+                    handle.remove()
             for path, function in functions(model).items():
                 text = f"The check removed all your handles, but `{path}` still has a hook of yours."
-                expect(_hook_count(function) <= counts[path], text, HANDLE_MISSING)
+                expect(_hooks(function) <= hooks[path], text, HANDLE_MISSING)
         expect_close(model(x), old, "the output after the handles were removed")
+    expect(_hooks(earlier[0]) == earlier_hooks, "Removing the handles took hooks from another model.", FOREIGN_HANDLES)
 
 
 @linearise.case("it uses apply")
 def uses_apply(answer: Answer, draw: Draw) -> None:
-    expect_uses_apply(answer, _model(draw))
+    expect_uses_apply(answer, _model(draw, draw.size(), "+"))
+    with otherwise(NOT_HANDLES):
+        expect_type(run(answer, nn.Tanh()), list, "for a model with no `Function`, the result")

@@ -59,15 +59,64 @@ FOLLOWS_ORIGINAL = Mistake(
     "`copy.deepcopy` does not copy a function. If a function takes its module from an outer variable, it keeps the "
     "original module. Let the function get the module as an argument.",
 )
+FUNCTION_MISSED = Mistake(
+    "function-missed",
+    "Some `Function` modules were handled, but others were left out.",
+    "Each one counts: at any depth, with children or without, and also if another has the same `name` or the same "
+    "`W`. `apply` reaches them all, and `isinstance` is the only test that you need to find them.",
+)
+SUBCLASS_SKIPPED = Mistake(
+    "function-subclass-skipped",
+    "A module whose class is a subclass of `Function` was left out.",
+    "Comparing `type(module)` or a class name finds one exact class. `isinstance` accepts subclasses too, and "
+    "it is the only test that you need to find them.",
+)
+ROOT_MISSED = shared.ROOT_MISSED.because(
+    "The model that you get can itself be a `Function`. `model.apply` reaches it; a loop over its children does not."
+)
+EARLIER_CALL = Mistake(
+    "earlier-call-remembered",
+    "After an earlier call, your function skips work that it must do again.",
+    "Probably it keeps a flag on a module, or a set that outlives the call: a global, or a default argument. The "
+    "model can change between two calls, so each call must look at it afresh.",
+)
+OLD_NAN_SURVIVES = Mistake(
+    "old-nan-survives",
+    "A NaN in the old values spoils the new ones.",
+    "NaN times 0 is NaN, and so is NaN minus NaN. Write the new values; do not compute them from the old ones.",
+)
+VALUES_SHARE_MEMORY = Mistake(
+    "values-share-memory",
+    "Values that should train separately share one place in memory.",
+    "`expand` copies nothing, and neither does `.data = tensor`. An update of one value would change the others, or "
+    "raise an error.",
+)
+NO_SUCH_WEIGHT = Mistake(
+    "function-has-no-weight",
+    "Your code asked a `Function` for `weight` or `bias`.",
+    "Those are the names in `nn.Linear`. In a `Function` the weight is called `W`, and the bias is called `b`.",
+)
+NAME_COMES_ALONG = Mistake(
+    "named-pair-not-unpacked",
+    "Your code used a tuple as if it were a module or a parameter.",
+    "`named_children()`, `named_modules()` and `named_parameters()` give pairs of a name and an object. Unpack each "
+    "pair, or use the method without `named_`.",
+)
 
+PAIR_ERROR = r"^AttributeError: 'tuple' object has no attribute '((named_)?children|data|detach|fill_)'"
 _NO_ATTRIBUTE = (
-    r"^AttributeError: '(?!NoneType|Parameter'|Tensor')[A-Z]\w*' object has no attribute '(weight|bias|W|b|name)'"
+    r"^AttributeError: '(?!NoneType|Parameter'|Tensor')[A-Z]\w*' object has no attribute "
+    r"'(weight|bias|W|b|name|in_features|in_channels|kernel_size)'"
 )
 # Where the exercise is about Functions, an error on a Function does not come from a missing type test.
-TYPE_NOT_TESTED = {ATTRIBUTE_ASSUMED: r"^(?!AttributeError: '(Function|Step)')" + _NO_ATTRIBUTE}
+FUNCTION_ERRORS = {
+    ATTRIBUTE_ASSUMED: r"^(?!AttributeError: '(Function|Step)')" + _NO_ATTRIBUTE,
+    NO_SUCH_WEIGHT: r"^AttributeError: '(Function|Step)' object has no attribute '(weight|bias)'",
+}
 WRITING_ERRORS = {
+    NAME_COMES_ALONG: PAIR_ERROR,
     ATTRIBUTE_ASSUMED: _NO_ATTRIBUTE,
     TENSOR_AS_CONDITION: r"Boolean value of Tensor with more than one value",
-    NONE_USED: r"^AttributeError: 'NoneType' object has no attribute '(data|detach|fill_|zero_|copy_)'",
+    NONE_USED: r"^AttributeError: 'NoneType' object has no attribute '(data|detach|fill_|zero_|copy_|requires_grad)'",
     WRITE_WAS_RECORDED: r"leaf Variable that requires grad is being used in an in-place operation",
 }

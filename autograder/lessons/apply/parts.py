@@ -25,21 +25,29 @@ class ConvBlock(Block):
 class FunctionTable(nn.Module):
     """Named like a Function, and has its attributes, but is not one."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
         super().__init__()
         self.name = "table"
-        self.W = nn.Parameter(torch.rand(2, 2))
+        self.operation = "*"
+        self.W = nn.Parameter(torch.rand(size, size))
 
     def forward(self, x: Tensor) -> Tensor:
         return 2 * x
 
 
 class Step(Function):
-    """A Function with another class name."""
+    """A Function with another class name, and with a label of its own."""
+
+    def extra_repr(self) -> str:
+        return f"operation={self.operation}"
 
 
 class Head(nn.Linear):
     """A linear layer with another class name."""
+
+
+class Stem(nn.Conv2d):
+    """A convolution with another class name."""
 
 
 def small_linear(draw: Draw) -> nn.Linear:
@@ -59,9 +67,20 @@ def function_model(draw: Draw, size: int = 2) -> nn.Sequential:
     return draw.module(model)
 
 
-def mixed_model(draw: Draw, size: int = 2) -> nn.Sequential:
-    """Functions at three depths, one of them of a subclass, among modules of other types."""
-    names = draw.shuffled(_NAMES)
-    deep = nn.Sequential(nn.Sequential(Step(names[1], "*", size)), nn.Linear(size, size))
-    last = nn.Sequential(nn.Tanh(), Function(names[2], "-", size))
-    return draw.module(nn.Sequential(Function(names[0], "+", size), deep, FunctionTable(), last))
+def mixed_model(draw: Draw) -> nn.Sequential:
+    """Functions of two sizes at several depths, one of them of a subclass, among modules of other types."""
+    names, (size, later) = draw.shuffled(_NAMES), draw.sizes(2, 2, 5)
+    deep = nn.Sequential(nn.Sequential(nn.Sequential(Function(names[1], "/", size))), nn.Linear(size, later))
+    last = nn.Sequential(nn.Tanh(), Step(names[2], "*", later))
+    return draw.module(nn.Sequential(Function(names[0], "+", size), deep, FunctionTable(later), last))
+
+
+def nested_model(draw: Draw) -> Function:
+    """A Function of size 1 that holds Functions. Two of those have the same name and the same W."""
+    names, size = draw.shuffled(_NAMES), draw.size(2, 5)
+    model, middle = Function(names[0], "+", 1), Function(names[1], "-", size)
+    first, second = (Function(names[2], "*", size) for _ in range(2))
+    second.W = first.W
+    middle.below = nn.ModuleList([first, second])
+    model.below = middle
+    return draw.module(model)
