@@ -127,10 +127,12 @@ for foreach in [False, True]:
     print(f"foreach={foreach!s:5} the gradient was 1.0, and after the step it is {w.grad.item():.1f}")
 
 # %% [markdown] exercise="train_step" points=2 minutes=5 difficulty="easy" core=true
-# Write one training step. It is called once for each batch, starting from a model that has no gradients.
+# Write one training step. It is called once for each batch. The first call gets a model that has no gradients.
+# `optimizer` holds exactly the model's parameters, and the loss gives each of them a gradient.
 #
 # - Make one update with `optimizer`, from this batch alone. The loss is `loss_fn(model(x), y)`.
-# - Return the loss from before the update, as a Python `float`.
+# - The model comes in training mode, and must run in that mode. It is fine to run it more than once.
+# - Return the loss from before the update, as a Python `float`, not rounded.
 # - Leave `x` and `y` unchanged.
 #
 # Example: a model with one weight of 1, `x = [[1.]]`, `y = [[0.]]`, `F.mse_loss` and SGD with rate 0.25. The first
@@ -282,11 +284,12 @@ for label, owner in [("optimizer.zero_grad()", optimizer), ("layer.zero_grad()",
 
 # %% [markdown] exercise="step_two_models" points=2 minutes=6 difficulty="easy" core=true
 # One `optimizer` trains two modules, `encoder` and `decoder`, and a loose parameter, `scale`. Write its training step.
-# It is called once for each batch, starting with no gradients.
+# It is called once for each batch. At the first call there are no gradients.
 #
 # - The loss is `F.mse_loss(scale * decoder(encoder(x)), x)`.
-# - Make one update from this batch alone.
-# - Return the loss from before the update, as a Python `float`.
+# - Make one update from this batch alone. Some parameters of the modules may be frozen or unused.
+# - The modules come in training mode, and must run in that mode. It is fine to run them more than once.
+# - Return the loss from before the update, as a Python `float`, not rounded.
 #
 # Example: `step_two_models(encoder, decoder, scale, optimizer, x)` moves all three parts and returns a number such
 # as `1.37`.
@@ -324,13 +327,15 @@ for label in ["model", "fast"]:
 # Clearing through the model also throws away what the slow layer has collected. An optimizer clears only its own part.
 
 # %% [markdown] exercise="step_two_optimizers" points=3 minutes=12 difficulty="medium" core=false
-# Two optimizers, `fast` and `slow`, hold different layers of one `model`. Train on `batches`, a list of `(x, y)` pairs.
-# The model starts with no gradients, and the loss of a batch is `loss_fn(model(x), y)`.
+# Two optimizers, `fast` and `slow`, hold different layers of one `model`. Train on `batches`, a list of one or more
+# `(x, y)` pairs. The model starts with no gradients, and the loss of a batch is `loss_fn(model(x), y)`. Some parameters
+# may be frozen or unused.
 #
 # - `fast` steps after every batch, with the gradient of that batch alone.
 # - `slow` steps after every `every` batches, with the **sum** of the gradients since its last step.
 # - Each batch has one forward pass, which comes before the steps for that batch.
-# - Batches that are left over at the end cause no slow step. Return nothing.
+# - Batches that are left over at the end cause no slow step. You may keep their gradients or clear them.
+# - The model comes in training mode, and must run in that mode. Leave `batches` unchanged, and return nothing.
 #
 # Example: with 7 batches and `every=3`, `fast` steps 7 times. `slow` steps after the third batch and after the sixth.
 
@@ -380,14 +385,17 @@ for label, parts in [("one batch of 4:  ", [x]), ("two batches of 2:", x.split(2
     print(label, [round(output.item(), 1) for part in parts for output in norm(part)])
 
 # %% [markdown] exercise="accumulate" points=3 minutes=15 difficulty="medium" core=true
-# `micro_batches` is a list of `(x, y)` pairs that may differ in size. `loss_fn(model(x), y)` is the mean loss over the
-# `len(x)` samples of one of them.
+# `micro_batches` is a list of `(x, y)` pairs. Each has at least one sample, and they may differ in their number of
+# samples, but not in the shape of a sample. `loss_fn(model(x), y)` is the mean loss over the `len(x)` samples of one
+# of them; `loss_fn` takes no other arguments. The model has no BatchNorm. It comes in training mode, and must run in
+# that mode.
 #
 # - Leave in each `.grad` the gradient of the mean loss over **all** the samples. Do not change the weights.
-# - The model may hold gradients from earlier. They must not count.
+# - The model may hold gradients from earlier, with any values. They must not count. That includes the old gradient of a
+#   parameter that is now frozen or unused: it must end as `None` or as zeros.
 # - To save memory, run forward and backward on each micro-batch before you start the next. Let each
 #   `backward()` free its graph.
-# - Return the mean loss over all the samples, as a Python `float`.
+# - Return the mean loss over all the samples, as a Python `float`, not rounded. Leave `micro_batches` unchanged.
 #
 # Example: micro-batches of 3 samples and 1 sample, with mean losses 1 and 5, return `2.0`.
 
@@ -431,12 +439,16 @@ for when in ["before the step", "after each batch", "after the step"]:
     print(f"clipped {when:17} w = {round(w.item())}")
 
 # %% [markdown] exercise="train_epoch" points=4 minutes=20 difficulty="hard" core=false
-# Train for one epoch on `batches`, a list of `(x, y)` pairs that all have the same size. The function is called once
-# for each epoch, starting from a model that has no gradients. The loss of a batch is `loss_fn(model(x), y)`.
+# Train for one epoch on `batches`, a list of one or more `(x, y)` pairs that all have the same size. The function is
+# called once for each epoch. The first call gets a model that has no gradients. `optimizer` holds exactly the model's
+# parameters, and the loss of a batch, `loss_fn(model(x), y)`, gives each of them a gradient.
 #
 # - Take the batches in order, in groups of `window`. The last group may be shorter.
-# - Each group gives one update, from the **mean** of its batches' gradients.
-# - Clip that mean gradient to the norm `max_norm`, over all the parameters together. Return nothing.
+# - Each group gives one update, from the **mean** of its batches' gradients. A `step()` that finds only `None` does
+#   nothing, and is fine.
+# - Clip that mean gradient to the norm `max_norm`, over all the parameters together.
+# - The model comes in training mode, and must run in that mode. It may have BatchNorm, so do not join batches.
+# - Leave `batches` unchanged, and return nothing.
 #
 # Example: batches with the gradients 1, 3 and 8, and `window=2`, give two updates. They use the gradients 2 and 8. With
 # `max_norm=5` they use 2 and 5.
@@ -499,13 +511,17 @@ for fused in [False, True]:
 # weight, and gives no warning. After a model's step, run that model again.
 
 # %% [markdown] exercise="gan_step" points=4 minutes=20 difficulty="hard" core=false
-# Write one round of GAN training. It is called once for each batch, starting with no gradients. The fakes are
-# `fake = generator(noise)`.
+# Write one round of GAN training. It is called once for each batch. At the first call there are no gradients. The fakes
+# are `fake = generator(noise)`; it is fine to compute them twice. `real` and `noise` may have different numbers of
+# samples. The scores of N samples have the shape (N, 1).
 #
 # 1. Update the discriminator once, from this loss alone:
 #    `d_loss = F.softplus(-discriminator(real)).mean() + F.softplus(discriminator(fake)).mean()`
 # 2. Then update the generator once, from this loss alone, scored by the **updated** discriminator:
 #    `g_loss = F.softplus(-discriminator(fake)).mean()`
+#
+# Both models come in training mode, and must run in that mode. None of their parameters is frozen or unused. They may
+# have BatchNorm, so do not join the real samples and the fakes into one batch.
 #
 # Return nothing. `F.softplus(-score)` is small when the score is high, so the discriminator learns to score real
 # samples high and fakes low, while the generator learns to get high scores.

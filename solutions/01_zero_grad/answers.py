@@ -9,6 +9,7 @@ from torch import nn
 from autograder.proving import Answers
 
 answers = Answers()
+FORWARD = "The forward pass neither reads nor writes `.grad`."
 
 
 # train_step
@@ -109,7 +110,7 @@ def steps_twice(model, optimizer, loss_fn, x, y):
     return loss.item()
 
 
-@answers.wrong("train_step", None)
+@answers.wrong("train_step", "loss-not-float")
 def returns_the_method(model, optimizer, loss_fn, x, y):
     return torch.tensor(clears_after_the_step(model, optimizer, loss_fn, x, y)).item
 
@@ -122,6 +123,53 @@ def makes_its_own_optimizer(model, optimizer, loss_fn, x, y):
 @answers.wrong("train_step", "loss-fn-not-used")
 def ignores_the_loss_function(model, optimizer, loss_fn, x, y):
     return clears_after_the_step(model, optimizer, F.mse_loss, x, y)
+
+
+@answers.right("train_step")
+def switches_to_training_mode_and_runs_twice(model, optimizer, loss_fn, x, y):
+    model.train()
+    with torch.no_grad():
+        before = loss_fn(model(x), y).item()
+    clears_after_the_step(model, optimizer, loss_fn, x, y)
+    return before
+
+
+@answers.wrong("train_step", "output-altered")
+def squeezes_the_output(model, optimizer, loss_fn, x, y):
+    return clears_after_the_step(lambda x: model(x).squeeze(), optimizer, loss_fn, x, y)
+
+
+@answers.wrong("train_step", "ran-in-other-mode")
+def trains_in_evaluation_mode(model, optimizer, loss_fn, x, y):
+    return clears_after_the_step(model.eval(), optimizer, loss_fn, x, y)
+
+
+@answers.wrong("train_step", "target-altered")
+def casts_the_target(model, optimizer, loss_fn, x, y):
+    return clears_after_the_step(model, optimizer, loss_fn, x, y.float())
+
+
+@answers.wrong("train_step", "input-altered")
+def flattens_the_input(model, optimizer, loss_fn, x, y):
+    return clears_after_the_step(model, optimizer, loss_fn, x.flatten(1), y)
+
+
+@answers.wrong("train_step", "loss-rescaled")
+def returns_the_running_loss(model, optimizer, loss_fn, x, y):
+    return clears_after_the_step(model, optimizer, loss_fn, x, y) * len(x)
+
+
+@answers.wrong("train_step", "loss-rounded")
+def rounds_the_loss(model, optimizer, loss_fn, x, y):
+    return round(clears_after_the_step(model, optimizer, loss_fn, x, y), 4)
+
+
+@answers.wrong("train_step", "loss-not-float")
+def returns_a_numpy_number(model, optimizer, loss_fn, x, y):
+    return torch.tensor(clears_after_the_step(model, optimizer, loss_fn, x, y)).numpy()[()]
+
+
+answers.equivalent("train_step", "swap optimizer.zero_grad() <-> loss =", reason=FORWARD)
 
 
 # clear_gradients
@@ -221,9 +269,35 @@ def always_writes_zeros(parameters, set_to_none=True):
     skips_none_first(parameters, set_to_none=False)
 
 
-@answers.wrong("clear_gradients", None)
+@answers.wrong("clear_gradients", "zero-grad-called")
 def borrows_an_optimizer(parameters, set_to_none=True):
     torch.optim.SGD(parameters).zero_grad(set_to_none)
+
+
+@answers.wrong("clear_gradients", "needs-a-list")
+def loops_twice(parameters, set_to_none=True):
+    if any(parameter.grad is not None for parameter in parameters):
+        skips_none_first(parameters, set_to_none)
+
+
+@answers.wrong("clear_gradients", "clearing-stops-early")
+def stops_at_the_first_none(parameters, set_to_none=True):
+    for parameter in parameters:
+        if parameter.grad is None:
+            return
+        skips_none_first([parameter], set_to_none)
+
+
+@answers.wrong("clear_gradients", "nothing-cleared")
+@_clearing
+def names_the_method(parameter):
+    if parameter.grad is not None:
+        parameter.grad.zero_
+
+
+@answers.wrong("clear_gradients", "zeros-not-none")
+def skips_gradients_of_zero(parameters, set_to_none=True):
+    skips_none_first([p for p in parameters if p.grad is not None and p.grad.any()], set_to_none)
 
 
 # freeze_mid_run
@@ -275,6 +349,30 @@ def misses_nested_modules(layer):
         parameter.requires_grad = False
 
 
+@answers.wrong("freeze_mid_run", "still-requires-grad")
+def knows_only_weight_and_bias(layer):
+    for name, parameter in layer.named_parameters():
+        if name.endswith(("weight", "bias")):
+            parameter.requires_grad_(False).grad = None
+
+
+@answers.wrong("freeze_mid_run", "zeros-not-none")
+def keeps_gradients_of_zero(layer):
+    for parameter in layer.requires_grad_(False).parameters():
+        if parameter.grad is not None and parameter.grad.any():
+            parameter.grad = None
+
+
+@answers.wrong("freeze_mid_run", "parameter-replaced")
+def wraps_the_data_again(layer):
+    for module in layer.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(parameter.data, requires_grad=False))
+
+
+answers.equivalent("freeze_mid_run", "swap parameter.requires_grad", reason="The two attributes are independent.")
+
+
 # step_two_models
 
 
@@ -291,10 +389,6 @@ def _autoencoder_step(clear, encoder, decoder, scale, optimizer, x):
 
 
 answers.right("step_two_models")(partial(_autoencoder_step, ["encoder", "decoder", "scale"]))
-answers.wrong("step_two_models", "loose-parameter-stale")(partial(_autoencoder_step, ["encoder", "decoder"]))
-answers.wrong("step_two_models", "model-stale")(partial(_autoencoder_step, ["encoder"]))
-answers.wrong("step_two_models", "model-stale")(partial(_autoencoder_step, ["decoder", "scale"]))
-answers.wrong("step_two_models", "stale-gradients")(partial(_autoencoder_step, []))
 
 
 @answers.right("step_two_models")
@@ -304,9 +398,20 @@ def clears_the_optimizer_last(encoder, decoder, scale, optimizer, x):
     return loss
 
 
-@answers.wrong("step_two_models", None)
-def leaves_out_the_scale(encoder, decoder, scale, optimizer, x):
-    return clears_after_the_step(nn.Sequential(encoder, decoder), optimizer, F.mse_loss, x, x)
+@answers.wrong("step_two_models", "tensor-as-module")
+def clears_the_scale_like_a_module(encoder, decoder, scale, optimizer, x):
+    scale.zero_grad()
+    return _autoencoder_step(["encoder", "decoder"], encoder, decoder, scale, optimizer, x)
+
+
+@answers.wrong("step_two_models", "loss-after-update")
+def measures_again(encoder, decoder, scale, optimizer, x):
+    clears_the_optimizer_last(encoder, decoder, scale, optimizer, x)
+    return F.mse_loss(scale * decoder(encoder(x)), x).item()
+
+
+answers.equivalent("step_two_models", "swap optimizer.zero_grad() <-> loss =", reason=FORWARD)
+answers.equivalent("step_two_models", "F.mse_loss(x, scale", reason="The squared error is symmetric.")
 
 
 # step_two_optimizers
@@ -337,37 +442,40 @@ def loops_over_groups(model, fast, slow, loss_fn, batches, every):
             slow.step()
 
 
-def _two_rates(model, fast, slow, loss_fn, batches, every, each="fast", group="slow", start=1, flush=False):
-    owners = {"model": model, "fast": fast, "slow": slow}
-    for count, (x, y) in enumerate(batches, start):
-        if each:
-            owners[each].zero_grad()
+def _two_rates(model, fast, slow, loss_fn, batches, every, due=lambda count, every, total: count % every == 0):
+    for count, (x, y) in enumerate(batches, start=1):
+        fast.zero_grad()
         loss_fn(model(x), y).backward()
         fast.step()
-        if count % every == 0 or (flush and count == len(batches)):
+        if due(count, every, len(batches)):
             slow.step()
-            if group:
-                owners[group].zero_grad()
+            slow.zero_grad()
 
 
-answers.wrong("step_two_optimizers", "slow-gradients-lost")(partial(_two_rates, each="model"))
-answers.wrong("step_two_optimizers", "slow-never-cleared")(partial(_two_rates, group=None))
-answers.wrong("step_two_optimizers", "fast-not-cleared")(partial(_two_rates, each=None))
-answers.wrong("step_two_optimizers", "fast-not-cleared")(partial(_two_rates, each=None, group="model"))
-answers.wrong("step_two_optimizers", "stale-gradients")(partial(_two_rates, each=None, group=None))
-answers.wrong("step_two_optimizers", "steps-too-early")(partial(_two_rates, start=0))
-answers.wrong("step_two_optimizers", "leftovers-stepped")(partial(_two_rates, flush=True))
-answers.wrong("step_two_optimizers", None)(partial(_two_rates, each="model", start=0))
+for _mistake, _due in {
+    "steps-too-early": lambda count, every, total: (count - 1) % every == 0,
+    "leftovers-stepped": lambda count, every, total: count % every == 0 or count == total,
+    "steps-mistimed": lambda count, every, total: count % every == 0 and count > 1,
+    "steps-every-batch": lambda count, every, total: True,
+}.items():
+    answers.wrong("step_two_optimizers", _mistake)(partial(_two_rates, due=_due))
 
 
-@answers.wrong("step_two_optimizers", "loss-divided")
-def averages_for_both(model, fast, slow, loss_fn, batches, every):
-    _two_rates(model, fast, slow, lambda output, y: loss_fn(output, y) / every, batches, every)
+@answers.wrong("step_two_optimizers", "extra-forward-pass")
+def runs_each_batch_twice(model, fast, slow, loss_fn, batches, every):
+    for x, _ in batches:
+        model(x)
+    _two_rates(model, fast, slow, loss_fn, batches, every)
 
 
 @answers.wrong("step_two_optimizers", "loss-fn-not-used")
 def two_rates_with_a_fixed_loss(model, fast, slow, loss_fn, batches, every):
     _two_rates(model, fast, slow, F.mse_loss, batches, every)
+
+
+answers.equivalent(
+    "step_two_optimizers", "swap fast.zero_grad() <-> if", reason="The optimizers hold different parameters."
+)
 
 
 # accumulate
@@ -411,7 +519,6 @@ def _accumulating(model, loss_fn, micro_batches, weight="share", clear="once", *
             "one": 1,
             "size": len(x),
             "per sample": 1 / samples,
-            "counts pairs": len(x) / sum(map(len, micro_batches)),
         }
         loss = loss_fn(model(x), y) * factors[weight]
         loss.backward(**options)
@@ -428,8 +535,7 @@ answers.wrong("accumulate", "mean-of-means")(partial(_accumulating, weight="equa
 answers.wrong("accumulate", "sum-over-samples")(partial(_accumulating, weight="size"))
 answers.wrong("accumulate", "divided-twice")(partial(_accumulating, weight="per sample"))
 answers.wrong("accumulate", "graph-retained")(partial(_accumulating, retain_graph=True))
-answers.wrong("accumulate", None)(partial(_accumulating, weight="counts pairs"))
-answers.wrong("accumulate", None)(partial(_accumulating, clear="last"))
+answers.wrong("accumulate", "no-gradient-left")(partial(_accumulating, clear="last"))
 
 
 @answers.wrong("accumulate", "only-first-counts")
@@ -477,55 +583,56 @@ def joins_the_micro_batches(model, loss_fn, micro_batches):
     return _accumulating(model, loss_fn, [(x, y)])
 
 
+@answers.wrong("accumulate", "gradient-is-none")
+def divides_gradients_that_are_none(model, loss_fn, micro_batches):
+    model.zero_grad()
+    return divides_the_gradients_at_the_end(model, loss_fn, micro_batches)
+
+
+@answers.wrong("accumulate", "ran-in-other-mode")
+def accumulates_in_evaluation_mode(model, loss_fn, micro_batches):
+    return _accumulating(model.eval(), loss_fn, micro_batches)
+
+
+@answers.wrong("accumulate", "loss-fn-options")
+def asks_for_a_sum(model, loss_fn, micro_batches):
+    return _accumulating(model, partial(loss_fn, reduction="sum"), micro_batches, weight="per sample")
+
+
+answers.equivalent("accumulate", "swap model.zero_grad() <-> samples", reason="Counting does not touch `.grad`.")
+answers.equivalent("accumulate", "swap loss.backward() <-> total", reason="`backward()` leaves the loss as it is.")
+
+
 # train_epoch
 
 
-def _epoch(model, optimizer, loss_fn, batches, window, max_norm, slip=""):
-    once = model.parameters()
-    if slip == "clears per epoch":
-        optimizer.zero_grad()
+def _epoch(model, optimizer, loss_fn, batches, window, max_norm, first=1, flush=True):
     for i, (x, y) in enumerate(batches):
-        if slip == "clears each batch":
-            optimizer.zero_grad()
         size = min(window, len(batches) - i // window * window)
-        (loss_fn(model(x), y) / {"sums": 1, "clips the sum": 1, "full size": window}.get(slip, size)).backward()
-        if slip == "clips each batch":
+        (loss_fn(model(x), y) / size).backward()
+        if (i + first) % window == 0 or (flush and i + 1 == len(batches)):
             nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-        last = i + 1 == len(batches) and slip != "drops the rest"
-        if (i if slip == "counts from 0" else i + 1) % window and not last:
-            continue
-        if slip == "clips values":
-            nn.utils.clip_grad_value_(model.parameters(), max_norm)
-        elif slip == "reuses the generator":
-            nn.utils.clip_grad_norm_(once, max_norm)
-        elif slip != "never clips" and not (slip == "last not clipped" and size < window):
-            nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-        if slip == "clips the sum":
-            for parameter in model.parameters():
-                parameter.grad /= size
-        optimizer.step()
-        if slip not in ("never clears", "clears per epoch") and not (slip == "last not cleared" and size < window):
+            optimizer.step()
             optimizer.zero_grad()
 
 
 answers.right("train_epoch")(_epoch)
-for _slip, _mistake in {
-    "never clears": "stale-gradients",
-    "clears per epoch": "cleared-per-epoch",
-    "clears each batch": "only-last-counts",
-    "sums": "not-averaged",
-    "counts from 0": "steps-too-early",
-    "drops the rest": "last-window-lost",
-    "full size": "last-window-too-small",
-    "never clips": "not-clipped",
-    "clips each batch": "clipped-each-batch",
-    "clips values": "clipped-in-pieces",
-    "last not clipped": "last-window-not-clipped",
-    "last not cleared": "last-window-not-cleared",
-    "reuses the generator": "only-first-clipped",
-    "clips the sum": "clipped-before-mean",
-}.items():
-    answers.wrong("train_epoch", _mistake)(partial(_epoch, slip=_slip))
+answers.wrong("train_epoch", "steps-too-early")(partial(_epoch, first=0))
+answers.wrong("train_epoch", "last-window-lost")(partial(_epoch, flush=False))
+
+
+@answers.wrong("train_epoch", "batches-joined")
+def joins_each_group(model, optimizer, loss_fn, batches, window, max_norm):
+    for start in range(0, len(batches), window):
+        x, y = (torch.cat(column) for column in zip(*batches[start : start + window], strict=True))
+        _epoch(model, optimizer, loss_fn, [(x, y)], 1, max_norm)
+
+
+@answers.wrong("train_epoch", "input-changed")
+def uses_up_the_list(model, optimizer, loss_fn, batches, window, max_norm):
+    while batches:
+        _epoch(model, optimizer, loss_fn, batches[:window], window, max_norm)
+        del batches[:window]
 
 
 @answers.wrong("train_epoch", "loss-fn-not-used")
@@ -533,21 +640,7 @@ def epoch_with_a_fixed_loss(model, optimizer, loss_fn, batches, window, max_norm
     _epoch(model, optimizer, F.mse_loss, batches, window, max_norm)
 
 
-@answers.wrong("train_epoch", "last-window-not-cleared")
-def divides_last_and_leaves_the_rest(model, optimizer, loss_fn, batches, window, max_norm):
-    for start in range(0, len(batches), window):
-        group = batches[start : start + window]
-        for x, y in group:
-            loss_fn(model(x), y).backward()
-        for parameter in model.parameters():
-            parameter.grad /= len(group)
-        nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-        optimizer.step()
-        if len(group) == window:
-            optimizer.zero_grad()
-
-
-@answers.wrong("train_epoch", None)
+@answers.wrong("train_epoch", "steps-every-batch")
 def steps_after_every_batch(model, optimizer, loss_fn, batches, window, max_norm):
     _epoch(model, optimizer, loss_fn, batches, 1, max_norm)
 
@@ -595,20 +688,6 @@ def freezes_the_discriminator(generator, discriminator, g_optimizer, d_optimizer
     discriminator.requires_grad_(True)
 
 
-@answers.wrong("gan_step", "generator-loss-leaks")
-def clears_each_after_its_step(generator, discriminator, g_optimizer, d_optimizer, real, noise):
-    fake = generator(noise)
-    _update(d_optimizer, _d_loss(discriminator, real, fake.detach()), "after")
-    _update(g_optimizer, F.softplus(-discriminator(fake)).mean(), "after")
-
-
-@answers.wrong("gan_step", "discriminator-loss-leaks")
-def clears_both_first_and_does_not_detach(generator, discriminator, g_optimizer, d_optimizer, real, noise):
-    g_optimizer.zero_grad()
-    _update(d_optimizer, _d_loss(discriminator, real, generator(noise)))
-    _update(g_optimizer, F.softplus(-discriminator(generator(noise))).mean(), None)
-
-
 @answers.wrong("gan_step", "generator-cut-off")
 def detaches_for_both(generator, discriminator, g_optimizer, d_optimizer, real, noise):
     fake = generator(noise).detach()
@@ -637,25 +716,60 @@ def shares_the_fakes(generator, discriminator, g_optimizer, d_optimizer, real, n
     _update(g_optimizer, F.softplus(-discriminator(fake)).mean())
 
 
-@answers.wrong("gan_step", "stale-gradients")
-def clears_neither(generator, discriminator, g_optimizer, d_optimizer, real, noise):
-    fake = generator(noise)
-    _update(d_optimizer, _d_loss(discriminator, real, fake.detach()), None)
-    _update(g_optimizer, F.softplus(-discriminator(fake)).mean(), None)
-
-
-@answers.wrong("gan_step", "old-scores")
-def steps_both_at_the_end(generator, discriminator, g_optimizer, d_optimizer, real, noise):
-    g_optimizer.zero_grad()
-    d_optimizer.zero_grad()
-    fake = generator(noise)
-    _d_loss(discriminator, real, fake.detach()).backward()
-    F.softplus(-discriminator(fake)).mean().backward()
-    d_optimizer.step()
-    g_optimizer.step()
-
-
 @answers.wrong("gan_step", "no-graph")
 def leaves_the_discriminator_frozen(generator, discriminator, g_optimizer, d_optimizer, real, noise):
     freezes_the_discriminator(generator, discriminator, g_optimizer, d_optimizer, real, noise)
     discriminator.requires_grad_(False)
+
+
+@answers.right("gan_step")
+def uses_labels_and_two_backward_calls(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    def loss(samples, label):
+        labels = torch.full((len(samples), 1), label, device=samples.device)
+        return F.binary_cross_entropy_with_logits(discriminator(samples), labels)
+
+    fake = generator(noise)
+    discriminator.zero_grad()
+    loss(real, 1.0).backward()
+    _update(d_optimizer, loss(fake.detach(), 0.0), None)
+    _update(g_optimizer, loss(fake, 1.0))
+
+
+@answers.wrong("gan_step", "real-and-fake-shapes")
+def takes_one_mean(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    fake = generator(noise)
+    _update(d_optimizer, (F.softplus(-discriminator(real)) + F.softplus(discriminator(fake.detach()))).mean())
+    _update(g_optimizer, F.softplus(-discriminator(fake)).mean())
+
+
+@answers.wrong("gan_step", "batches-joined")
+def scores_real_and_fake_together(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    fake = generator(noise)
+    scores = discriminator(torch.cat([real, fake.detach()]))
+    _update(d_optimizer, F.softplus(-scores[: len(real)]).mean() + F.softplus(scores[len(real) :]).mean())
+    _update(g_optimizer, F.softplus(-discriminator(fake)).mean())
+
+
+@answers.wrong("gan_step", "extra-steps")
+def steps_for_each_term(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    fake = generator(noise)
+    _update(d_optimizer, F.softplus(-discriminator(real)).mean())
+    _update(d_optimizer, F.softplus(discriminator(fake.detach())).mean())
+    _update(g_optimizer, F.softplus(-discriminator(fake)).mean())
+
+
+@answers.wrong("gan_step", "input-altered")
+def draws_its_own_noise(generator, discriminator, g_optimizer, d_optimizer, real, noise):
+    freezes_the_discriminator(generator, discriminator, g_optimizer, d_optimizer, real, torch.randn_like(noise))
+
+
+answers.equivalent(
+    "gan_step",
+    "swap fake = generator(noise) <-> d_optimizer.zero_grad()",
+    "swap d_optimizer.zero_grad() <-> d_loss =",
+    "swap g_optimizer.zero_grad() <-> g_loss =",
+    reason=FORWARD,
+)
+answers.equivalent(
+    "gan_step", "swap d_optimizer.step() <-> g_optimizer.zero_grad()", reason="They touch different parameters."
+)

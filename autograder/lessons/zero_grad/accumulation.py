@@ -6,32 +6,11 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import mse_loss
 
-from autograder.checking import (
-    Answer,
-    Draw,
-    Exercise,
-    Mistake,
-    OneOf,
-    expect,
-    expect_close,
-    expect_unchanged,
-    fail,
-)
-from autograder.lessons.oracles import weights
-from autograder.lessons.zero_grad.mistakes import (
-    GRAPH_ERRORS,
-    NOT_AVERAGED,
-    ONLY_LAST_COUNTS,
-)
-from autograder.lessons.zero_grad.training import (
-    Problem,
-    Weights,
-    expect_loss,
-    gradients,
-    watched_loss,
-)
+from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, expect_unchanged, fail, new_exercise
+from autograder.lessons.zero_grad.mistakes import NOT_AVERAGED, ONLY_LAST_COUNTS, TRAINING_ERRORS
+from autograder.lessons.zero_grad.training import Problem, Weights, deep, expect_loss, gradients
+from autograder.lessons.zero_grad.watching import Watch
 
 MEAN_OF_MEANS = Mistake(
     "mean-of-means",
@@ -80,10 +59,25 @@ LOSS_MEAN_OF_MEANS = Mistake(
     "In the loss that you return, every micro-batch has the same weight.",
     "The returned loss needs the same weights as the gradient: each micro-batch's share of all the samples.",
 )
+LOSS_SUMMED = Mistake(
+    "loss-summed",
+    "The loss that you return is a sum, not a mean.",
+    "The returned loss needs the same weights as the gradient: each micro-batch's share of all the samples.",
+)
+LOSS_OF_LAST = Mistake(
+    "loss-of-last",
+    "The loss that you return comes from the last micro-batch alone.",
+    "Keep a running total of the weighted losses, and return that.",
+)
+NO_GRADIENT_LEFT = Mistake(
+    "no-gradient-left",
+    "No gradient is in `.grad` after the call.",
+    "Call `backward()`, and do not clear afterwards: the caller needs the gradients for its `step()`.",
+)
 
-accumulate = Exercise(
+accumulate = new_exercise(
     "accumulate",
-    errors=GRAPH_ERRORS,
+    errors=TRAINING_ERRORS,
     hints=[
         "Write the full batch's mean loss as a weighted sum of the micro-batches' mean losses. What are the weights?",
         "A micro-batch with 3 of the 10 samples has weight 3/10. Count all the samples before the loop.",
@@ -93,68 +87,85 @@ accumulate = Exercise(
 )
 
 
-def _weighted_gradient(problem: Problem, shares: Sequence[float], start: float = 0.0) -> Weights:
+def _named(model: nn.Module, found: dict[Tensor, Tensor]) -> Weights:
+    """Zeros stand for None, because both are right for a parameter that gets no gradient. Those come last."""
+    named = sorted(model.named_parameters(), key=lambda pair: not pair[1].requires_grad or "spare" in pair[0])
+    return {f"{name}.grad": found[p] if p in found else torch.zeros_like(p) for name, p in named}
+
+
+def _held(model: nn.Module) -> Weights:
+    return _named(model, {p: p.grad for p in model.parameters() if p.grad is not None})
+
+
+def _weighted_gradient(problem: Problem, shares: Sequence[float], old: Weights | None = None) -> Weights:
     model = problem.model
-    loss = sum(share * mse_loss(model(x), y) for share, (x, y) in zip(shares, problem.batches, strict=True))
-    found = gradients(torch.as_tensor(loss), model.parameters())
-    return {f"{name}.grad": start + g for name, g in zip(weights(model), found, strict=True)}
+    loss = sum(share * problem.loss_fn(model(x), y) for share, (x, y) in zip(shares, problem.batches, strict=True))
+    found = _named(model, gradients(torch.as_tensor(loss), model.parameters()))
+    return {name: gradient + old[name] for name, gradient in found.items()} if old else found
 
 
-def _expect_full_gradient(answer: Answer, draw: Draw, sizes: list[int], old: float | None = None) -> None:
-    problem = Problem(draw, sizes)
-    model, _ = problem.start()
-    for parameter in model.parameters():
-        parameter.grad = None if old is None else torch.full_like(parameter, old)
-    with expect_unchanged(model=model), watched_loss() as loss_fn:
-        answer(model, loss_fn, list(problem.batches))
-    expect(
-        any(parameter.grad is not None for parameter in model.parameters()),
-        "Every `.grad` is None after the call. Call `backward()`, and do not clear afterwards: the caller needs "
-        "the gradients for its `step()`.",
-    )
-
+def _full_loss(problem: Problem) -> Tensor:
     x, y = (torch.cat(column) for column in zip(*problem.batches, strict=True))
-    full = gradients(mse_loss(problem.model(x), y), problem.model.parameters())
+    return problem.loss_fn(problem.model(x), y)
+
+
+def _expect_full_gradient(answer: Answer, problem: Problem, old_value: float | None = None) -> None:
+    model, sizes = problem.model, [len(x) for x, _ in problem.batches]
+    for name, parameter in model.named_parameters() if old_value else ():
+        parameter.grad = torch.full_like(parameter, torch.nan if name == "spare.bias" else old_value or 0.0)
+    old = {name: gradient.clone() for name, gradient in _held(model).items()}
+    full = _named(model, gradients(_full_loss(problem), model.parameters()))
     count, shares = len(sizes), [size / sum(sizes) for size in sizes]
     signature = partial(_weighted_gradient, problem)
-    expect_close(
-        {f"{name}.grad": parameter.grad for name, parameter in model.named_parameters()},
-        {f"{name}.grad": gradient for name, gradient in zip(weights(model), full, strict=True)},
-        "the model",
-        mistakes={
-            ONLY_LAST_COUNTS: OneOf(*(partial(signature, [0] * (count - 1) + [s]) for s in (1, 1 / count, shares[-1]))),
-            ONLY_FIRST_COUNTS: partial(signature, [shares[0]] + [0] * (count - 1)),
-            NOT_AVERAGED: partial(signature, [1] * count),
-            SUM_OVER_SAMPLES: partial(signature, sizes),
-            DIVIDED_TWICE: OneOf(
-                partial(signature, [1 / sum(sizes)] * count), partial(signature, [1 / size for size in sizes])
-            ),
-            MEAN_OF_MEANS: partial(signature, [1 / count] * count),
-            GRADIENTS_NOT_CLEARED_FIRST: partial(signature, shares, old or 0.0),
-        },
-        given=f"The micro-batches had sizes {sizes}.",
-    )
+    mistakes: dict[Mistake, object] = {
+        ONLY_LAST_COUNTS: OneOf(*(partial(signature, [0] * (count - 1) + [s]) for s in (1, 1 / count, shares[-1]))),
+        ONLY_FIRST_COUNTS: partial(signature, [shares[0]] + [0] * (count - 1)),
+        NOT_AVERAGED: partial(signature, [1] * count),
+        SUM_OVER_SAMPLES: partial(signature, sizes),
+        DIVIDED_TWICE: OneOf(
+            partial(signature, [1 / sum(sizes)] * count), partial(signature, [1 / size for size in sizes])
+        ),
+    }
+    # Where a mistake makes no difference, its signature would match any answer that only changed the model's mode.
+    if len(set(sizes)) > 1:
+        mistakes[MEAN_OF_MEANS] = partial(signature, [1 / count] * count)
+    given = f"The micro-batches had sizes {sizes}."
+    if old_value:
+        # With a division at the end, the old gradients are divided too.
+        divided = {name: gradient / sum(sizes) for name, gradient in old.items()}
+        mistakes[GRADIENTS_NOT_CLEARED_FIRST] = OneOf(*(partial(signature, shares, one) for one in (old, divided)))
+        given += " Every parameter held an old gradient. `head.bias` is frozen, and `spare` is not used."
+    with Watch() as watch:
+        with expect_unchanged(model=model), watch.training(model, problem, "`micro_batches`") as (loss_fn, batches):
+            answer(model, loss_fn, batches)
+        held = _held(model)
+        expect(any(gradient.any() for gradient in held.values()), "Every `.grad` is None or zeros.", NO_GRADIENT_LEFT)
+        expect_close(held, full, "the model", mistakes=mistakes, given=given)
 
 
 @accumulate.case("equal micro-batches give the full batch's gradient")
 def equal_sizes(answer: Answer, draw: Draw) -> None:
-    _expect_full_gradient(answer, draw, [draw.integer(4, 5)] * 3)
+    # Two primes that no other size may equal, so that no two mistakes give the same weight by chance.
+    _expect_full_gradient(answer, Problem(draw, [draw.size(7, 7)] * draw.size(3, 3)))
 
 
 @accumulate.case("unequal micro-batches give the full batch's gradient")
 def unequal_sizes(answer: Answer, draw: Draw) -> None:
-    _expect_full_gradient(answer, draw, draw.sizes(4, 1, 7))
+    first, *rest = draw.sizes(3, 5, 9)
+    _expect_full_gradient(answer, Problem(draw, [first, 1, *rest], "classes"))
 
 
 @accumulate.case("gradients from before the call do not count")
 def starts_clean(answer: Answer, draw: Draw) -> None:
-    # Not [4, 4]: counting the two items of each pair as samples would then look like no scaling at all.
-    _expect_full_gradient(answer, draw, [3, 3], old=draw.number(1, 2))
+    problem = Problem(draw, [draw.size(7, 7)] * 2, "one column", deep(draw, without=["batch_norm", "tied"]))
+    _expect_full_gradient(answer, problem, draw.number(1, 2))
 
 
 @accumulate.case("each micro-batch goes forward and backward before the next one starts")
 def one_graph_at_a_time(answer: Answer, draw: Draw) -> None:
-    problem = Problem(draw, [2, 3, 2])
+    small, large = sorted(draw.sizes(2, 2, 5))
+    sizes = [small, large, small]
+    problem = Problem(draw, sizes)
     waiting: list[int] = []
     finished: list[Tensor] = []
 
@@ -162,27 +173,31 @@ def one_graph_at_a_time(answer: Answer, draw: Draw) -> None:
         if output.requires_grad:
             waiting.append(len(output))
             evidence = f"{sum(waiting)} samples went through the model before a `backward()`."
-            expect(sum(waiting) <= 3, f"The micro-batches had sizes [2, 3, 2]. {evidence}", ALL_AT_ONCE)
+            expect(sum(waiting) <= large, f"The micro-batches had sizes {sizes}. {evidence}", ALL_AT_ONCE)
             output.register_hook(lambda _: waiting.clear())
             output.register_hook(lambda _: finished.append(output))
 
     problem.model.register_forward_hook(forward)
-    answer(problem.model, mse_loss, list(problem.batches))
-    if finished:
+    answer(problem.model, problem.loss_fn, list(problem.batches))
+    for output in finished[:1] + finished[-1:]:
         with suppress(RuntimeError):  # A graph that was freed cannot be walked again.
-            gradients(finished[0].sum(), problem.model.parameters())
-            fail("The graph of the first micro-batch could still be used after its `backward()`.", GRAPH_RETAINED)
+            gradients(output.sum(), problem.model.parameters())
+            fail("The graph of a micro-batch could still be used after its `backward()`.", GRAPH_RETAINED)
 
 
 @accumulate.case("it returns the full batch's mean loss, as a Python float")
 def returns_the_loss(answer: Answer, draw: Draw) -> None:
-    problem = Problem(draw, draw.sizes(3, 1, 7))
+    # Their sum is above the number of values in a sample, and neither the first nor the last is their mean.
+    sizes = sorted(draw.sizes(3, 8, 12))
+    problem = Problem(draw, sizes, "sequences")
     # One loss far above the others, so that no wrong weighting comes close to the right one.
     min(problem.batches, key=lambda batch: len(batch[0]))[1].add_(8)
-    x, y = (torch.cat(column) for column in zip(*problem.batches, strict=True))
-    loss = mse_loss(problem.model(x), y)
+    loss, samples = _full_loss(problem).item(), sum(sizes)
+    each = [problem.loss_fn(problem.model(x), y).item() for x, y in problem.batches]
     mistakes = {
-        LOSS_DIVIDED_AGAIN: OneOf(loss.item() / 3, loss.item() / len(x)),
-        LOSS_MEAN_OF_MEANS: lambda: sum(mse_loss(problem.model(x), y).item() for x, y in problem.batches) / 3,
+        LOSS_DIVIDED_AGAIN: OneOf(loss / 3, loss / samples, sum(each) / samples),
+        LOSS_MEAN_OF_MEANS: sum(each) / 3,
+        LOSS_SUMMED: OneOf(sum(each), loss * samples),
+        LOSS_OF_LAST: OneOf(each[-1], each[-1] * sizes[-1] / samples),
     }
-    expect_loss(answer(problem.start()[0], mse_loss, list(problem.batches)), loss, mistakes)
+    expect_loss(answer(problem.model, problem.loss_fn, list(problem.batches)), loss, mistakes)

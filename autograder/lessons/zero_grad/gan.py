@@ -1,30 +1,19 @@
 """Two models and two optimizers that share one graph."""
 
 import copy
-from functools import partial
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.functional import softplus
-from torch.optim import SGD
+from torch.optim import Optimizer
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, OneOf
-from autograder.lessons import mistakes as shared
-from autograder.lessons.oracles import added, update, weights
-from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS, STALE_GRADIENTS
-from autograder.lessons.zero_grad.training import Weights, expect_a_real_step, expect_weights, gradients
+from autograder.checking import Answer, Draw, Mistake, new_exercise
+from autograder.lessons.awkward import SteadyDropout, optimizer_for
+from autograder.lessons.mistakes import OLD_SCORES
+from autograder.lessons.oracles import weights
+from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS
+from autograder.lessons.zero_grad.training import Batch, expect_nothing, expect_weights, gradients, step_with
+from autograder.lessons.zero_grad.watching import Watch, expect_a_real_step
 
-GENERATOR_LOSS_LEAKS = Mistake(
-    "generator-loss-leaks",
-    "The generator's loss leaked into the discriminator's update.",
-    "`g_loss.backward()` passes through the discriminator and leaves gradients there too. Clear them before "
-    "the discriminator's next `backward()`.",
-)
-DISCRIMINATOR_LOSS_LEAKS = Mistake(
-    "discriminator-loss-leaks",
-    "The discriminator's loss leaked into the generator's update.",
-    "Unless the fakes are detached, `d_loss.backward()` reaches the generator too. Detach them there, or "
-    "clear the generator after it.",
-)
 GENERATOR_CUT_OFF = Mistake(
     "generator-cut-off",
     "No gradient reaches the generator.",
@@ -32,11 +21,20 @@ GENERATOR_CUT_OFF = Mistake(
     "`torch.no_grad()`, are right for the discriminator's loss only. And `g_loss.backward()` must come before "
     "the generator's step.",
 )
-OLD_SCORES = shared.OLD_SCORES
+SHAPES_DO_NOT_FIT = Mistake(
+    "real-and-fake-shapes",
+    "Your code combined two tensors whose shapes do not fit.",
+    "`real` and `noise` may have different numbers of samples. Take the mean of each term by itself. If you make "
+    "labels, give them the shape of the scores that they go with.",
+)
 
-gan_step = Exercise(
+gan_step = new_exercise(
     "gan_step",
-    errors={OLD_SCORES: "modified by an inplace operation", **GRAPH_ERRORS},
+    errors={
+        OLD_SCORES: "modified by an inplace operation",
+        SHAPES_DO_NOT_FIT: "must match the size of tensor|[Tt]arget size .* input size|stack expects each tensor",
+        **GRAPH_ERRORS,
+    },
     hints=[
         "Write two ordinary training steps, one after the other. Each has its own clearing, loss, `backward()` "
         "and `step()`.",
@@ -48,74 +46,64 @@ gan_step = Exercise(
 )
 
 
-class _Game:
-    def __init__(self, draw: Draw, rounds: int) -> None:
-        self.generator = draw.module(nn.Linear(2, 3))
-        self.discriminator = draw.module(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)))
-        self.rounds = [(draw.normal(5, 3) + 1, draw.normal(5, 2)) for _ in range(rounds)]
-
-    def start(self) -> tuple[nn.Module, nn.Module, SGD, SGD]:
-        g, d = copy.deepcopy((self.generator, self.discriminator))
-        return g, d, SGD(g.parameters(), lr=0.8), SGD(d.parameters(), lr=0.5)
-
-
-def _both(generator: nn.Module, discriminator: nn.Module) -> Weights:
-    return weights(nn.ModuleDict({"discriminator": discriminator, "generator": generator}))
+def _models(draw: Draw, latent: int, width: int) -> nn.Module:
+    hidden = draw.size(3, 6)
+    generator = nn.Sequential(nn.Linear(latent, width))
+    discriminator = nn.Sequential(nn.Linear(width, hidden, bias=not draw.awkward), nn.Tanh(), nn.Linear(hidden, 1))
+    if draw.awkward:
+        generator.insert(0, SteadyDropout(0.25))
+        # A large `eps` keeps rounding errors small when the fakes are close together.
+        discriminator.insert(1, nn.BatchNorm1d(hidden, eps=0.1))
+    return draw.module(nn.ModuleDict({"generator": generator, "discriminator": discriminator}))
 
 
-def _oracle(game: _Game, *slips: str) -> Weights:
-    g, d, g_optimizer, d_optimizer = game.start()
-    g_total: list[Tensor] = []
-    d_total: list[Tensor] = []
-    for real, noise in game.rounds:
-        d_loss = softplus(-d(real)).mean() + softplus(d(g(noise))).mean()
-        d_total = added(d_total, gradients(d_loss, d.parameters()))
-        if "d leaks" in slips:
-            g_total = added(g_total, gradients(d_loss, g.parameters()))
-        judge = copy.deepcopy(d) if "old scores" in slips else d
-        if "steps last" in slips:
-            d_total = added(d_total, gradients(softplus(-d(g(noise))).mean(), d.parameters()))
-        update(d_optimizer, d_total)
-        d_total = d_total if "d stale" in slips else []
-
-        g_loss = softplus(-judge(g(noise))).mean()
-        g_total = added(g_total, gradients(g_loss, g.parameters()))
-        if "g leaks" in slips:
-            d_total = added(d_total, gradients(g_loss, judge.parameters()))
-        update(g_optimizer, g_total)
-        g_total = g_total if "g stale" in slips else []
-    return _both(g, d)
-
-
-def _expect_rounds(answer: Answer, draw: Draw, rounds: int, what: str) -> None:
-    game = _Game(draw, rounds)
-    g, d, g_optimizer, d_optimizer = game.start()
-    with (
-        expect_a_real_step(g_optimizer, "g_optimizer", no_gradient=GENERATOR_CUT_OFF),
-        expect_a_real_step(d_optimizer, "d_optimizer"),
-    ):
-        for real, noise in game.rounds:
-            answer(g, d, g_optimizer, d_optimizer, real.clone(), noise.clone())
-    oracle = partial(_oracle, game)
-    stale = [("g stale",), ("d stale", "g leaks"), ("g stale", "d stale", "g leaks")]
-    expect_weights(
-        _both(g, d),
-        oracle(),
-        what,
-        mistakes={
-            GENERATOR_LOSS_LEAKS: partial(oracle, "g leaks"),
-            DISCRIMINATOR_LOSS_LEAKS: partial(oracle, "d leaks"),
-            OLD_SCORES: OneOf(partial(oracle, "old scores"), partial(oracle, "old scores", "steps last")),
-            STALE_GRADIENTS: OneOf(*(partial(oracle, *slips) for slips in stale)),
-        },
+def _optimizers(draw: Draw, g: nn.Module, d: nn.Module) -> tuple[Optimizer, Optimizer]:
+    momentum = 0.5 * draw.awkward
+    return (
+        optimizer_for(draw, g.parameters(), 0.8, momentum=momentum),
+        optimizer_for(draw, d.parameters(), 0.5, momentum=momentum),
     )
+
+
+def _train_by_hand(draw: Draw, models: nn.Module, rounds: list[Batch]) -> None:
+    g, d = models.children()
+    g_optimizer, d_optimizer = _optimizers(draw, g, d)
+    for real, noise in rounds:
+        made = g(noise)
+        step_with(d_optimizer, gradients(softplus(-d(real)).mean() + softplus(d(made)).mean(), d.parameters()))
+        step_with(g_optimizer, gradients(softplus(-d(made)).mean(), g.parameters()))
+
+
+def _expect_rounds(answer: Answer, draw: Draw, count: int, reals: int, fakes: int, what: str) -> None:
+    latent, width = draw.size(3, 5), draw.size(3, 5)
+    rounds = [(draw.normal(reals, width) + 1, draw.normal(fakes, latent)) for _ in range(count)]
+    twins = _models(draw, latent, width)
+    models, start = copy.deepcopy(twins), weights(twins)
+    _train_by_hand(draw, twins, rounds)
+    g, d = models.children()
+    g_optimizer, d_optimizer = _optimizers(draw, g, d)
+    with Watch() as watch:
+        watch.modes(models)
+        watch.inputs(g, [noise for _, noise in rounds], "noise")
+        watch.rows(d, rounds[0])
+        g_steps, d_steps = watch.steps(g_optimizer), watch.steps(d_optimizer)
+        with (
+            expect_a_real_step(g_optimizer, "g_optimizer", no_gradient=GENERATOR_CUT_OFF),
+            expect_a_real_step(d_optimizer, "d_optimizer"),
+        ):
+            results = [answer(g, d, g_optimizer, d_optimizer, real.clone(), noise.clone()) for real, noise in rounds]
+        watch.one_step_each(d_steps, count, "d_optimizer")
+        watch.one_step_each(g_steps, count, "g_optimizer")
+        expect_weights(weights(models), weights(twins), start, what)
+    expect_nothing(results[0])
 
 
 @gan_step.case("one call updates the discriminator and then the generator, each on its own loss")
 def one_round(answer: Answer, draw: Draw) -> None:
-    _expect_rounds(answer, draw, 1, "the models after one call")
+    size = draw.batch(6, 9)
+    _expect_rounds(answer, draw, 1, size, size, "the models after one call")
 
 
 @gan_step.case("later calls use no gradient from an earlier one")
 def later_rounds(answer: Answer, draw: Draw) -> None:
-    _expect_rounds(answer, draw, 3, "the models after three calls")
+    _expect_rounds(answer, draw, 3, draw.size(7, 10), draw.size(7, 10), "the models after three calls")

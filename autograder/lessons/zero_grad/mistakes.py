@@ -1,6 +1,7 @@
 """The mistakes that several exercises of this lesson can meet."""
 
 from autograder.checking import Mistake
+from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons import mistakes as shared
 
 STALE_GRADIENTS = shared.STALE_GRADIENTS
@@ -76,7 +77,92 @@ NO_GRAPH = Mistake(
     "`.detach()` and `torch.no_grad()` cut that path. So does freezing: a model stays frozen, also in the next "
     "call, until you set `requires_grad` to True again.",
 )
+BACKWARD_AFTER_CHANGE = Mistake(
+    "backward-after-change",
+    "A tensor that `backward()` needs was changed after the forward pass.",
+    "`step()` changes the weights in place. Call `backward()` on a loss before any optimizer steps.",
+)
+BACKWARD_RESULT_USED = Mistake(
+    "backward-result-used",
+    "Your code asked `None` for the value of the loss.",
+    "`backward()` and a plain `step()` return None. Keep the loss in a variable of its own.",
+)
 GRAPH_ERRORS = {
     GRAPH_USED_TWICE: "backward through the graph a second time",
     NO_GRAPH: "does not require grad and does not have a grad_fn",
+    GRADIENT_IS_NONE: r"NoneType' (object has no attribute '(zero_|data|fill_|detach_?|mul_|div_|add_|copy_|clone)'"
+    r"|and|object does)|zeros_like.*not NoneType",
 }
+TRAINING_ERRORS = {
+    **GRAPH_ERRORS,
+    BACKWARD_AFTER_CHANGE: "modified by an inplace operation",
+    BACKWARD_RESULT_USED: "NoneType' object has no attribute 'item'",
+}
+
+LOSS_NOT_FLOAT = Mistake(
+    "loss-not-float",
+    "What you returned is not a Python float.",
+    "Return the loss, and nothing else. `.item()`, with its parentheses, turns a tensor into a plain float.",
+)
+LOSS_ROUNDED = Mistake(
+    "loss-rounded",
+    "The loss that you return is rounded.",
+    "A small loss would become 0. Return all of it, and round only when you print.",
+)
+LOSS_RESCALED = Mistake(
+    "loss-rescaled",
+    "The loss that you return is multiplied or divided by the number of samples.",
+    "Some loops do that to add up the loss of an epoch. Here, return the loss as it is.",
+)
+RESULT_NOT_WANTED = Mistake(
+    "result-not-wanted",
+    "Your function returns a value, and it should return nothing.",
+    "Its work is to change the objects that it is given.",
+)
+LOSS_FN_OPTIONS = Mistake(
+    "loss-fn-options",
+    "You gave `loss_fn` more than its two arguments.",
+    "`F.mse_loss` takes options such as `reduction=`. A module such as `nn.MSELoss()`, or the caller's own "
+    "function, does not.",
+)
+INPUT_ALTERED = Mistake(
+    "input-altered",
+    "The model did not get the input as it was given.",
+    "The caller has prepared it for this model. Do not reshape, convert or replace it.",
+)
+OUTPUT_ALTERED = Mistake(
+    "output-altered",
+    "`loss_fn` did not get the model's output as it is.",
+    "The output already fits `loss_fn` and `y`. After `squeeze()`, for example, the shapes (N,) and (N, 1) "
+    "broadcast to (N, N), and each output is compared with every target.",
+)
+TARGET_ALTERED = Mistake(
+    "target-altered",
+    "`loss_fn` did not get `y` as it is.",
+    "`y` already has the shape and the dtype that `loss_fn` needs. Class labels, for example, must stay integers.",
+)
+BATCHES_JOINED = Mistake(
+    "batches-joined",
+    "Several batches went through the model as one.",
+    "BatchNorm then mixes their samples, and one loss over all the rows is not the same as a loss for each batch.",
+)
+RAN_IN_OTHER_MODE = Mistake(
+    "ran-in-other-mode",
+    "A module ran in another mode than the one that it was given in.",
+    "`eval()` changes what Dropout and BatchNorm do, and it stays in effect for the next call.",
+)
+EXTRA_STEPS = Mistake(
+    "extra-steps",
+    "An optimizer steps more than once for one batch.",
+    "Each `step()` moves the weights again. Let all the gradients arrive, and then step once.",
+)
+STEPS_EVERY_BATCH = Mistake(
+    "steps-every-batch",
+    "An optimizer that should wait for a group of batches steps after each one.",
+    "Let the gradients of the whole group add up in `.grad`, and then step once.",
+)
+STEPS_MISTIMED = Mistake(
+    "steps-mistimed",
+    "An optimizer does not step after the right batches.",
+    "Follow your counter and its condition by hand, for the numbers of this case.",
+)

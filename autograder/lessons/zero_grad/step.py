@@ -2,22 +2,25 @@
 
 from functools import partial
 
-import torch
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, mse_loss
+from torch import nn
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close, expect_unchanged
-from autograder.lessons.oracles import added, update, weights
-from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS, LOSS_AFTER_UPDATE, STALE_GRADIENTS
+from autograder.checking import Answer, Draw, Mistake, new_exercise
+from autograder.lessons.oracles import weights
+from autograder.lessons.zero_grad.mistakes import STALE_GRADIENTS, TRAINING_ERRORS
 from autograder.lessons.zero_grad.training import (
-    LossFunction,
+    UNTRAINED,
+    Gradients,
     Problem,
     Weights,
-    expect_a_real_step,
-    expect_loss,
+    deep,
+    double,
+    expect_loss_before,
+    expect_weights,
     gradients,
-    watched_loss,
+    step_with,
+    summed,
 )
+from autograder.lessons.zero_grad.watching import Watch, expect_a_real_step
 
 UPDATE_DOUBLED = Mistake(
     "update-doubled",
@@ -25,9 +28,9 @@ UPDATE_DOUBLED = Mistake(
     "That happens when `backward()` or `step()` runs twice for one batch.",
 )
 
-train_step = Exercise(
+train_step = new_exercise(
     "train_step",
-    errors=GRAPH_ERRORS,
+    errors=TRAINING_ERRORS,
     hints=[
         "A step has four parts: clear the old gradients, compute the loss, compute its gradients, update.",
         "The optimizer does the first part and the last. The loss tensor does the third.",
@@ -36,61 +39,69 @@ train_step = Exercise(
 )
 
 
-def _oracle(model: nn.Module, optimizer: torch.optim.Optimizer, losses: list, stale: bool = False) -> Weights:
-    total: list[Tensor] = []
-    for loss in losses:
-        total = added(total if stale else [], gradients(loss(model), model.parameters()))
-        update(optimizer, total)
+def _train_by_hand(problem: Problem) -> Weights:
+    model, optimizer = problem.model, problem.optimizer(problem.model.parameters())
+    for x, y in problem.batches:
+        step_with(optimizer, gradients(problem.loss_fn(model(x), y), model.parameters()))
     return weights(model)
 
 
-def _expect_training(answer: Answer, problem: Problem, loss_fn: LossFunction, what: str) -> None:
+def _piled_up(problem: Problem, start: Weights) -> Weights:
     model, optimizer = problem.start()
-    with expect_a_real_step(optimizer), watched_loss(loss_fn) as watched:
-        for x, y in problem.batches:
-            answer(model, optimizer, watched, x.clone(), y.clone())
-    losses = [lambda model, x=x, y=y: loss_fn(model(x), y) for x, y in problem.batches]
-    doubled = [lambda model, loss=loss: 2 * loss(model) for loss in losses]
-    expect_close(
-        weights(model),
-        _oracle(*problem.start(), losses),
-        what,
-        mistakes={
-            STALE_GRADIENTS: partial(_oracle, *problem.start(), losses, stale=True),
-            UPDATE_DOUBLED: partial(_oracle, *problem.start(), doubled),
-        },
-    )
+    model.load_state_dict(start, strict=False)
+    so_far: list[Gradients] = []
+    for x, y in problem.batches:
+        so_far.append(gradients(problem.loss_fn(model(x), y), model.parameters()))
+        step_with(optimizer, summed(so_far))
+    return weights(model)
+
+
+def _expect_training(answer: Answer, problem: Problem, what: str) -> None:
+    model, optimizer = problem.start()
+    with Watch() as watch:
+        steps = watch.steps(optimizer)
+        with expect_a_real_step(optimizer), watch.training(model, problem, "`x` or `y`") as (loss_fn, batches):
+            for x, y in batches:
+                answer(model, optimizer, loss_fn, x, y)
+        watch.one_step_each(steps, len(batches))
+        start, expected = weights(problem.model), _train_by_hand(problem)
+        mistakes = {
+            STALE_GRADIENTS: partial(_piled_up, problem, start),
+            UPDATE_DOUBLED: lambda: {name: 2 * expected[name] - start[name] for name in start},
+        }
+        expect_weights(weights(model), expected, start, what, mistakes=mistakes)
 
 
 @train_step.case("one call makes one update")
 def one_update(answer: Answer, draw: Draw) -> None:
-    _expect_training(answer, Problem(draw, [5]), mse_loss, "the model after one step")
+    _expect_training(answer, Problem(draw, [draw.batch()]), "the model after one step")
 
 
 @train_step.case("the second step uses only the second batch")
 def second_step_is_fresh(answer: Answer, draw: Draw) -> None:
-    _expect_training(answer, Problem(draw, [5, 4]), mse_loss, "the model after two steps")
-
-
-class _Classifier(Problem):
-    def __init__(self, draw: Draw) -> None:
-        super().__init__(draw, [6, 4, 5], nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)))
-        self.batches = [(x, draw.integers(len(x), below=3)) for x, _ in self.batches]
-
-    def start(self) -> tuple[nn.Module, torch.optim.Optimizer]:
-        model, _ = super().start()
-        return model, torch.optim.Adam(model.parameters(), lr=self.rate, eps=1e-3)
+    # Large gradients, so that clipping shows.
+    problem = Problem(draw, draw.sizes(2, 3, 7), "sequences", level=30, dtype=double(draw))
+    _expect_training(answer, problem, "the model after two steps")
 
 
 @train_step.case("it uses the model, the optimizer and the loss function that it is given")
 def any_optimizer(answer: Answer, draw: Draw) -> None:
-    _expect_training(answer, _Classifier(draw), cross_entropy, "the classifier after three Adam steps")
+    problem = Problem(draw, draw.sizes(2, 7, 10), "classes", deep(draw, without=[*UNTRAINED, "tied"]), adam=True)
+    _expect_training(answer, problem, "the classifier after two Adam steps")
+
+
+def _loss(model: nn.Module, problem: Problem, place: int) -> float:
+    x, y = problem.batches[place]
+    return problem.loss_fn(model.train().forward(x), y).item()
 
 
 @train_step.case("it returns the loss before the update, as a Python float")
 def returns_the_loss(answer: Answer, draw: Draw) -> None:
-    problem = Problem(draw, [5])
-    (x, y), (model, optimizer) = problem.batches[0], problem.start()
-    with expect_unchanged(x=x, y=y):
-        result = answer(model, optimizer, mse_loss, x, y)
-    expect_loss(result, mse_loss(problem.model(x), y), {LOSS_AFTER_UPDATE: mse_loss(model(x), y).item()})
+    build = deep(draw, without=[*UNTRAINED, "tied", "batch_norm"])
+    problem = Problem(draw, [draw.size(3, 7), 1], "one column", build, level=5)
+    model, optimizer = problem.model, problem.optimizer(problem.model.parameters())
+    with Watch() as watch, watch.training(model, problem, "`x` or `y`") as (loss_fn, batches):
+        for place, (x, y) in enumerate(batches):
+            loss = partial(_loss, model, problem, place)
+            before = loss()
+            expect_loss_before(answer(model, optimizer, loss_fn, x, y), before, loss, len(x))
