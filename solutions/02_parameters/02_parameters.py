@@ -166,7 +166,8 @@ for label, collect in [("iterator", iter), ("list", list)]:
 # - `kind` is `"trainable"`, `"frozen"` (a parameter that requires no gradient) or `"buffer"`.
 # - `size` is the number of values in the tensor, as an `int`.
 # - `share` is `size` divided by the sum of all the sizes in the table, as a `float`. Do not round it.
-# - A tied weight has one row, under its first name. The model does not change.
+# - A tied weight or buffer has one row, under its first name. The model does not change.
+# - A row may be a tuple or a list. You may assume that every buffer of `model` is in its `state_dict()`.
 #
 # Example: `nn.Linear(3, 2)` with a frozen bias gives `{"weight": ("trainable", 6, 0.75), "bias": ("frozen", 2, 0.25)}`.
 
@@ -229,7 +230,7 @@ print("from its children:", nn.Sequential(*DoubleTwice().children())(x).flatten(
 #
 # - A subclass of `kind` counts too.
 # - Containers count, and so does the model itself. Its name is `""`.
-# - A module that is used in two places appears once, under its first name.
+# - A module that is used in two places appears once, under its first name in the order of `named_modules()`.
 #
 # Example: `find_layers(ToyNet(), nn.Conv2d)` has the keys `"block1.0"`, `"block2.0"` and `"block3.0"`.
 
@@ -326,9 +327,11 @@ for way in ["plain", "no_grad", ".data"]:
 # `.data` hides the write, and you get a wrong gradient in silence. Prefer `torch.no_grad()`.
 
 # %% [markdown] exercise="set_weight" points=2 minutes=8 difficulty="medium" core=true
-# Overwrite the parameter at the dotted `name` with `value`, a tensor of the same shape. Return nothing.
+# Overwrite the parameter at the dotted `name` with `value`, a separate tensor (not a view of it) with the same shape
+# and dtype. Return nothing.
 #
-# - The parameter may have any shape, also `()`: a single number.
+# - The parameter may have any shape, also `()`: a single number. Its old values may be anything, also NaN.
+# - `name` may be any of the names of a tied weight.
 # - The `Parameter` object stays, and it still trains. (If it was frozen, it stays frozen.)
 # - It shares no memory with `value`.
 # - Nothing else changes.
@@ -413,7 +416,8 @@ except RuntimeError:
 #
 # - Later training must not change anything in it, on any device.
 # - It must work for any optimizer. Some keep numbers and lists in their state, and not only tensors.
-# - The model and the optimizer stay as they were, on the same device.
+# - The model's state has only tensors. The optimizer's settings, such as `lr`, have none.
+# - The model and the optimizer stay as they were, on the same device. The snapshot itself may be on any.
 #
 # Example: `saved = snapshot(model, optimizer)`, then train, then `model.load_state_dict(saved["model"])`. The model is
 # now exactly as it was at the snapshot.
@@ -466,8 +470,10 @@ for strict in [True, False]:
 # Load all that fits from `checkpoint`, a dict of tensors, and report the rest.
 #
 # - If a key starts with `prefix`, remove the prefix from its start. Other keys stay as they are. `prefix` may be `""`.
-# - Load each parameter and buffer whose name and shape match. The others keep their values.
+# - The model's names are all the keys of its `state_dict()`. No name is in the checkpoint twice.
+# - Load each parameter and buffer whose name and shape match, in the model's dtype. The others keep their values.
 # - The `Parameter` objects stay. `checkpoint` does not change, and the model shares no memory with it.
+#   Nothing else about the model changes.
 # - Return a dict of three lists. The names in them have no prefix, and may come in any order:
 #   `"missing"` (only in the model), `"unexpected"` (only in the checkpoint) and `"wrong_shape"` (in both, with
 #   different shapes).
@@ -578,7 +584,8 @@ print("token 4 gives row 4:", torch.equal(table(torch.tensor(4)), table.weight[4
 # | `head` | `nn.Linear(width, vocabulary, bias=False)`, whose weight is tied to `embed.weight` |
 #
 # `forward(tokens)` starts with `h = embed(tokens) * scale`. Then it computes `h = torch.tanh(layer(h))` for each layer
-# in order, and returns `head(h)`. The module must still work after `.to(device)`.
+# in order, and returns `head(h)`. `depth` may be 0, and `tokens` may have any shape. The module must still work after
+# `.to(device)`.
 #
 # Example: `TiedStack(10, 4, 2)` has 5 parameters and 7 keys in its `state_dict()`. Tokens of shape `(3, 6)` give an
 # output of shape `(3, 6, 10)`.
@@ -651,10 +658,12 @@ for way in ["requires_grad_(False)", "no_grad()", "eval()", "eval(), then model.
 # %% [markdown] exercise="freeze_backbone" points=3 minutes=10 difficulty="medium" core=true
 # A training loop calls this function at the start of each epoch, **in place of** `model.train()`. The model may be in
 # either mode, and it has no gradients. `names` is a list of dotted module names. Those modules, with all that is inside
-# them, are the backbone.
+# them, are the backbone. `names` may be empty. The backbone is not the model itself, and it shares no module or
+# parameter with the rest.
 #
 # - No parameter of the backbone requires a gradient.
-# - Training changes no parameter and no buffer of the backbone. It may contain any kind of BatchNorm.
+# - Training changes no parameter and no buffer of the backbone. Its layers with buffers are `BatchNorm1d`,
+#   `BatchNorm2d` and `BatchNorm3d`. Its other layers may end in either mode.
 # - Every other module, also the model itself, is in training mode. The other parameters keep their `requires_grad`.
 # - The call itself changes no values. Return nothing.
 #
@@ -764,10 +773,14 @@ print("tensors with momentum in a new one:     ", len(torch.optim.SGD(model.para
 # In the middle of training, put the module `layer` in the place of the one at the dotted `name`. Return the old module.
 #
 # - `name` may have any number of dots, or none.
-# - `layer` itself runs where the old one ran. The other modules, and all the values, stay as they are.
-# - `optimizer` trains the new parameters, with the settings that it was built with. It holds no parameter twice.
-# - The other parameters keep their optimizer state. Those of the old layer may stay in the optimizer.
-# - Either layer may have no parameters. The new layer may contain the old one.
+# - `layer` itself runs where the old one ran. The other modules and their modes, all the values and every
+#   `requires_grad` stay as they are. `layer` may end in either mode.
+# - `optimizer` trains the new parameters, with the settings that it was built with. Its groups may have other settings.
+#   It holds no parameter twice, and gets none from outside `layer`. You may add a frozen one or not.
+# - The other parameters keep their optimizer state and their settings. Those that only the old layer had may stay in
+#   the optimizer.
+# - Either layer may have no parameters. The new layer may contain the old one. Either may share a weight with another
+#   layer, and the old one may also be in use under another name, where it stays.
 #
 # Example: `replace_layer(model, "block1.2", nn.PReLU(), optimizer)` returns the old `ReLU`. The next step trains the
 # `PReLU`, which is a ReLU with one parameter.
@@ -864,15 +877,16 @@ print("values:   ", values[values.argsort()].tolist())
 # Prune `model` in place, and then fine-tune it. Return nothing.
 #
 # - The candidates are the values in the `weight` of every `nn.Conv2d` and `nn.Linear`. Biases and other layers are not
-#   pruned.
+#   pruned. Subclasses, frozen weights and zeros count too. No two layers have a tied weight.
 # - Rank all the candidates **together**, and prune exactly the `count` smallest in absolute value. Among equal ones,
 #   choose any. `count` is between 0 and the number of candidates, both included.
 # - Then make one update for each `(x, y)` in the list `batches`, which may be empty. The loss is
-#   `loss_fn(model(x), y)`. The model starts in training mode, with no gradients.
-#   `optimizer` may have momentum from earlier, and the weights that stay keep theirs.
-# - The pruned weights are zero in every forward pass, and at the end.
+#   `loss_fn(model(x), y)`. The model starts with no gradients, and stays in training mode. Each batch gives every
+#   candidate a gradient. `optimizer` is an `SGD`. It may have momentum from earlier, and the weights that stay keep
+#   theirs.
+# - The pruned weights are zero in every forward pass, and at the end. All the others train, also those that were zero.
 # - The model may be on any device. It ends as an ordinary model, with the same keys and `Parameter` objects, and
-#   nothing extra attached.
+#   nothing extra attached to it or to the optimizer. The last gradients may stay.
 #
 # Try it with your own masks. `torch.nn.utils.prune` is allowed too.
 #
@@ -931,13 +945,16 @@ for name, tensor in model.state_dict().items():
 
 # %% [markdown] exercise="prune_filters" points=4 minutes=25 difficulty="hard" core=false
 # Data flows through `conv`, `norm` (a `BatchNorm2d`), a ReLU and `next_conv`. Remove the `count` filters of `conv` that
-# have the smallest sum of absolute weights. At least one filter stays. Return a tuple of three new, smaller layers.
+# have the smallest sum of absolute weights. No two sums are equal. `count` may be 0, and at least one filter stays.
+# Return three new, smaller layers, in a tuple or a list.
 #
 # - In evaluation mode, the new layers give the output of the old ones with the removed channels set to zero after the
-#   ReLU. The weights that stay keep their values.
-# - Each convolution may have a bias or not. Neither uses `groups`.
+#   ReLU. The weights that stay keep their values. You may choose the order of the filters, and keep or reset
+#   `num_batches_tracked`.
+# - Each convolution may have a bias or not. The three layers are in float32 and in the same mode, and none is frozen.
 # - `out_channels`, `num_features` and `in_channels` give the new sizes. The other settings stay: kernel size, stride,
-#   padding, dilation, `eps` and `momentum`. So do the mode and the device.
+#   padding, dilation, `eps` and `momentum`. So do the mode and the device. All other options, such as `groups`,
+#   `padding_mode` and `affine`, have their default values.
 # - The new parameters can train. The old layers do not change, and they share no memory with the new ones.
 #
 # Example: `prune_filters(model.block1[0], model.block1[1], model.block2[0], 4)` gives layers whose weights have the

@@ -14,12 +14,6 @@ from autograder.proving import Answers
 answers = Answers()
 
 
-def variants(exercise, function, *mistakes):
-    """Registers `function` once for each (slug, options) pair. The options put one fault into it."""
-    for slug, options in mistakes:
-        answers.wrong(exercise, slug)(partial(function, **options))
-
-
 # parameter_table
 
 
@@ -63,18 +57,19 @@ def rows_use_the_iterator_up(model):
     return {name: (kind_of(t), t.numel(), t.numel() / total) for name, t in rows.items()}
 
 
-variants(
-    "parameter_table",
-    table_in_two_passes,
+for slug, options in [
     ("size-is-length", {"size": len}),
     ("nothing-trainable", {"tensors": lambda model: model.state_dict().items()}),
     ("buffers-missing", {"tensors": lambda model: model.named_parameters()}),
     ("frozen-mislabelled", {"kind": lambda tensor: "trainable" if tensor.requires_grad else "buffer"}),
     ("tied-counted-twice", {"tensors": lambda model: model.state_dict(keep_vars=True).items()}),
     ("nothing-trainable", {"kind": lambda tensor: "frozen" if tensor.grad is None else "trainable"}),
-    (None, {"whole": 100}),
+    ("total-wrong", {"whole": 100}),
+]:
+    answers.wrong("parameter_table", slug)(partial(table_in_two_passes, **options))
+answers.wrong("parameter_table", "row-malformed")(
+    lambda model: {k: row[:2] for k, row in table_in_two_passes(model).items()}
 )
-answers.wrong("parameter_table", None)(lambda model: {k: row[:2] for k, row in table_in_two_passes(model).items()})
 
 
 # find_layers
@@ -103,7 +98,11 @@ def looks_names_up(model, kind):
     return {name: model.get_submodule(name) for name in names}
 
 
-variants("find_layers", walks_by_hand, ("shared-listed-twice", {"once": False}), ("short-names", {"dotted": False}))
+for slug, options in [
+    ("shared-listed-twice", {"once": False}),
+    ("short-names", {"dotted": False}),
+]:
+    answers.wrong("find_layers", slug)(partial(walks_by_hand, **options))
 
 
 @answers.wrong("find_layers", "children-only")
@@ -126,7 +125,7 @@ def looks_only_at_leaves(model, kind):
     return {name: module for name, module in looks_names_up(model, kind).items() if not list(module.children())}
 
 
-@answers.wrong("find_layers", None)
+@answers.wrong("find_layers", "copies-returned")
 def returns_copies(model, kind):
     return {name: copy.deepcopy(module) for name, module in model.named_modules() if isinstance(module, kind)}
 
@@ -153,6 +152,11 @@ def writes_into_the_entry(model, name, value):
 
 @answers.right("set_weight")
 def writes_through_data(model, name, value):
+    model.get_parameter(name).data.copy_(value)
+
+
+@answers.wrong("set_weight", "second-name-fails")
+def knows_only_first_names(model, name, value):
     dict(model.named_parameters())[name].data.copy_(value)
 
 
@@ -172,7 +176,7 @@ def makes_a_new_parameter(model, name, value, wrap=nn.Parameter):
     setattr(model.get_submodule(path), last, wrap(value.detach().clone()))
 
 
-variants("set_weight", makes_a_new_parameter, ("not-a-parameter", {"wrap": torch.clone}))
+answers.wrong("set_weight", "not-a-parameter")(partial(makes_a_new_parameter, wrap=torch.clone))
 
 
 @answers.wrong("set_weight", "memory-shared")
@@ -208,6 +212,11 @@ def writes_into_a_slice(model, name, value):
     model.get_parameter(name).data[:] = value.detach()
 
 
+@answers.wrong("set_weight", "old-values-used")
+def multiplies_by_zero(model, name, value):
+    model.get_parameter(name).data.mul_(0).add_(value.detach())
+
+
 @answers.wrong("set_weight", "others-changed")
 def matches_a_part_of_the_name(model, name, value):
     for key, parameter in model.named_parameters():
@@ -215,7 +224,7 @@ def matches_a_part_of_the_name(model, name, value):
             parameter.data.copy_(value)
 
 
-@answers.wrong("set_weight", None)
+@answers.wrong("set_weight", "old-values-used")
 def adds_the_value(model, name, value):
     model.get_parameter(name).data.add_(value)
 
@@ -250,9 +259,7 @@ def clone_if_tensor(value):
 
 answers.right("snapshot")(partial(copies_each_part, of_optimizer=partial(each_entry, copied=copy.deepcopy)))
 answers.right("snapshot")(partial(copies_each_part, of_model=lambda model: copy.deepcopy(model).cpu().state_dict()))
-variants(
-    "snapshot",
-    copies_each_part,
+for slug, options in [
     ("not-all-tensors", {"of_optimizer": partial(each_entry, copied=lambda value: value.clone())}),
     ("optimizer-aliased", {"of_optimizer": partial(each_entry, copied=clone_if_tensor)}),
     ("tied-name-missing", {"of_model": lambda model: {k: t.detach().clone() for k, t in tensors_of(model)}}),
@@ -263,9 +270,10 @@ variants(
     ("optimizer-aliased", {"of_optimizer": dict}),
     ("optimizer-aliased", {"of_optimizer": lambda s: s | {"state": {k: dict(v) for k, v in s["state"].items()}}}),
     ("mode-changed", {"of_model": lambda model: cloned(model.eval())}),
-    (None, {"of_model": copy.deepcopy}),
-    (None, {"of_optimizer": lambda state: state | {"state": {}}}),
-)
+    ("not-a-state-dict", {"of_model": copy.deepcopy}),
+    ("optimizer-incomplete", {"of_optimizer": lambda state: state | {"state": {}}}),
+]:
+    answers.wrong("snapshot", slug)(partial(copies_each_part, **options))
 
 
 # load_checkpoint
@@ -290,6 +298,15 @@ def copies_by_hand(model, checkpoint, prefix, targets=nn.Module.state_dict, writ
 
 
 @answers.right("load_checkpoint")
+def merges_and_loads_strictly(model, checkpoint, prefix):
+    own, given = model.state_dict(keep_vars=True), {key.removeprefix(prefix): t for key, t in checkpoint.items()}
+    bad = [name for name in own.keys() & given.keys() if own[name].shape != given[name].shape]
+    new = {own[name]: given[name] for name in own.keys() & given.keys() - set(bad)}
+    model.load_state_dict({name: new.get(tensor, tensor).detach().clone() for name, tensor in own.items()})
+    return {"missing": list(own.keys() - given), "unexpected": list(given.keys() - own), "wrong_shape": bad}
+
+
+@answers.wrong("load_checkpoint", "counter-not-reported")
 def reads_the_result(model, checkpoint, prefix, rename=str.removeprefix, fault=None, **options):
     own = model.state_dict()
     state = {rename(key, prefix): tensor for key, tensor in checkpoint.items()}
@@ -306,9 +323,7 @@ def reads_the_result(model, checkpoint, prefix, rename=str.removeprefix, fault=N
     return {"missing": missing, "unexpected": unexpected, "wrong_shape": bad}
 
 
-variants(
-    "load_checkpoint",
-    reads_the_result,
+for slug, options in [
     ("nothing-loaded", {"rename": lambda key, prefix: key}),
     ("prefix-removed-inside", {"rename": lambda key, prefix: key.replace(prefix, "")}),
     ("prefix-removed-inside", {"rename": lambda key, prefix: key.replace(prefix, "", 1)}),
@@ -321,14 +336,14 @@ variants(
     ("problems-hidden", {"fault": "hides"}),
     ("reported-twice", {"fault": "twice"}),
     ("input-changed", {"fault": "empties"}),
-)
-variants(
-    "load_checkpoint",
-    copies_by_hand,
+]:
+    answers.wrong("load_checkpoint", slug)(partial(reads_the_result, **options))
+for slug, options in [
     ("buffers-missing", {"targets": lambda model: dict(model.named_parameters())}),
     ("memory-shared", {"targets": lambda m: m.state_dict(keep_vars=True), "write": lambda a, b: setattr(a, "data", b)}),
     (None, {"write": torch.Tensor.add_}),
-)
+]:
+    answers.wrong("load_checkpoint", slug)(partial(copies_by_hand, **options))
 
 
 # TiedStack
@@ -388,9 +403,7 @@ class StackWithoutSuper(nn.Module):
         self.embed = nn.Embedding(vocabulary, width)
 
 
-variants(
-    "TiedStack",
-    Stack,
+for slug, options in [
     ("layers-not-registered", {"fault": "list"}),
     ("one-layer-repeated", {"fault": "*"}),
     ("plain-tensor", {"fault": "tensor"}),
@@ -399,9 +412,35 @@ variants(
     ("tied-by-memory", {"fault": "rewraps"}),
     ("wrong-device", {"fault": "cpu"}),
     ("not-tied", {"fault": "does not tie"}),
-    (None, {"fault": "not saved"}),
+    ("scale-not-saved", {"fault": "not saved"}),
     ("scale-unused", {"fault": "no scale"}),
-    (None, {"fault": "cuts"}),
+    ("tied-use-detached", {"fault": "cuts"}),
+]:
+    answers.wrong("TiedStack", slug)(partial(Stack, **options))
+
+
+@answers.wrong("TiedStack", "built-in-forward")
+class StackThatBuildsLate(nn.Module):
+    def __init__(self, vocabulary, width, depth):
+        super().__init__()
+        self.width, self.depth = width, depth
+        self.embed, self.head = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("scale", torch.ones(width))
+
+    def forward(self, tokens):
+        h = self.embed(tokens) * self.scale
+        for _ in range(self.depth):
+            h = nn.Linear(self.width, self.width)(h).tanh()
+        return self.head(h)
+
+
+answers.equivalent(
+    "TiedStack",
+    "swap self.embed =",
+    "swap self.register_buffer",
+    "swap self.layers =",
+    reason="The parts may be built in any order.",
 )
 
 
@@ -429,15 +468,14 @@ def stops_only_batch_norm(model, names, norms=(nn.BatchNorm1d, nn.BatchNorm2d, n
                 setattr(parameter, flag, False)
 
 
-variants("freeze_backbone", sets_each_flag_by_name, ("too-much-frozen", {"end": ""}))
-variants(
-    "freeze_backbone",
-    stops_only_batch_norm,
+answers.wrong("freeze_backbone", "too-much-frozen")(partial(sets_each_flag_by_name, end=""))
+for slug, options in [
     ("statistics-drift", {"norms": ()}),
     ("statistics-drift", {"norms": nn.BatchNorm2d}),
     ("statistics-drift", {"norms": (nn.BatchNorm1d, nn.BatchNorm2d)}),
     ("flag-misspelt", {"flag": "require_grad"}),
-)
+]:
+    answers.wrong("freeze_backbone", slug)(partial(stops_only_batch_norm, **options))
 
 
 @answers.wrong("freeze_backbone", "flag-on-module")
@@ -473,9 +511,12 @@ def looks_for_a_direct_child(model, names):
         getattr(model, name).requires_grad_(False).eval()
 
 
-@answers.wrong("freeze_backbone", None)
+@answers.wrong("freeze_backbone", "requires-grad-changed")
 def unfreezes_the_rest(model, names):
     never_calls_train(model.train().requires_grad_(True), names)
+
+
+answers.equivalent("freeze_backbone", "swap module.requires_grad_", reason="The two switches are independent.")
 
 
 # replace_layer
@@ -494,7 +535,7 @@ def uses_set_submodule(model, name, layer, optimizer, place=nn.Module.set_submod
     return old
 
 
-@answers.right("replace_layer")
+@answers.wrong("replace_layer", "held-twice")
 def refills_the_group(model, name, layer, optimizer):
     *path, last = name.split(".")
     parent = reduce(getattr, path, model)
@@ -503,6 +544,20 @@ def refills_the_group(model, name, layer, optimizer):
     optimizer.param_groups[0]["params"] = list(model.parameters())
     for parameter in set(old.parameters()) - set(model.parameters()):
         optimizer.state.pop(parameter, None)
+    return old
+
+
+@answers.right("replace_layer")
+def adds_a_group_for_each(model, name, layer, optimizer):
+    path, _, last = name.rpartition(".")
+    old = model.get_submodule(name)
+    model.get_submodule(path).add_module(last, layer.train(old.training))
+    gone = set(old.parameters()) - set(model.parameters())
+    for group in optimizer.param_groups:
+        group["params"] = [p for p in group["params"] if p not in gone]
+    for parameter in layer.parameters():
+        if parameter.requires_grad and not any(parameter is p for g in optimizer.param_groups for p in g["params"]):
+            optimizer.add_param_group(optimizer.defaults | {"params": parameter})
     return old
 
 
@@ -522,9 +577,7 @@ def search_a_list(optimizer, layer):
     optimizer.add_param_group({"params": [p for p in layer.parameters() if p not in held]})
 
 
-variants(
-    "replace_layer",
-    uses_set_submodule,
+for slug, options in [
     ("dotted-attribute", {"place": setattr}),
     ("dotted-attribute", {"place": nn.Module.add_module}),
     ("old-layer-stays", {"place": lambda model, name, layer: dict(model.named_modules()).update({name: layer})}),
@@ -536,14 +589,27 @@ variants(
     ("other-settings", {"tell": partial(add_the_new_ones, lr=0.001)}),
     ("momentum-lost", {"tell": start_again}),
     ("compared-by-value", {"tell": search_a_list}),
-    (None, {"place": lambda model, name, layer: model.set_submodule(name, copy.deepcopy(layer))}),
-)
+    ("not-the-given-layer", {"place": lambda model, name, layer: model.set_submodule(name, copy.deepcopy(layer))}),
+]:
+    answers.wrong("replace_layer", slug)(partial(uses_set_submodule, **options))
 
 
-@answers.wrong("replace_layer", None)
+@answers.wrong("replace_layer", "wrong-layer-returned")
 def returns_the_new_layer(model, name, layer, optimizer):
     uses_set_submodule(model, name, layer, optimizer)
     return layer
+
+
+@answers.wrong("replace_layer", "other-settings")
+def extends_the_first_group(model, name, layer, optimizer):
+    old = model.get_submodule(name)
+    model.set_submodule(name, layer)
+    held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    optimizer.param_groups[0]["params"].extend(p for p in layer.parameters() if id(p) not in held)
+    return old
+
+
+answers.equivalent("replace_layer", "unwrap if new:", reason="An empty group does no harm.")
 
 
 # magnitude_prune
@@ -633,7 +699,7 @@ answers.right("magnitude_prune")(partial(prunes_with_topk, choose=by_indexing))
 answers.right("magnitude_prune")(partial(prunes_with_topk, choose=by_threshold_then_ties))
 
 
-@answers.wrong("magnitude_prune", None)
+@answers.wrong("magnitude_prune", "ranked-again")
 def ranks_again_after_each_step(model, count, optimizer, loss_fn, batches):
     prunes_with_topk(model, count, optimizer, loss_fn, [])
     for x, y in batches:
@@ -653,10 +719,8 @@ def mask_on_the_cpu(sizes, count):
     return mask
 
 
-variants("magnitude_prune", uses_the_built_in, ("pruning-not-finished", {"finish": False}))
-variants(
-    "magnitude_prune",
-    prunes_with_topk,
+answers.wrong("magnitude_prune", "pruning-not-finished")(partial(uses_the_built_in, finish=False))
+for slug, options in [
     ("sign-counted", {"size": torch.clone}),
     ("largest-pruned", {"choose": partial(smallest, largest=True)}),
     ("pruned-per-layer", {"choose": "per layer"}),
@@ -675,7 +739,30 @@ variants(
     ("pruned-weights-return", {"when": "before forward"}),
     ("only-gradient-masked", {"when": "gradient"}),
     ("pruned-only-at-the-end", {"when": "end"}),
-    (None, {"choose": lambda sizes, count: smallest(sizes, max(count, 1))}),
+    ("zero-count-prunes", {"choose": lambda sizes, count: smallest(sizes, max(count, 1))}),
+]:
+    answers.wrong("magnitude_prune", slug)(partial(prunes_with_topk, **options))
+
+
+@answers.wrong("magnitude_prune", "all-zeros-held")
+def takes_the_masks_from_the_zeros(model, count, optimizer, loss_fn, batches):
+    prunes_with_topk(model, count, optimizer, loss_fn, [])
+    masks = {module.weight: module.weight != 0 for module in model.modules() if isinstance(module, PRUNABLE)}
+    for x, y in batches:
+        optimizer.zero_grad()
+        loss_fn(model(x), y).backward()
+        optimizer.step()
+        for weight, mask in masks.items():
+            weight.data.mul_(mask)
+
+
+answers.equivalent(
+    "magnitude_prune",
+    "-> [weight.abs().flatten()",
+    "swap masks =",
+    "-> for weight, mask in zip(weights, masks):",
+    "strict=False",
+    reason="A ranking has no gradient, the masks are read only in the call, and there is one for each weight.",
 )
 
 
@@ -764,9 +851,7 @@ def assumes_a_bias(conv, norm, next_conv, count):
     return new
 
 
-variants(
-    "prune_filters",
-    builds_new_layers,
+for slug, options in [
     ("wrong-filters", {"size": lambda weight: weight.flatten(1).sum(1)}),
     ("wrong-filters", {"size": lambda weight: weight.flatten(1).norm(dim=1)}),
     ("wrong-filters", {"size": lambda weight: -sum_of_sizes(weight)}),
@@ -775,13 +860,29 @@ variants(
     ("mode-lost", {"fault": "training"}),
     ("memory-shared", {"fault": "same bias"}),
     ("wrong-device", {"fault": "cpu"}),
-)
-variants(
-    "prune_filters",
-    shrinks_copies,
+]:
+    answers.wrong("prune_filters", slug)(partial(builds_new_layers, **options))
+for slug, options in [
     ("not-smaller", {"fault": "long buffers"}),
     ("channels-misaligned", {"fault": "first columns"}),
     ("setting-wrong", {"fault": "old counts"}),
     ("input-changed", {"fault": "in place"}),
-    (None, {"fault": "rescales"}),
+    ("values-not-kept", {"fault": "rescales"}),
+]:
+    answers.wrong("prune_filters", slug)(partial(shrinks_copies, **options))
+
+answers.equivalent("prune_filters", ".mean(dim=", reason="All the filters have the same number of weights.")
+answers.equivalent(
+    "prune_filters",
+    "-> sizes = conv.weight.abs()",
+    "nn.Parameter(parameter[keep])",
+    "nn.Parameter(next_conv.weight[:, keep])",
+    reason="A ranking has no gradient, and `nn.Parameter` detaches.",
+)
+answers.equivalent(
+    "prune_filters",
+    "swap for layer in",
+    "swap norm.running_mean",
+    "swap next_conv.weight",
+    reason="These statements change different attributes.",
 )

@@ -4,15 +4,20 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, expect_type
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    expect,
+    expect_close,
+    expect_same_modes,
+    expect_type,
+    new_exercise,
+)
 from autograder.lessons import mistakes as shared
+from autograder.lessons.parameters.mistakes import CHILDREN_ONLY
 from autograder.lessons.parameters.models import block, chain
 
-CHILDREN_ONLY = Mistake(
-    "children-only",
-    "You found only the direct children of the model.",
-    "`children()` goes down one level. `modules()` visits the whole tree. Each has a `named_` form.",
-)
 SHORT_NAMES = Mistake(
     "short-names",
     "Your names have only their last part.",
@@ -36,8 +41,34 @@ CONTAINERS_MISSED = Mistake(
     "You found none of the containers.",
     "A module that has children can be of the class `kind` too. Test every module, not only the last ones in the tree.",
 )
+NOT_FIRST_NAME = Mistake(
+    "not-first-name",
+    "A shared module is in your result once, but not under its first name.",
+    "The first name is the one that `named_modules()` gives. It finishes one child, with all that is inside it, "
+    "before it starts the next.",
+)
+NESTED_MISSED = Mistake(
+    "nested-missed",
+    "Your search does not look inside a module that it has found.",
+    "A module of the class `kind` can contain more of them.",
+)
+CLASS_NAME_COMPARED = Mistake(
+    "class-name-compared",
+    "You found a module that has only the name of the class `kind`.",
+    "Two classes can have the same name, or one name can contain another. Ask `isinstance`.",
+)
+EARLIER_CALL_KEPT = Mistake(
+    "earlier-call-kept",
+    "Your function remembers an earlier call.",
+    "A default argument such as `found={}` is made only once, and so is a global variable. Start anew in each call.",
+)
+COPIES_RETURNED = Mistake(
+    "copies-returned",
+    "Your result does not hold the model's own modules.",
+    "The caller wants to change the layers that you found. A change to another object does not reach the model.",
+)
 
-find_layers = Exercise(
+find_layers = new_exercise(
     "find_layers",
     hints=[
         "You need names, and you need every depth. One of the four methods in the table above gives both.",
@@ -50,7 +81,11 @@ def _expect_found(
     answer: Answer, model: nn.Module, kind: type, names: list[str], mistakes: Mapping[Mistake, list[str]], given: str
 ) -> None:
     modules = {name: model.get_submodule(name) for name in names}
-    result = expect_type(answer(model, kind), dict)
+    with expect_same_modes(model):
+        result = expect_type(answer(model, kind), dict)
+    keys, again = list(result), expect_type(answer(model, kind), dict)
+    is_fresh = again is not result and list(again) == keys
+    expect(is_fresh, "Two equal calls gave different keys, or the very same dict.", EARLIER_CALL_KEPT)
     expect_close(
         sorted(result, key=str),
         sorted(names),
@@ -60,7 +95,11 @@ def _expect_found(
     )
     for name, module in modules.items():
         expect_type(result[name], nn.Module, f"the value for `{name!r}`")
-        expect(result[name] is module, f"The value for `{name!r}` is not the model's own module of that name.")
+        expect(
+            result[name] is module,
+            f"The value for `{name!r}` is not the model's own module of that name.",
+            COPIES_RETURNED,
+        )
 
 
 @find_layers.case("it finds layers at every depth, under their dotted names")
@@ -78,22 +117,33 @@ class _Projection(nn.Linear):
     """A subclass whose name does not show what it is."""
 
 
+# Not a subclass, although it has the name.
+_Namesake = type("Linear", (nn.Module,), {})
+
+
 @find_layers.case("a subclass counts too")
 def finds_subclasses(answer: Answer, draw: Draw) -> None:
-    plain, special = draw.shuffled(["first", "second", "third"])[:2]
-    model = draw.module(chain(**{plain: nn.Linear(2, 2), special: _Projection(2, 2)}))
-    given = f"The class of `{special}` is a subclass of it."
-    _expect_found(answer, model, nn.Linear, [plain, special], {SUBCLASS_MISSED: [plain]}, given)
+    plain, special, other = draw.shuffled(["first", "second", "third"])
+    deeper = type("Deeper", (_Projection,), {})
+    model = draw.module(chain(**{plain: nn.Linear(2, 2), special: deeper(2, 2).eval(), other: _Namesake()}))
+    model.register_module("absent", None)
+    mistakes = {SUBCLASS_MISSED: [plain], CLASS_NAME_COMPARED: [plain, other]}
+    given = f"The class of `{special}` is a subclass of it. That of `{other}` only has the same name."
+    _expect_found(answer, model, nn.Linear, [plain, special], mistakes, given)
 
 
 @find_layers.case("a module that is used in two places appears once, under its first name")
 def lists_shared_once(answer: Answer, draw: Draw) -> None:
-    first, second = draw.shuffled(["left", "right", "middle"])[:2]
-    shared = nn.Linear(2, 2)
-    model = draw.module(chain(**{first: nn.Sequential(shared), second: nn.Sequential(shared, nn.Linear(2, 2))}))
-    names = [f"{first}.0", f"{second}.1"]
-    given = f"`{first}.0` and `{second}.0` are one module."
-    _expect_found(answer, model, nn.Linear, names, {SHARED_LISTED_TWICE: [*names, f"{second}.0"]}, given)
+    first, second = draw.choice([("right", "left"), ("upper", "lower")])
+    shared, tied = nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False)
+    tied.weight = shared.weight
+    # The first name is neither the shortest nor the first in the alphabet.
+    deep = nn.Sequential(nn.Sequential(nn.Sequential(nn.Sequential(shared))))
+    model = draw.module(chain(**{first: deep, second: nn.Sequential(shared, tied)}))
+    names = [f"{first}.0.0.0.0", f"{second}.1"]
+    given = f"`{names[0]}` and `{second}.0` are one module. `{second}.1` is another, with a tied weight."
+    mistakes = {SHARED_LISTED_TWICE: [*names, f"{second}.0"], NOT_FIRST_NAME: [f"{second}.0", names[1]]}
+    _expect_found(answer, model, nn.Linear, names, mistakes, given)
 
 
 @find_layers.case("containers count, and so does the model itself")
@@ -101,5 +151,9 @@ def finds_containers(answer: Answer, draw: Draw) -> None:
     name = draw.choice(["body", "trunk", "features"])
     model = draw.module(chain(**{name: nn.Sequential(block(1, 2))}))
     names = [name, f"{name}.0"]
-    mistakes = {ROOT_MISSED: names, CONTAINERS_MISSED: []}
+    mistakes = {ROOT_MISSED: names, CONTAINERS_MISSED: [], NESTED_MISSED: [""]}
     _expect_found(answer, model, nn.Sequential, ["", *names], mistakes, "The model is one itself.")
+    # An empty container counts as false in an `if`.
+    tree = nn.ModuleDict({name: nn.ModuleList([nn.Sequential(), nn.Tanh()])})
+    _expect_found(answer, tree, nn.Module, ["", *names, f"{name}.1"], {}, f"`{name}.0` is an empty container.")
+    _expect_found(answer, nn.Tanh(), nn.Tanh, [""], {ROOT_MISSED: []}, "The model is one itself, with no children.")

@@ -1,7 +1,13 @@
 """The mistakes that several exercises of this lesson can meet."""
 
-from autograder.checking import Mistake
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from autograder.checking import Mistake, expect
+from autograder.checking.compare import describe
 from autograder.checking.mistakes import WRITE_WAS_RECORDED
+from autograder.checking.verdict import CaseFailed
 from autograder.lessons import mistakes as shared
 
 MODEL_UNCHANGED = shared.MODEL_UNCHANGED
@@ -17,6 +23,72 @@ DOTTED_ATTRIBUTE = Mistake(
     '`getattr`, `setattr` and `add_module` do not follow dots. "body.0" means the child "0" of the child "body", '
     "so go down one part at a time.",
 )
+CHILDREN_ONLY = Mistake(
+    "children-only",
+    "You found only the direct children of the model.",
+    "`children()` goes down one level. `modules()` visits the whole tree. Each has a `named_` form.",
+)
+SECOND_NAME_FAILS = Mistake(
+    "second-name-fails",
+    "Your code fails where one object has two names in the model.",
+    "`named_parameters()` and `named_modules()` give a tied weight or a shared module under its first name only. "
+    "`get_parameter` and `get_submodule` follow any name.",
+)
+RESULT_NOT_NONE = Mistake(
+    "result-not-none",
+    "Your function returns a value, but it should return nothing.",
+    "It changes the caller's own model. A result would suggest that it made a new one.",
+)
+PRECISION_LOST = Mistake(
+    "precision-lost",
+    "Values in float64 lost some of their digits.",
+    "`.float()` and `torch.tensor(a_list)` give float32. Copy the tensor as it is.",
+)
+GRADIENTS_LEFT = Mistake(
+    "gradients-left",
+    "Your code changed a `.grad` that it should leave alone.",
+    "The caller may be between `backward()` and `step()`, and still need the gradients.",
+)
+STRICT_LOAD = Mistake(
+    "strict-load",
+    "`load_state_dict` refused keys that do not match.",
+    "By default it wants exactly the model's keys. `strict=False` lets it load a part.",
+)
+NAME_WITHOUT_DOT = Mistake(
+    "name-without-dot",
+    "Your code expected two parts, and got only one.",
+    'Most likely it splits a name that has no dot. `name.rpartition(".")` always gives three parts, and '
+    '`get_submodule("")` is the model itself.',
+)
+SCALAR_HAS_NO_LENGTH = Mistake(
+    "scalar-has-no-length",
+    "You asked for the length of a tensor that has no axes.",
+    "A single number has the shape `()`. `numel()` works for every shape. `squeeze()` makes such a tensor from a "
+    "vector with one item.",
+)
+K_OUT_OF_RANGE = Mistake(
+    "k-out-of-range",
+    "`kthvalue` or `topk` got a `k` that it cannot take.",
+    "`kthvalue` counts from 1, so it fails if `count` is 0. Neither takes more than the number of values.",
+)
 
+KEYS_REFUSED = {STRICT_LOAD: r"(Missing|Unexpected) key\(s\) in state_dict"}
+ONE_PART = {NAME_WITHOUT_DOT: r"not enough values to unpack \(expected 2, got 1\)"}
+NO_LENGTH = {SCALAR_HAS_NO_LENGTH: r"len\(\) of a 0-d tensor"}
+BAD_K = {K_OUT_OF_RANGE: "selected (number|index) k out of range"}
 IN_PLACE_ON_LEAF = {WRITE_WAS_RECORDED: "leaf Variable that requires grad is being used in an in-place"}
 NAME_WITH_DOTS = {DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can\\?'t contain"}
+
+
+def expect_no_result(result: object) -> None:
+    expect(result is None, f"You returned {describe(result)}.", RESULT_NOT_NONE)
+
+
+@contextmanager
+def otherwise(find: Callable[[], Mistake | None]) -> Iterator[None]:
+    """If the block fails with no name, `find` may give one."""
+    try:
+        yield
+    except CaseFailed as failure:
+        failure.finding = replace(failure.finding, mistake=failure.finding.mistake or find())
+        raise

@@ -17,14 +17,6 @@ OFF_BY_ONE = Mistake(
     "You pruned one weight too many or too few.",
     "In sorted order, the `count` smallest are at the positions 0 to `count - 1`.",
 )
-GRADIENTS_ADD_UP = Mistake(
-    "gradients-add-up",
-    "The gradients of earlier batches are still in your later updates.",
-    "`backward()` adds to `.grad`. Clear the gradients once for each batch.",
-)
-MOMENTUM_LOST = shared.MOMENTUM_LOST.because(
-    "Keep the optimizer and its state. Only the pruned weights must stop moving."
-)
 SIGN_COUNTED = Mistake(
     "sign-counted",
     "You pruned the most negative weights.",
@@ -52,24 +44,39 @@ THRESHOLD_MISCOUNTS = Mistake(
     "A comparison with a threshold takes all the weights of that size, or none of them. Choose positions, with "
     "`topk` or `argsort`, to get an exact count.",
 )
-PRUNED_WEIGHTS_RETURN = Mistake(
-    "pruned-weights-return",
-    "The pruned weights grew back.",
-    "A weight of zero still gets a gradient, so each step moves it. Set it to zero again after every step.",
-)
-ONLY_GRADIENT_MASKED = Mistake(
-    "only-gradient-masked",
-    "Momentum moved the pruned weights.",
-    "Yours is what comes out if only their gradients are set to zero. The optimizer still has momentum from "
-    "before the pruning.",
-)
-PRUNED_ONLY_AT_THE_END = Mistake(
-    "pruned-only-at-the-end",
-    "The pruned weights were not zero during fine-tuning.",
-    "The other weights then learn to rely on them, and the last pruning does new damage.",
-)
 PRUNING_NOT_FINISHED = Mistake(
     "pruning-not-finished",
     "A layer is still in the form that `torch.nn.utils.prune` gives it.",
     "Its parameter is now `weight_orig`, which has no zeros. Call `prune.remove` on each pruned layer.",
+)
+COUNT_STAYS = Mistake(
+    "count-stays",
+    "You kept `count` weights, and pruned all the others.",
+    "`count` is the number of weights that go.",
+)
+SUBCLASS_NOT_PRUNED = Mistake(
+    "subclass-not-pruned",
+    "You left out a layer whose class is a subclass of `nn.Linear`.",
+    "Comparing `type(module)` or a class name finds one exact class. `isinstance` accepts subclasses too.",
+)
+ZEROS_NOT_COUNTED = Mistake(
+    "zeros-not-counted",
+    "A weight that was already zero did not count as pruned.",
+    "It is a candidate like any other, and the smallest of all.",
+)
+ALL_ZEROS_HELD = Mistake(
+    "all-zeros-held",
+    "Every weight that was zero stays at zero, not only the `count` that you pruned.",
+    "A mask such as `weight == 0` also takes the weights that were zero by chance. Keep the masks from the ranking.",
+)
+ZERO_COUNT_PRUNES = Mistake(
+    "zero-count-prunes",
+    "You pruned weights although `count` was 0.",
+    "With `count = 0`, the index `count - 1` is the last position, and the slice `[-count:]` is everything.",
+)
+NOT_FINE_TUNED = shared.NO_UPDATE.because("The fine-tuning is wanted for every `count`, also for 0.")
+EXTRAS_LEFT = Mistake(
+    "extras-left",
+    "Something that you attached is still there.",
+    "Keep the masks in a local variable, or remove them at the end.",
 )

@@ -1,16 +1,15 @@
 """A snapshot that later training cannot touch."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import mse_loss
 
 from autograder.checking import (
     Answer,
     Draw,
-    Exercise,
     Mistake,
     expect,
     expect_close,
@@ -20,9 +19,14 @@ from autograder.checking import (
     expect_type,
     expect_unchanged,
     matches,
+    new_exercise,
+    shares_memory,
 )
+from autograder.checking.compare import describe
 from autograder.lessons import mistakes as shared
-from autograder.lessons.parameters.models import block, chain, train_on, trained
+from autograder.lessons.awkward import optimizer_for
+from autograder.lessons.parameters.mistakes import otherwise
+from autograder.lessons.parameters.models import block, chain, expect_same_gradients, in_float64, train_on, trained
 
 BUFFERS_MISSING = shared.BUFFERS_MISSING.because(
     "BatchNorm's running statistics are buffers. Without them, the restored model gives other outputs in "
@@ -56,10 +60,43 @@ MODEL_MOVED = Mistake(
     "Your code moved the model to the CPU.",
     "On a tensor, `.cpu()` returns a result. On a module it works in place, so the caller's model moves.",
 )
+OPTIMIZER_INCOMPLETE = Mistake(
+    "optimizer-incomplete",
+    "Your snapshot lacks a part of the optimizer's `state_dict()`.",
+    "To go on training, an optimizer needs its whole `state`, and the settings of all its `param_groups`.",
+)
+MODEL_INCOMPLETE = Mistake(
+    "model-incomplete",
+    "Your snapshot lacks a part of the model's `state_dict()`.",
+    "`load_state_dict` needs every key, also those of frozen parameters and of BatchNorm's counter.",
+)
+NOT_A_STATE_DICT = Mistake(
+    "not-a-state-dict",
+    "A part of your snapshot is not a dict.",
+    "`load_state_dict` takes the dict that a call to `state_dict()` gives, not a model, an optimizer or a method.",
+)
+SNAPSHOT_REUSED = Mistake(
+    "snapshot-reused",
+    "A later call overwrites an earlier snapshot.",
+    "Make new dicts in each call. A global variable or a default argument is made only once.",
+)
+VALUES_CONVERTED = Mistake(
+    "values-converted",
+    "Your snapshot holds a tensor in another dtype.",
+    "`.float()` and `.half()` lose digits, and turn a counter into a fraction. Copy each tensor as it is.",
+)
+OPTIMIZER_MOVED = Mistake(
+    "optimizer-moved",
+    "Your code moved the optimizer's own state to the CPU.",
+    "The inner dicts of its `state_dict()` are the optimizer's own. Copy them before you assign to their keys.",
+)
 
-snapshot = Exercise(
+snapshot = new_exercise(
     "snapshot",
-    errors={NOT_ALL_TENSORS: r"'(int|float|bool|list|dict|NoneType)' object has no attribute '(clone|detach|cpu)'"},
+    errors={
+        NOT_ALL_TENSORS: r"'(int|float|bool|str|list|tuple|dict|NoneType)' object has no attribute "
+        r"'(clone|detach|cpu|to|data)'"
+    },
     hints=[
         "Start from the two `state_dict()` results. They have the right contents, but not their own memory.",
         "The optimizer's tensors are nested inside other dicts, so copying the outer dict is not enough.",
@@ -79,38 +116,57 @@ def _on_cpu(thing: Any) -> Any:
     return [_on_cpu(item) for item in thing] if isinstance(thing, list | tuple) else thing
 
 
+def _leaves(thing: Any, path: tuple = ()) -> dict[tuple, Any]:
+    if not isinstance(thing, Mapping | list):
+        return {path: thing}
+    items = thing.items() if isinstance(thing, Mapping) else enumerate(thing)
+    return {place: leaf for key, item in items for place, leaf in _leaves(item, (*path, key)).items()}
+
+
+def _what_differs(yours: Any, right: Any, incomplete: Mistake) -> Mistake | None:
+    mine, wanted = _leaves(yours), _leaves(right)
+    if mine.keys() != wanted.keys():
+        return incomplete if len(mine) < len(wanted) else None
+    dtypes = ((getattr(mine[place], "dtype", None), getattr(leaf, "dtype", None)) for place, leaf in wanted.items())
+    return VALUES_CONVERTED if any(one and other and one != other for one, other in dtypes) else None
+
+
 class _Run:
     """A model and its optimizer, one step into training."""
 
     def __init__(self, draw: Draw, adam: bool = True) -> None:
         self.model = trained(draw, chain(block=block(1, 2), flat=nn.Flatten(), head=nn.Linear(2, 3)))
         self.batch = draw.normal(4, 1, 2, 2), draw.normal(4, 3)
-        parameters, rate = self.model.parameters(), draw.number(0.05, 0.2)
-        self.optimizer: torch.optim.Optimizer = (
-            torch.optim.Adam(parameters, rate) if adam else torch.optim.SGD(parameters, rate, 0.9)
-        )
+        settings = {"kind": torch.optim.Adam} if adam else {"momentum": 0.9}
+        self.optimizer = optimizer_for(draw, self.model.parameters(), draw.number(0.05, 0.2), **settings)
         self.train()
 
     def train(self) -> None:
         train_on(self.model, self.optimizer, self.batch)
 
-    def take(self, answer: Answer) -> dict:
-        """Calls the answer, and makes sure that the snapshot is right at this moment."""
-        model, optimizer = _on_cpu(self.model.state_dict()), _on_cpu(self.optimizer.state_dict())
-        parameters = _on_cpu(dict(self.model.named_parameters()))
-        result = expect_type(answer(self.model, self.optimizer), dict)
-        expect(next(self.model.parameters()).device == self.batch[0].device, _MOVED, MODEL_MOVED)
-        expect_close(sorted(result, key=str), ["model", "optimizer"], "the list of the result's keys")
-        once = parameters | _on_cpu(dict(self.model.named_buffers()))
-        mistakes = {BUFFERS_MISSING: parameters, TIED_NAME_MISSING: once}
-        expect_close(_on_cpu(result["model"]), model, '`result["model"]`', mistakes=mistakes)
-        expect_close(_on_cpu(result["optimizer"]), optimizer, '`result["optimizer"]`')
-        return result
+
+def _take(answer: Answer, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict:
+    """Calls the answer, and makes sure that the snapshot is right at this moment."""
+    right = _on_cpu({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+    device = next(model.parameters()).device
+    result = expect_type(answer(model, optimizer), dict)
+    expect(next(model.parameters()).device == device, _MOVED, MODEL_MOVED)
+    expect_close(sorted(result, key=str), list(right), "the list of the result's keys")
+    for part, state in result.items():
+        expect(isinstance(state, Mapping), f'`result["{part}"]` is {describe(state)}.', NOT_A_STATE_DICT)
+    yours = _on_cpu(result)
+    parameters = {name: right["model"].get(name) for name, _ in model.named_parameters()}
+    once = parameters | {name: right["model"].get(name) for name, _ in model.named_buffers()}
+    mistakes = {BUFFERS_MISSING: parameters, TIED_NAME_MISSING: once}
+    for part, incomplete in (("model", MODEL_INCOMPLETE), ("optimizer", OPTIMIZER_INCOMPLETE)):
+        with otherwise(partial(_what_differs, yours[part], right[part], incomplete)):
+            expect_close(yours[part], right[part], f'`result["{part}"]`', mistakes=mistakes, tolerance=0)
+    return result
 
 
 def _expect_untouched(answer: Answer, draw: Draw, part: str, mistake: Mistake) -> None:
     run = _Run(draw)
-    result = run.take(answer)
+    result = _take(answer, run.model, run.optimizer)
     before = _on_cpu(result[part])
     run.train()
     after = _on_cpu(result[part])
@@ -121,9 +177,14 @@ def _expect_untouched(answer: Answer, draw: Draw, part: str, mistake: Mistake) -
 @snapshot.case("it holds the whole state of the model and of the optimizer, each time that it is called")
 def holds_everything(answer: Answer, draw: Draw) -> None:
     run = _Run(draw, adam=False)
-    first = run.take(answer)
+    first = _take(answer, run.model, run.optimizer)
+    before = _on_cpu(first)
     run.train()
-    expect(run.take(answer) is not first, "Two calls returned one dict, so the second overwrote the first.")
+    trained_on = _on_cpu(first)
+    second = _take(answer, run.model, run.optimizer)
+    expect(second is not first, "Two calls returned one dict.", SNAPSHOT_REUSED)
+    if matches(trained_on, before, 0):
+        expect(matches(_on_cpu(first), before, 0), "The second call changed the first one's result.", SNAPSHOT_REUSED)
 
 
 @snapshot.case("later training does not change the model's part")
@@ -138,45 +199,61 @@ def optimizer_is_copied(answer: Answer, draw: Draw) -> None:
 
 @snapshot.case("it works for a model with tied weights, and for an optimizer that keeps lists and numbers")
 def takes_anything(answer: Answer, draw: Draw) -> None:
-    run = _Run(draw)
-    run.model = model = draw.module(nn.Sequential(nn.Flatten(), nn.Linear(4, 3), nn.Linear(3, 3), nn.Linear(3, 3)))
-    model[3].weight = model[2].weight
-    model.register_buffer("offset", draw.normal(3))
-    run.optimizer = optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=1)
+    a, b = draw.sizes(2, high=4)
+    model = in_float64(draw, nn.Sequential(nn.Linear(a, b), nn.Linear(b, b, False), nn.Linear(b, b, False)))
+    model[2].weight = model[1].weight
+    model.get_parameter("0.bias").requires_grad = False
+    model.register_buffer("offset", draw.normal(b, a, dtype=torch.float64))
+    x = draw.normal(5, a, dtype=torch.float64)
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=1)
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        (value := mse_loss(model(run.batch[0]), run.batch[1])).backward()
+        (value := model(x).square().mean()).backward()
         return value.detach()
 
     optimizer.step(loss)
-    saved = run.take(answer)["optimizer"]
-    before = _on_cpu(saved)
-    # Whether a real step appends to these lists depends on the data.
-    for state in optimizer.state.values():
-        state["old_dirs"].append(state["d"])
-    evidence = "The optimizer was `LBFGS`. When it added an item to a list in its state, your snapshot got it too."
-    expect(matches(_on_cpu(saved), before, 0), evidence, OPTIMIZER_ALIASED)
+    # Whether a real step fills this list depends on the data.
+    (state,) = optimizer.state.values()
+    state["old_dirs"].append(state["d"].clone())
+    result = _take(answer, model, optimizer)
+    before = _on_cpu(result)
+    state["old_dirs"][0].add_(1)
+    state["old_dirs"].append(state["d"])
+    evidence = (
+        "The optimizer was `LBFGS`. When a list in its state and a tensor in that list changed, so did your snapshot."
+    )
+    expect(matches(_on_cpu(result["optimizer"]), before["optimizer"], 0), evidence, OPTIMIZER_ALIASED)
+    for name, tensor in model.state_dict().items():
+        shared = shares_memory(tensor, result["model"][name])
+        expect(not shared, f"`{name}` in your snapshot shares its memory with the model.", MODEL_ALIASED)
 
 
 @snapshot.case("the model stays on its device")
 def does_not_move_the_model(answer: Answer, draw: Draw) -> None:
-    model, moved = nn.Linear(2, draw.integer(2, 4)), []
+    model, moved = nn.Linear(2, draw.integer(2, 4)), {}
 
     def call(device: torch.device) -> None:
-        answer(model.to(device), torch.optim.SGD(model.parameters(), lr=0.1))
-        moved.append(model.weight.device != device)
+        optimizer = torch.optim.SGD(model.to(device).parameters(), lr=0.1, momentum=0.9)
+        optimizer.state[model.bias]["momentum_buffer"] = torch.ones(model.out_features).to(device)
+        answer(model, optimizer)
+        moved["model"] = model.weight.device != device
+        moved["optimizer"] = any(t.device != device for state in optimizer.state.values() for t in state.values())
 
     expect_follows_device(call)
-    expect(not any(moved), _MOVED, MODEL_MOVED)
+    expect(not moved["model"], _MOVED, MODEL_MOVED)
+    expect(not moved["optimizer"], "The momentum was on another device before the call.", OPTIMIZER_MOVED)
 
 
-@snapshot.case("the model and the optimizer stay as they were")
+@snapshot.case("the model and the optimizer stay as they were, also before the first step")
 def leaves_them_alone(answer: Answer, draw: Draw) -> None:
     run = _Run(draw, adam=False)
-    with (
-        expect_unchanged(model=run.model, optimizer=run.optimizer),
-        expect_same_modes(run.model),
-        expect_same_parameters(run.model),
-    ):
-        run.take(answer)
+    run.model.get_submodule("block").eval()
+    for optimizer in (run.optimizer, torch.optim.Adam(run.model.get_submodule("head").parameters())):
+        with (
+            expect_unchanged(model=run.model, optimizer=optimizer),
+            expect_same_modes(run.model),
+            expect_same_parameters(run.model),
+            expect_same_gradients(run.model),
+        ):
+            _take(answer, run.model, optimizer)
