@@ -201,6 +201,8 @@ for label, function in [("w / w", lambda w: w / w), ("sqrt(w * w)", lambda w: (w
 # - Look at every parameter and every buffer. Use the names that `named_parameters()` and `named_buffers()` give.
 # - Look at every gradient too. Its name is the parameter's name plus `".grad"`. A parameter may have no gradient.
 # - A finite value is good, however large it is. Change nothing in the model.
+# - A tensor may have any real dtype, and it may be empty. No tensor is sparse.
+# - Give each name once. If a tied tensor has further names, you may list those too, or leave them out.
 #
 # Example: `["0.weight.grad", "1.running_var"]`. A healthy model gives `[]`.
 
@@ -273,13 +275,14 @@ for label, function in [
 # A mask *after* the unsafe operation comes too late. The operation must never see the bad value.
 
 # %% [markdown] exercise="masked_log" points=2 minutes=8 difficulty="medium" core=true
-# `x` is a float tensor, and `mask` is a bool tensor of the same shape. A place is *allowed* where `mask` is true, and
-# *masked* where it is false.
+# `x` is a tensor of any shape and any float dtype, and `mask` is a bool tensor of the same shape. A place is *allowed*
+# where `mask` is true, and *masked* where it is false.
 #
 # - In allowed places, return `log(x)`. There `x` is positive, but it may be as small as 1e-30.
 # - In masked places, return 0. There `x` may hold anything, even NaN or infinity.
-# - The gradient is `1 / x` in allowed places and 0 in masked places.
-# - The result has the shape, dtype and device of `x`. Leave `x` and `mask` unchanged.
+# - The gradient is `1 / x` in allowed places and 0 in masked places, also if every place is masked.
+# - The result has the shape, dtype and device of `x`. Do not compute in a less exact dtype.
+# - Leave `x` and `mask` unchanged.
 #
 # Example: `x = [0., 2., 5.]` and `mask = [False, True, False]` give `[0., 0.693, 0.]`. The gradient of the sum is
 # `[0., 0.5, 0.]`.
@@ -319,7 +322,7 @@ for label, function in [
 
 # %% [markdown] exercise="safe_distance" points=2 minutes=8 difficulty="medium" core=false
 # `a` and `b` have the shape `(N, D)`, and each row is a point. Return the `N` Euclidean distances between `a[i]` and
-# `b[i]`.
+# `b[i]`. The points are float32 or float64, and at most 1000 apart. `N` is at least 1, and `D` is between 1 and 1000.
 #
 # - A distance may be off by 0.002 at most. That holds for close points too, even if they are far from the origin.
 # - Gradients flow to `a` and to `b`. For points that are 1 or more apart, they are those of the exact distance.
@@ -363,14 +366,16 @@ for label, result in [
 # moves of a player who has no legal move. You must decide what that row means.
 
 # %% [markdown] exercise="masked_log_softmax" points=3 minutes=12 difficulty="medium" core=false
-# `logits` has two or more axes, and `mask` is a bool tensor of the same shape. A *row* runs along the last axis.
+# `logits` is float32 or float64 and has two or more axes. `mask` is a bool tensor of the same shape. A *row* runs along
+# the last axis.
 #
 # - In allowed places (`mask` is true), return the log-softmax over the allowed places of that row alone. Those logits
 #   lie between −1000 and 1000.
 # - In masked places, return 0, so that a loss can multiply them by targets of 0. Those logits may hold anything.
 # - A row with no allowed place gives only zeros.
-# - The gradient is right in allowed places and 0 in masked places. It is never NaN.
-# - The result has the shape, dtype and device of `logits`. Leave the inputs unchanged.
+# - The gradient is right in allowed places and 0 in masked places. It is never NaN, also if every place is masked.
+# - The result has the shape, dtype and device of `logits`. Do not compute in a less exact dtype.
+# - Leave the inputs unchanged.
 #
 # Example: the row `[1000., 1000., 7.]` with the mask `[True, True, False]` gives `[-0.693, -0.693, 0.]`.
 
@@ -458,12 +463,13 @@ for label in ["no step", "zero gradient"]:
 # gradients. The loss is `loss_fn(model(x), y)`.
 #
 # - If the loss, a gradient or a buffer is not finite, return `False`. The parameters, the buffers and the optimizer's
-#   state must end exactly as they began, and later calls must not be affected.
+#   state must end exactly as they began, and later calls must not be affected. What `.grad` then holds is your choice.
 # - Otherwise make one plain update from this batch alone, however large its values are, and return `True`.
-# - The result is a Python `bool`. The model stays in the mode that it is in.
+# - The result is a Python `bool`. Each layer of the model stays in the mode that it is in.
 #
-# Some parameters may get no gradient. You may assume that the model draws no random numbers, and that all its buffers
-# are in its `state_dict()`.
+# Some parameters may get no gradient. They are the same ones in every batch, so you may clear to `None` or to zeros.
+# You may assume that the optimizer holds exactly the model's parameters, and that the model draws no random numbers.
+# Any layer may have buffers. They are all in `state_dict()`, and the model changes them only in place.
 #
 # Example: the batches *good, bad, bad, good* give `True, False, False, True`. The model and the optimizer end as they
 # would after the two good batches alone.
@@ -537,17 +543,19 @@ print(f"momentum in the snapshot: {saved_state['state'][0]['momentum_buffer'].it
 # already fit. So training writes into the snapshot. The first rollback works, and the second can restore NaN.
 
 # %% [markdown] exercise="Rollback" points=4 minutes=15 difficulty="medium" core=true
-# Write a class that takes a run back in time. It must work with any optimizer, and with any scheduler or none. A
-# scheduler has `state_dict()` and `load_state_dict()`, as a model and an optimizer do.
+# Write a class that takes a run back in time. It must work with any of PyTorch's optimizers, and with any of its
+# schedulers or none. A scheduler has `state_dict()` and `load_state_dict()`, as a model and an optimizer do.
 #
 # - `Rollback(model, optimizer, scheduler)` takes a first snapshot. Each `Rollback` object has its own.
 # - `save()` replaces the snapshot with the present state. Taking a snapshot changes nothing in the run.
 # - `restore()` puts back exactly the parameters, the buffers, the optimizer's state and settings (such as its learning
-#   rates) and the scheduler's state. It also clears the gradients.
+#   rates) and the scheduler's state. It also clears the gradients, to `None` or to zeros: both are fine.
 # - `restore()` works in place: the caller goes on training with the same objects.
 # - One snapshot can be restored any number of times, with training in between.
 #
-# You may assume that all the model's buffers are in its `state_dict()`.
+# You may assume that the optimizer holds exactly the model's parameters, and that its rates are floats. All the buffers
+# are in `state_dict()`, and the model changes them only in place. The caller never changes the mode of a layer, and
+# your class must not change it either.
 #
 # Example: *good step, `save()`, bad step, `restore()`, bad step, `restore()`, good step* ends as two good steps do.
 
@@ -620,14 +628,14 @@ for label in ["load_state_dict", "ExponentialLR", "LambdaLR"]:
 # batch was bad, and the run may then be damaged. `rollback` is a working `Rollback` for this run, with a snapshot of
 # its start.
 #
-# - Call `step` once for each `(x, y)` in the list `batches`, in order.
+# - Call `step` once for each `(x, y)` in the list `batches`, in order. Leave the list unchanged.
 # - After a bad batch, go back to the state just before it. Then multiply the rate of every parameter group by `factor`.
 # - The cuts add up: two bad batches lower the rates by `factor` twice, also when they come in a row.
 # - When `limit` batches in a row have been bad, go back as before, and raise a `RuntimeError`. Its message must give
-#   the index of the last of them. Indices start at 0.
+#   the index of the last of them. Indices start at 0. The rates do not matter after this error.
 # - Otherwise return the list of the bad batches' indices, in order.
 #
-# If there is a scheduler, `step` steps it, and it is of the kind that keeps a cut.
+# If there is a scheduler, `step` steps it, and it is of the kind that keeps a cut. `step` raises no error.
 #
 # Example: *good, bad, bad, good, bad* with `factor=0.5` and `limit=3` returns `[1, 2, 4]`, and a rate of 0.8 ends at
 # 0.1. With `limit=2` it raises an error that names batch 2. With `factor=1` the bad batches leave no trace.
@@ -747,12 +755,13 @@ for anomaly_mode in [False, True]:
 # %% [markdown] exercise="scaled_step" points=3 minutes=15 difficulty="medium" core=false
 # Write a training step that uses `scaler`, an enabled `GradScaler`. It is called once for each batch, starting with no
 # gradients. The loss is `loss_fn(model(x), y)`. The model chooses its own precision, so do not use `autocast`. It has
-# no buffers. Some parameters may get no gradient.
+# no buffers. It is in training mode, and must stay in it. The optimizer holds exactly its parameters. Some of them may
+# get no gradient. They are the same ones in every batch, so you may clear to `None` or to zeros.
 #
 # - Run the backward pass on the scaled loss.
 # - Make one update from this batch alone. Its **true** gradient is clipped to the norm `max_norm`, over all the
-#   parameters together.
-# - If a gradient is not finite, the weights and the optimizer stay as they are.
+#   parameters together. You may assume that the norm of a finite gradient does not overflow, scaled or not.
+# - If a gradient is not finite, the weights and the optimizer stay as they are. The loss does not decide this.
 # - Let the scaler adjust its scale after every batch.
 # - Return a Python `bool`: `True` if the update was made, and `False` if it was skipped.
 #
@@ -883,9 +892,13 @@ with tempfile.TemporaryDirectory() as folder:
 #
 # - After each epoch, write a checkpoint to `path` with `torch.save`. Plain `torch.load(path)` must be able to read it.
 # - If `path` exists at the start, load it into the given objects, and run only the epochs that are left.
-# - `run_epoch` trains the model on the CPU, and draws from PyTorch's CPU generator and no other.
+# - `run_epoch` trains the model on the CPU, and draws from PyTorch's CPU generator and no other. The model comes in
+#   training mode, and must stay in it. `make_scheduler` may build any of PyTorch's schedulers.
 # - If the process is killed at any moment of a save, a whole checkpoint must be at `path`: the one before, or the new
-#   one. Return nothing.
+#   one. During the first save there may be no file yet.
+# - The folder of `path` exists. Any other folder, such as the system's temporary one, may be on another disk, and a
+#   move between disks is not a single step.
+# - Return nothing.
 #
 # Example: with `epochs=5`, a run is killed in `run_epoch(3)`. The next start calls `run_epoch(3)` and `run_epoch(4)`. A
 # third start runs no epoch, and leaves the final weights in `model`.

@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -15,12 +16,6 @@ from torch import nn
 from autograder.proving import Answers
 
 answers = Answers()
-
-
-def variants(exercise, function, slugs):
-    """Each key of `slugs` is a `slip` that `function` can make."""
-    for slip, slug in slugs.items():
-        answers.wrong(exercise, slug)(partial(function, slip=slip))
 
 
 def finite(tensor):
@@ -58,21 +53,28 @@ def finds(model, slip):
         "equals inf": lambda t: t.isnan().any() or (t == math.inf).any(),
         "any for all": lambda t: not t.isfinite().any(),
         "sum": lambda t: not t.sum().isfinite(),
+        "float": lambda t: not finite(t.float()),
+        "extremes": lambda t: not (finite(t.max()) and finite(t.min())),
+        "numpy": lambda t: not np.isfinite(t.detach().cpu().numpy()).all(),
+        "float32 only": lambda t: t.dtype == torch.float32 and not finite(t),
+        "view": lambda t: not finite(t.view(-1)),
     }[slip]
     return [name for name, tensor in named_tensors(model) if bad(tensor)]
 
 
-variants(
-    "find_nonfinite",
-    finds,
-    {
-        "isnan": "infinity-missed",
-        "equals nan": "nan-missed",
-        "equals inf": "negative-infinity-missed",
-        "any for all": "only-wholly-bad",
-        "sum": "total-overflowed",
-    },
-)
+for slip, slug in {
+    "isnan": "infinity-missed",
+    "equals nan": "nan-missed",
+    "equals inf": "negative-infinity-missed",
+    "any for all": "only-wholly-bad",
+    "sum": "total-overflowed",
+    "float": "total-overflowed",
+    "extremes": "maximum-of-nothing",
+    "numpy": "test-refuses-a-dtype",
+    "float32 only": "dtype-skipped",
+    "view": "view-needs-contiguous",
+}.items():
+    answers.wrong("find_nonfinite", slug)(partial(finds, slip=slip))
 
 
 @answers.wrong("find_nonfinite", "gradients-missed")
@@ -105,9 +107,43 @@ def stops_at_the_first(model):
     return [name for name, tensor in named_tensors(model) if not finite(tensor)][:1]
 
 
-@answers.wrong("find_nonfinite", None)
+@answers.wrong("find_nonfinite", "gradient-misnamed")
 def drops_the_suffix(model):
     return [name.removesuffix(".grad") for name in tests_for_nan_and_for_infinity(model)]
+
+
+def lists(model, slip):
+    names = [name for name, buffer in model.named_buffers() if not finite(buffer)]
+    for name, p in model.named_parameters():
+        if {"no gradient": p.grad is None, "frozen": not p.requires_grad, "root": "." not in name}.get(slip):
+            continue
+        if not finite(p) and slip != "no parameters":
+            names += [name] * (1 + (slip == "twice"))
+            if slip == "elif":
+                continue
+        if p.grad is not None and not finite(p.grad):
+            names.append(f"{name}.grad")
+    if slip == "eval":
+        model.eval()
+    if slip == "dot":
+        return [name if "." in name else f".{name}" for name in names]
+    return [name.split(".")[-1] for name in names] if slip == "short" else names
+
+
+for slip, slug in {
+    "no gradient": "skipped-without-gradient",
+    "frozen": "frozen-skipped",
+    "root": "root-missed",
+    "no parameters": "bad-parameters-missed",
+    "twice": "named-twice",
+    "elif": "one-of-parameter-and-gradient",
+    "eval": "mode-changed",
+    "dot": "leading-dot",
+    "short": "short-names",
+}.items():
+    answers.wrong("find_nonfinite", slug)(partial(lists, slip=slip))
+
+answers.equivalent("find_nonfinite", "swap tensors[name] = parameter", reason="Any order is fine.")
 
 
 # masked_log
@@ -185,9 +221,52 @@ def fills_with_an_epsilon(x, mask):
     return torch.where(mask, x, 1e-8).log()
 
 
-@answers.wrong("masked_log", None)
+@answers.wrong("masked_log", "mask-inverted")
 def inverts_the_mask(x, mask):
     return x.masked_fill(mask, 1.0).log()
+
+
+def logs(x, mask, slip):
+    safe = x.masked_fill(~mask, 1.0)
+    match slip:
+        case "leaves early" if not mask.any():
+            return torch.zeros_like(x)
+        case "cleans the input":
+            x.nan_to_num_()
+        case "float32":
+            return safe.float().log().to(x.dtype)
+        case "float mask":
+            return safe.log() * mask.float()
+        case "upper limit":
+            return safe.clamp(max=1e30).log()
+        case "threshold":
+            return safe.masked_fill(safe < 1e-12, 1.0).log()
+        case "selects":
+            return x[mask].log()
+        case "writes unseen":
+            safe = x.clone()
+            safe.data[~mask] = 1
+        case "writes into a copy":
+            safe = x.clone()
+            safe.reshape(-1)[~mask.reshape(-1)] = 1
+        case "limits the gradient" if safe.requires_grad:
+            safe.register_hook(lambda gradient: gradient.clamp(-1e6, 1e6))
+    return safe.log()
+
+
+for slip, slug in {
+    "leaves early": "graph-cut",
+    "cleans the input": "input-changed",
+    "float32": "float64-precision-lost",
+    "float mask": "wrong-dtype",
+    "upper limit": "large-values-cut",
+    "threshold": "small-values-lost",
+    "selects": "only-allowed-returned",
+    "writes unseen": "masked-place-has-gradient",
+    "writes into a copy": "right-only-if-contiguous",
+    "limits the gradient": "gradient-limited",
+}.items():
+    answers.wrong("masked_log", slug)(partial(logs, slip=slip))
 
 
 # safe_distance
@@ -260,9 +339,57 @@ def makes_the_epsilon_on_the_cpu(a, b):
     return ((a - b).square().sum(1) + torch.full((len(a),), 1e-12)).sqrt()
 
 
-@answers.wrong("safe_distance", None)
+@answers.wrong("safe_distance", "distance-of-columns")
 def sums_the_wrong_axis(a, b):
     return (a - b).norm(dim=0)
+
+
+@answers.wrong("safe_distance", "wrong-far-from-origin")
+def takes_the_diagonal_of_cdist(a, b):
+    return torch.cdist(a, b).diagonal()
+
+
+def measures(a, b, slip):
+    right = (a - b).norm(dim=1)
+    return {
+        "expands": lambda: (a.square() + b.square() - 2 * a * b).sum(1).clamp(min=1e-12).sqrt(),
+        "isclose": lambda: right * ~torch.isclose(a, b).all(1),
+        "float32": lambda: (a.float() - b.float()).norm(dim=1).to(a.dtype),
+        "threshold": lambda: right * (right.square() > 1e-5),
+        "small epsilon in each": lambda: ((a - b).square() + 1e-8).sum(1).sqrt(),
+        "upper limit": lambda: right.clamp(max=100),
+        "sums to 0": lambda: right * ((a - b).sum(1) != 0),
+        "leaves early": lambda: torch.zeros_like(right) if torch.equal(a, b) else right,
+        "absolute": lambda: (a - b).norm(p=1, dim=1),
+        "mean": lambda: ((a - b).square().mean(1) + 1e-12).sqrt(),
+        "no dim": lambda: (a - b).norm(),
+        "keepdim": lambda: right[:, None],
+        "squeeze": lambda: right.squeeze(),
+        "all pairs": lambda: torch.cdist(a, b),
+        "detached divisor": lambda: (a - b).square().sum(1) / right.detach().clamp(min=1e-9),
+    }[slip]()
+
+
+for slip, slug in {
+    "expands": "wrong-far-from-origin",
+    "isclose": "wrong-far-from-origin",
+    "float32": "wrong-far-from-origin",
+    "threshold": "small-distances-wrong",
+    "small epsilon in each": "epsilon-too-large",
+    "upper limit": "large-distances-wrong",
+    "sums to 0": "taken-for-equal",
+    "leaves early": "graph-cut",
+    "absolute": "absolute-differences",
+    "mean": "mean-of-squares",
+    "no dim": "one-number-for-all-rows",
+    "keepdim": "extra-axis",
+    "squeeze": "squeezed-too-much",
+    "all pairs": "all-pairs",
+    "detached divisor": "distance-gradient-wrong",
+}.items():
+    answers.wrong("safe_distance", slug)(partial(measures, slip=slip))
+
+answers.equivalent("safe_distance", "squared, 2.0)", reason="The outer `where` throws the stand-in away.")
 
 
 # masked_log_softmax
@@ -338,7 +465,7 @@ def makes_zeros_on_the_cpu(logits, mask):
     return torch.where(mask, logits.masked_fill(~mask, -1e9).log_softmax(-1), torch.zeros(logits.shape))
 
 
-@answers.wrong("masked_log_softmax", None)
+@answers.wrong("masked_log_softmax", "probabilities-returned")
 def returns_probabilities(logits, mask):
     return logits.masked_fill(~mask, -1e9).softmax(-1) * mask
 
@@ -351,6 +478,46 @@ def fills_with_the_lowest_allowed_logit(logits, mask):
 @answers.wrong("masked_log_softmax", "fill-too-high")
 def fills_with_too_small_a_number(logits, mask):
     return logits.masked_fill(~mask, -100.0).log_softmax(-1).masked_fill(~mask, 0.0)
+
+
+def normalises(logits, mask, slip):
+    safe = logits.masked_fill(~mask, -1e9)
+    if slip == "leaves early" and not mask.any():
+        return torch.zeros_like(logits)
+    result = {
+        "adds": lambda: (logits - 1e9 * ~mask).log_softmax(-1),
+        "cleans and adds": lambda: (logits.nan_to_num(0, 0, 0) - 1e9 * ~mask).log_softmax(-1),
+        "allows empty rows": lambda: safe.where(mask.any(-1, keepdim=True), logits).log_softmax(-1),
+        "epsilon": lambda: (safe.softmax(-1) + 1e-12).log(),
+        "lower limit": lambda: safe.log_softmax(-1).clamp(min=-1000),
+        "detaches": lambda: safe - safe.logsumexp(-1, keepdim=True).detach(),
+        "float32": lambda: safe.float().log_softmax(-1).to(logits.dtype),
+        "three axes at most": lambda: safe.log_softmax(min(2, safe.dim() - 1)),
+    }.get(slip, lambda: safe.log_softmax(-1))()
+    result = result.masked_fill(~mask, 0.0)
+    return result.squeeze() if slip == "squeeze" else result
+
+
+for slip, slug in {
+    "leaves early": "graph-cut",
+    "adds": "masked-logit-leaks",
+    "cleans and adds": "masked-logit-leaks",
+    "allows empty rows": "nan-gradient",
+    "epsilon": "epsilon-changes-values",
+    "lower limit": "log-probability-limited",
+    "detaches": "row-total-detached",
+    "float32": "float64-precision-lost",
+    "three axes at most": "wrong-axis",
+    "squeeze": "squeezed-too-much",
+}.items():
+    answers.wrong("masked_log_softmax", slug)(partial(normalises, slip=slip))
+
+answers.equivalent(
+    "masked_log_softmax",
+    "~mask.any(keepdim=True)",
+    "masked_fill(empty, 1.0)",
+    reason="`empty` only keeps NaN out of values on the way. The two masks remove it from the result and the gradient.",
+)
 
 
 # guarded_step
@@ -407,12 +574,16 @@ def guards(model, optimizer, loss_fn, x, y, slip):
     saved = model.state_dict() if slip == "no copy" else copy.deepcopy(model.state_dict())
     if slip not in ("clears only after a step", "never clears a finite gradient"):
         optimizer.zero_grad()
+    if slip == "tests the input" and not finite(x):
+        return False
+    if slip == "sets one mode":
+        model.train(model.training)
     if slip == "switches to training":
         model.train()
     if slip == "looks first":
         with torch.no_grad():
             model(x)
-    loss = loss_fn(model(x), y)
+    loss = loss_fn(model(x).squeeze() if slip == "squeezes" else model(x), y)
     if slip == "copies after forward":
         saved = copy.deepcopy(model.state_dict())
     loss.backward()
@@ -422,12 +593,17 @@ def guards(model, optimizer, loss_fn, x, y, slip):
         gradients = [parameter.grad for parameter in model.parameters()]
     elif slip == "norms":
         gradients = [gradient.norm() for gradient in gradients]
+    elif slip == "sums":
+        gradients = [gradient.sum() for gradient in gradients]
+    elif slip == "largest":
+        gradients = [gradient.max() for gradient in gradients]
     elif slip == "first group":
         gradients = [p.grad for p in optimizer.param_groups[0]["params"] if p.grad is not None]
     tested = {
         "no loss": [*gradients, *model.buffers()],
         "no gradients": [loss, *model.buffers()],
         "no buffers": [loss, *gradients],
+        "tests only BatchNorm": [loss, *gradients, *(b for name, b in model.named_buffers() if "running" in name)],
     }.get(slip, [loss, *gradients, *model.buffers()])
     test = {"isnan": lambda t: not t.isnan().any(), "equals nan": lambda t: not (t == math.nan).any()}.get(slip, finite)
     good = all(map(test, tested)) and not (slip == "threshold" and loss > 1e4)
@@ -435,6 +611,8 @@ def guards(model, optimizer, loss_fn, x, y, slip):
     if good:
         if slip == "clips":
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        if slip == "clips far out":
+            nn.utils.clip_grad_value_(model.parameters(), 1e6)
         if slip == "clears before the step":
             optimizer.zero_grad()
         optimizer.step()
@@ -449,44 +627,74 @@ def guards(model, optimizer, loss_fn, x, y, slip):
         optimizer.step()
     if slip == "never clears a finite gradient":
         optimizer.zero_grad()
-    if slip == "statistics only":
+    if slip == "returns nothing":
+        return None
+    if slip == "restores only BatchNorm":
+        model.load_state_dict({name: value for name, value in saved.items() if "." in name}, strict=False)
+    elif slip == "statistics only":
         model.load_state_dict({name: value for name, value in saved.items() if "running" in name}, strict=False)
     elif slip not in ("zero gradients", "no restore"):
         model.load_state_dict(saved, assign=slip == "assign")
     return slip in ("inverts the result", "always returns True")
 
 
-variants(
+for slip, slug in {
+    "equals nan": "nan-accepted",
+    "isnan": "infinity-accepted",
+    "no loss": "infinity-accepted",
+    "first group": "gradients-not-tested",
+    "no gradients": "gradients-not-tested",
+    "no buffers": "buffers-not-tested",
+    "no restore": "buffers-not-restored",
+    "no copy": "buffers-not-restored",
+    "copies after forward": "buffers-not-restored",
+    "statistics only": "counter-not-restored",
+    "zero gradients": "stepped-anyway",
+    "restores only the model": "optimizer-changed",
+    "clears only after a step": "bad-gradient-kept",
+    "never clears a finite gradient": "stale-gradients",
+    "clears before the step": "no-update",
+    "looks first": "forward-twice",
+    "always restores": "always-restored",
+    "assign": "parameters-replaced",
+    "every .grad": "gradient-is-none",
+    "tensor": "result-is-tensor",
+    "switches to training": "mode-changed",
+    "norms": "total-overflowed",
+    "inverts the result": "update-misreported",
+    "always returns True": "update-misreported",
+    "threshold": "size-limited",
+    "clips": "update-shortened",
+    "clips far out": "update-shortened",
+    "tests the input": "data-tested",
+    "sets one mode": "mode-changed",
+    "sums": "total-overflowed",
+    "largest": "infinity-accepted",
+    "tests only BatchNorm": "other-buffer-not-tested",
+    "restores only BatchNorm": "other-buffer-not-restored",
+    "returns nothing": "not-a-bool",
+    "squeezes": "loss-input-reshaped",
+}.items():
+    answers.wrong("guarded_step", slug)(partial(guards, slip=slip))
+
+answers.equivalent(
     "guarded_step",
-    guards,
-    {
-        "equals nan": "nan-accepted",
-        "isnan": "infinity-accepted",
-        "no loss": "infinity-accepted",
-        "first group": "gradients-not-tested",
-        "no gradients": "gradients-not-tested",
-        "no buffers": "buffers-not-tested",
-        "no restore": "buffers-not-restored",
-        "no copy": "buffers-not-restored",
-        "copies after forward": "buffers-not-restored",
-        "statistics only": "counter-not-restored",
-        "zero gradients": "stepped-anyway",
-        "restores only the model": "optimizer-changed",
-        "clears only after a step": "bad-gradient-kept",
-        "never clears a finite gradient": "stale-gradients",
-        "clears before the step": "no-update",
-        "looks first": "forward-twice",
-        "always restores": "always-restored",
-        "assign": "parameters-replaced",
-        "every .grad": "gradient-is-none",
-        "tensor": "result-is-tensor",
-        "switches to training": "mode-changed",
-        "norms": "total-overflowed",
-        "inverts the result": "update-misreported",
-        "always returns True": "update-misreported",
-        "threshold": None,
-        "clips": None,
-    },
+    "swap saved =",
+    "swap optimizer.zero_grad() <-> loss =",
+    "swap for buffer, old in",
+    reason="Clearing the gradients has nothing to do with the buffers or the forward pass.",
+)
+answers.equivalent(
+    "guarded_step",
+    "-> for buffer, old in zip(model.buffers(), saved):",
+    "strict=False",
+    reason="The two have the same length.",
+)
+answers.equivalent(
+    "guarded_step",
+    "drop optimizer.zero_grad() (2)",
+    "swap optimizer.zero_grad() <-> return False",
+    reason="The next call clears the gradients before it uses them.",
 )
 
 
@@ -553,6 +761,9 @@ class Restores:
             self.parts["model"].zero_grad()
         for name, part in self.parts.items():
             self.saved[name] = part.state_dict() if self.slip == f"live {name}" else copy.deepcopy(part.state_dict())
+        if self.slip == "clones only tensors":
+            for key, state in self.parts["optimizer"].state_dict()["state"].items():
+                self.saved["optimizer"]["state"][key] |= {k: v for k, v in state.items() if not torch.is_tensor(v)}
         if self.slip == "shared optimizer":
             self.shared["optimizer"] = self.saved["optimizer"]
 
@@ -566,6 +777,23 @@ class Restores:
                     self.parts["model"].load_state_dict(state)
                 case "model", "parameters only":
                     model.load_state_dict({key: state[key] for key, _ in model.named_parameters()}, strict=False)
+                case "model", "no frozen":
+                    frozen = [key for key, p in model.named_parameters() if not p.requires_grad]
+                    model.load_state_dict({key: state[key] for key in state if key not in frozen}, strict=False)
+                case "model", "float32":
+                    model.load_state_dict({key: value.float() for key, value in state.items()})
+                case "model", "trains":
+                    model.train().load_state_dict(state)
+                case "model", "pops":
+                    model.load_state_dict(self.saved.pop(name))
+                case "scheduler", "count only":
+                    part.last_epoch = state["last_epoch"]
+                case "scheduler", "copies the scheduler":
+                    part.load_state_dict(state | {"optimizer": copy.deepcopy(optimizer)})
+                case "optimizer", "rates only":
+                    optimizer.load_state_dict(optimizer.state_dict() | {"state": state["state"]})
+                    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
+                        group["lr"] = saved["lr"]
                 case "model", "assign":
                     model.load_state_dict(state, assign=True)
                 case "optimizer", "shared optimizer":
@@ -578,33 +806,49 @@ class Restores:
                     pass
                 case _:
                     part.load_state_dict(state)
+        if self.slip == "keeps finite gradients" and all(map(finite, gradients_of(model))):
+            return
         if self.slip != "keeps gradients":
             model.zero_grad()
 
 
-variants(
+for slip, slug in {
+    "live model": "weights-not-restored",
+    "rebinds": "weights-not-restored",
+    "parameters only": "buffers-not-restored",
+    "assign": "parameters-replaced",
+    "live optimizer": "optimizer-not-restored",
+    "no optimizer": "optimizer-not-restored",
+    "empties": "optimizer-reset",
+    "keeps the rates": "settings-not-restored",
+    "no copy on load": "snapshot-spoiled",
+    "no scheduler": "scheduler-not-restored",
+    "scheduler needed": "scheduler-is-none",
+    "saves once": "old-snapshot",
+    "keeps gradients": "bad-gradient-kept",
+    "save clears": "input-changed",
+    "creating clears": "input-changed",
+    "shared optimizer": "snapshot-shared",
+    "no first snapshot": "no-first-snapshot",
+    "class attribute": "snapshot-shared",
+    "no frozen": "frozen-skipped",
+    "float32": "snapshot-rounded",
+    "trains": "mode-changed",
+    "pops": "snapshot-used-up",
+    "count only": "partly-restored",
+    "rates only": "partly-restored",
+    "clones only tensors": "partly-restored",
+    "copies the scheduler": "scheduler-cut-off",
+    "keeps finite gradients": "gradients-survive-restore",
+}.items():
+    answers.wrong("Rollback", slug)(partial(Restores, slip=slip))
+
+answers.equivalent("Rollback", "swap self.model = model", "swap for part, state in", reason="Neither needs the other.")
+answers.equivalent(
     "Rollback",
-    Restores,
-    {
-        "live model": "weights-not-restored",
-        "rebinds": "weights-not-restored",
-        "parameters only": "buffers-not-restored",
-        "assign": "parameters-replaced",
-        "live optimizer": "optimizer-not-restored",
-        "no optimizer": "optimizer-not-restored",
-        "empties": "optimizer-reset",
-        "keeps the rates": "settings-not-restored",
-        "no copy on load": "snapshot-spoiled",
-        "no scheduler": "scheduler-not-restored",
-        "scheduler needed": "scheduler-is-none",
-        "saves once": "old-snapshot",
-        "keeps gradients": "bad-gradient-kept",
-        "save clears": "input-changed",
-        "creating clears": "input-changed",
-        "shared optimizer": None,
-        "no first snapshot": None,
-        "class attribute": None,
-    },
+    "-> zip(self.parts, copy.deepcopy(self.snapshot))",
+    "strict=False",
+    reason="The two have the same length.",
 )
 
 
@@ -644,19 +888,22 @@ def cuts_by_a_power(step, rollback, optimizer, batches, factor, limit):
 
 
 def trains_through(step, rollback, optimizer, batches, factor, limit, slip):
-    bad, in_a_row, groups = [], 0, optimizer.param_groups
+    bad, in_a_row, groups = [], int(slip == "starts at 1"), optimizer.param_groups
 
     def cut():
-        chosen = {"old groups": groups, "first group": optimizer.param_groups[:1]}.get(slip, optimizer.param_groups)
-        for group in chosen:
+        for group in groups if slip == "old groups" else optimizer.param_groups:
             group["lr"] *= factor
 
     for index, (x, y) in enumerate(batches):
         good = step(x, y)
-        if slip == "always saves" or (good and slip != "never saves"):
+        if good and slip == "steps twice":
+            step(x, y)
+        if slip == "always saves" or (
+            good and slip != "never saves" and not (slip == "saves seldom" and index % 2 and bad)
+        ):
             rollback.save()
         if good:
-            in_a_row = in_a_row if slip == "counts all" else 0
+            in_a_row = {"counts all": in_a_row, "counts down": max(in_a_row - 1, 0)}.get(slip, 0)
             continue
         bad.append(index + (slip == "counts from 1"))
         in_a_row += 1
@@ -673,34 +920,46 @@ def trains_through(step, rollback, optimizer, batches, factor, limit, slip):
             raise RuntimeError("Too many faults." if slip == "no index" else f"batch {index}")
         if slip != "cuts first":
             cut()
-        if slip != "no save after the cut":
-            rollback.save()
+        rollback.save()
+        if slip == "stops":
+            break
         if slip == "retries":
             step(x, y)
     return (bad or None) if slip == "none for empty" else bad
 
 
-variants(
+for slip, slug in {
+    "always saves": "not-rolled-back",
+    "raises first": "not-rolled-back",
+    "never saves": "rolled-back-too-far",
+    "retries": "batch-retried",
+    "cuts first": "rate-not-lowered",
+    "old groups": "rate-not-lowered",
+    "counts all": "streak-not-reset",
+    "one too early": "gave-up-early",
+    "one too late": "gave-up-late",
+    "returns": "gave-up-silently",
+    "another error": "not-a-runtime-error",
+    "no index": "index-not-in-message",
+    "counts from 1": "wrong-bad-indices",
+    "none for empty": "wrong-bad-indices",
+    "starts at 1": "gave-up-early",
+    "counts down": "gave-up-early",
+    "steps twice": "good-batch-repeated",
+    "saves seldom": "good-batch-lost",
+    "stops": "batches-left-out",
+}.items():
+    answers.wrong("train_through_faults", slug)(partial(trains_through, slip=slip))
+
+answers.equivalent("train_through_faults", "swap if step(x, y):", reason="A save before each batch is as good.")
+answers.equivalent(
     "train_through_faults",
-    trains_through,
-    {
-        "always saves": "not-rolled-back",
-        "raises first": "not-rolled-back",
-        "never saves": "rolled-back-too-far",
-        "retries": "batch-retried",
-        "cuts first": "rate-not-lowered",
-        "old groups": "rate-not-lowered",
-        "no save after the cut": "cuts-do-not-add-up",
-        "first group": "first-group-only",
-        "counts all": "streak-not-reset",
-        "one too early": "gave-up-early",
-        "one too late": "gave-up-late",
-        "returns": "gave-up-silently",
-        "another error": None,
-        "no index": None,
-        "counts from 1": None,
-        "none for empty": None,
-    },
+    "swap rollback.restore() <-> bad",
+    "swap bad.append(index)",
+    reason="Neither needs the other.",
+)
+answers.equivalent(
+    "train_through_faults", "swap if in_a_row == limit:", reason="The rates do not matter after the error."
 )
 
 
@@ -733,46 +992,56 @@ def scales_the_limit(model, optimizer, scaler, loss_fn, x, y, max_norm):
 def scales(model, optimizer, scaler, loss_fn, x, y, max_norm, slip):
     if slip != "never clears":
         optimizer.zero_grad()
-    loss = loss_fn(model(x), y)
+    if slip == "evaluation mode":
+        model.eval()
+    with torch.autocast(x.device.type) if slip == "autocast" else nullcontext():
+        loss = loss_fn(model(x), y)
+    if slip == "skips an infinite loss" and loss.isinf():
+        return False
     scaled = loss if slip == "never scales" else scaler.scale(loss)
     with torch.autograd.set_detect_anomaly(slip == "anomaly mode"):
         (loss if slip == "drops the scaled loss" else scaled).backward()
     if slip == "every .grad":
         all(finite(parameter.grad) for parameter in model.parameters())
-    for _ in range({"no unscale": 0, "unscales twice": 2}.get(slip, 1)):
+    if slip == "clears late":
+        optimizer.zero_grad()
+    for _ in range(2 if slip == "unscales twice" else 1):
         scaler.unscale_(optimizer)
-    if slip == "clips each":
-        for parameter in model.parameters():
-            nn.utils.clip_grad_norm_(parameter, max_norm)
-    elif slip != "no clipping":
-        nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm, error_if_nonfinite=slip == "strict clipping")
     returned = optimizer.step() if slip == "plain step" else scaler.step(optimizer)
     old = scaler.get_scale()
     if slip != "no update":
-        scaler.update()
+        scaler.update(max(old, 16.0) if slip == "sets the scale" else None)
+    if slip == "expects a half":
+        return scaler.get_scale() != old / 2
     results = {"same scale": scaler.get_scale() == old, "finite loss": finite(loss), "step's result": bool(returned)}
     return results.get(slip, scaler.get_scale() >= old)
 
 
-variants(
-    "scaled_step",
-    scales,
-    {
-        "no unscale": "clipped-while-scaled",
-        "no clipping": "not-clipped",
-        "never scales": "loss-not-scaled",
-        "drops the scaled loss": "loss-not-scaled",
-        "unscales twice": "unscaled-twice",
-        "no update": "scale-not-updated",
-        "plain step": "stepped-on-overflow",
-        "never clears": "stale-gradients",
-        "same scale": "update-misreported",
-        "finite loss": "update-misreported",
-        "step's result": "update-misreported",
-        "anomaly mode": "anomaly-mode",
-        "every .grad": "gradient-is-none",
-        "clips each": None,
-    },
+for slip, slug in {
+    "never scales": "loss-not-scaled",
+    "drops the scaled loss": "loss-not-scaled",
+    "unscales twice": "unscaled-twice",
+    "no update": "scale-not-updated",
+    "plain step": "stepped-on-overflow",
+    "never clears": "stale-gradients",
+    "same scale": "update-misreported",
+    "finite loss": "update-misreported",
+    "step's result": "update-misreported",
+    "anomaly mode": "anomaly-mode",
+    "every .grad": "gradient-is-none",
+    "evaluation mode": "mode-changed",
+    "autocast": "autocast-used",
+    "strict clipping": "clipping-raises",
+    "clears late": "scaler-saw-no-gradients",
+    "skips an infinite loss": "skipped-for-the-loss",
+    "expects a half": "update-misreported",
+    "sets the scale": "scale-not-the-scalers",
+}.items():
+    answers.wrong("scaled_step", slug)(partial(scales, slip=slip))
+
+answers.equivalent(
+    "scaled_step", "swap scaler.step(optimizer) <-> old_scale", reason="Only `update` changes the scale."
 )
 
 
@@ -841,6 +1110,25 @@ def keeps_a_backup(path, model, optimizer, make_scheduler, run_epoch, epochs):
             os.replace(f"{folder}/new", path)
 
 
+@answers.right("resume")
+def swaps_a_link(path, model, optimizer, make_scheduler, run_epoch, epochs):
+    parts = [model, optimizer, scheduler := make_scheduler(optimizer)]
+    if path.exists():
+        *states, generator = torch.load(path)
+        for part, state in zip(parts, states, strict=True):
+            part.load_state_dict(state)
+        torch.set_rng_state(generator)
+    for epoch in range(scheduler.last_epoch, epochs):
+        run_epoch(epoch)
+        scheduler.step()
+        numbered, link = path.with_name(f"{epoch % 2}.pt"), path.with_name("link.tmp")
+        states = [*(part.state_dict() for part in parts), torch.get_rng_state()]
+        torch.save(states, numbered, _use_new_zipfile_serialization=False)
+        link.unlink(missing_ok=True)
+        link.symlink_to(numbered.name)
+        link.replace(path)
+
+
 def resumes(path, model, optimizer, make_scheduler, run_epoch, epochs, slip):
     found = path.exists() or slip == "no test for the file"
     saved = torch.load(path, weights_only=False) if found else {}
@@ -849,8 +1137,22 @@ def resumes(path, model, optimizer, make_scheduler, run_epoch, epochs, slip):
     scheduler = make_scheduler(optimizer)
     parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     for name, part in parts.items():
-        if name in saved and slip != f"no {name}":
+        if name in saved and slip == f"count of the {name}":
+            part.last_epoch = saved["done"]
+        elif name in saved and slip == f"memory of the {name}":
+            part.load_state_dict(part.state_dict() | {"state": saved[name]["state"]})
+        elif name in saved and slip != f"no {name}":
             part.load_state_dict(saved[name])
+    if saved and slip == "evaluation mode":
+        model.eval()
+    if saved and slip == "steps again":
+        scheduler.step()
+    if saved and slip == "second file":
+        path.with_suffix(".rng").read_bytes()
+    if slip == "that many more":
+        epochs += saved.get("done", 0)
+    if saved and slip == "0 is false" and not saved["done"] - 1:
+        saved["done"] = 0
     if saved and slip == "seeds again":
         torch.manual_seed(0)
     elif saved and slip != "no generator":
@@ -866,7 +1168,17 @@ def resumes(path, model, optimizer, make_scheduler, run_epoch, epochs, slip):
             checkpoint["done"] -= saved.get("done", 0)
         if slip == "numpy":
             checkpoint["numpy"] = np.random.get_state()
-        target = path if slip == "in place" else path.with_suffix(".tmp")
+        if slip == "not the last" and epoch == epochs - 1:
+            break
+        in_place = slip == "in place" or (slip == "first in place" and not path.exists())
+        target = path if in_place else path.with_suffix(".tmp")
+        if slip == "replaces .pt":
+            target = path.with_name(path.name.replace(".pt", ".tmp"))
+        if slip == "temporary folder":
+            with tempfile.TemporaryDirectory() as folder:
+                torch.save(checkpoint, f"{folder}/new")
+                shutil.move(f"{folder}/new", path)
+            continue
         torch.save(checkpoint, target)
         if slip == "deletes first":
             path.unlink(missing_ok=True)
@@ -880,27 +1192,37 @@ def resumes(path, model, optimizer, make_scheduler, run_epoch, epochs, slip):
             scheduler.step()
 
 
-variants(
-    "resume",
-    resumes,
-    {
-        "no test for the file": "no-file-yet",
-        "no epoch": "starts-over",
-        "same": "epoch-repeated",
-        "no model": "model-not-loaded",
-        "no optimizer": "optimizer-not-loaded",
-        "no scheduler": "scheduler-not-loaded",
-        "builds late": "scheduler-built-late",
-        "saves before the scheduler steps": "schedule-behind",
-        "no generator": "random-state-lost",
-        "seeds again": "random-state-lost",
-        "numpy": "unsafe-file",
-        "in place": "overwritten-in-place",
-        "copies": "overwritten-in-place",
-        "deletes first": "removed-first",
-        "moves the old one first": "removed-first",
-        "no rename": "no-checkpoint",
-        "skips": None,
-        "counts this start only": None,
-    },
-)
+for slip, slug in {
+    "no test for the file": "no-file-yet",
+    "no epoch": "starts-over",
+    "same": "epoch-repeated",
+    "no model": "model-not-loaded",
+    "no optimizer": "optimizer-not-loaded",
+    "no scheduler": "scheduler-not-loaded",
+    "builds late": "scheduler-built-late",
+    "saves before the scheduler steps": "schedule-behind",
+    "no generator": "random-state-lost",
+    "seeds again": "random-state-lost",
+    "numpy": "unsafe-file",
+    "in place": "overwritten-in-place",
+    "copies": "overwritten-in-place",
+    "deletes first": "removed-first",
+    "moves the old one first": "removed-first",
+    "no rename": "no-checkpoint",
+    "skips": "resumed-at-wrong-epoch",
+    "counts this start only": "resumed-at-wrong-epoch",
+    "count of the scheduler": "scheduler-partly-loaded",
+    "memory of the optimizer": "settings-not-loaded",
+    "evaluation mode": "mode-changed",
+    "steps again": "schedule-ahead",
+    "second file": "second-file-needed",
+    "that many more": "ends-at-wrong-epoch",
+    "0 is false": "starts-over",
+    "not the last": "epoch-not-saved",
+    "first in place": "overwritten-in-place",
+    "replaces .pt": "overwritten-in-place",
+    "temporary folder": "written-on-another-disk",
+}.items():
+    answers.wrong("resume", slug)(partial(resumes, slip=slip))
+
+answers.equivalent("resume", "swap for name, part in parts.items():", reason="Loading draws no random numbers.")

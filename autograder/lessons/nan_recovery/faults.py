@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
 from autograder.checking import Draw
+from autograder.lessons.awkward import SteadyDropout
 
 # The columns of an input: ordinary features, then one for the sensor, then two for each square root.
 _FEATURES, _SENSOR, _SCALED, _SHIFTED = slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 8)
-_ROWS = 6
 
 
 class _Roots(nn.Module):
@@ -33,13 +33,18 @@ class _Roots(nn.Module):
 
 
 class Network(nn.Module):
-    def __init__(self, batch_norm: bool) -> None:
+    """If `awkward`, one parameter is frozen and one has two names. Without BatchNorm, dropout makes the mode count."""
+
+    def __init__(self, batch_norm: bool, awkward: bool) -> None:
         super().__init__()
         self.body = nn.Linear(3, 4, bias=False)
-        self.norm = nn.BatchNorm1d(4) if batch_norm else nn.Identity()
+        self.norm = nn.BatchNorm1d(4) if batch_norm else SteadyDropout(0.25) if awkward else nn.Identity()
         self.sensor = nn.BatchNorm1d(1, affine=False) if batch_norm else nn.Identity()
         self.roots = _Roots()
         self.head = nn.Linear(4, 2)
+        if awkward:
+            self.head.bias.requires_grad_(False)
+            self.head.register_parameter("twin", self.roots.gain)
 
     def forward(self, x: Tensor) -> Tensor:
         # Devices differ in what BatchNorm returns when it overflows. This keeps the loss finite on all of them.
@@ -47,9 +52,28 @@ class Network(nn.Module):
         return self.head(self.norm(self.body(x[:, _FEATURES])).tanh()) + self.roots(x) + sensor
 
 
+class Meter(nn.Module):
+    """A linear map of all but two columns. One of those is ignored, and a buffer adds up the other in either mode."""
+
+    total: Tensor
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(columns - 2, 1))
+        self.register_buffer("total", torch.zeros(2))
+        self.drop = SteadyDropout(0.25).eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.total.add_(x[:, 1].detach().sum())
+        return self.drop(x[:, 2:]) @ self.weight
+
+
 def loss_fn(output: Tensor, y: Tensor) -> Tensor:
-    """Its slope is at most 1, so an infinite target gives an infinite loss with finite gradients."""
-    return smooth_l1_loss(output, y, reduction="sum") / len(y)
+    """Its slope is below 1, so an infinite target gives an infinite loss with finite gradients.
+
+    The factor makes the order of the arguments count.
+    """
+    return smooth_l1_loss(0.9 * output, y, reduction="sum") / len(y)
 
 
 @dataclass(frozen=True)
@@ -78,9 +102,10 @@ class Batch(NamedTuple):
 
 
 def draw_batch(draw: Draw, fault: Fault | None) -> Batch:
-    x = torch.cat([draw.normal(_ROWS, 4), draw.uniform(_ROWS, 4, low=0.5, high=1.5)], dim=1)
+    rows = draw.integer(5, 7)
+    x = draw.laid_out(torch.cat([draw.normal(rows, 4), draw.uniform(rows, 4, low=0.5, high=1.5)], dim=1))
     # The offset gives every batch a gradient that is far from 0.
-    y = draw.normal(_ROWS, 2) + 2
+    y = draw.normal(rows, 2) + 2
     if fault:
-        (y if fault.in_target else x)[draw.integer(0, _ROWS - 1), fault.column] = fault.value
+        (y if fault.in_target else x)[draw.integer(0, rows - 1), fault.column] = fault.value
     return Batch(x, y, fault)

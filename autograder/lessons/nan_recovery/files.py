@@ -23,36 +23,50 @@ REMOVED_FIRST = Mistake(
     "A process that is killed at that moment starts again from nothing. `Path.replace` puts the new file over the old "
     "one in a single step, so do not delete or move the old one first.",
 )
+OTHER_DISK = Mistake(
+    "written-on-another-disk",
+    "You write the new checkpoint outside the folder of `path`.",
+    "That place can be on another disk. A rename then fails, and `shutil.move` copies instead, which a crash can "
+    "interrupt. Write the new file beside `path`.",
+)
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, contents: bytes | None) -> None:
-        self.path = folder / "run" / "checkpoint.pt"
+    def __init__(self, folder: Path, name: str, contents: bytes | None) -> None:
+        self.path = folder / "run" / name
         self.path.parent.mkdir()
         if contents is not None:
             self.path.write_bytes(contents)
-        self._folder = folder
-        self._links: dict[Path, bytes] = {}
-        self._existed = self._went_missing = False
+        self.remembered = contents
+        self._link = folder / "second name"
+        self._overwritten = self._went_missing = self._came_from_outside = False
 
     def read(self) -> bytes | None:
         return self.path.read_bytes() if self.path.is_file() else None
 
     def remember(self) -> None:
         """Gives the file a second name. Writing into the file shows under that name too; replacing it does not."""
-        if (contents := self.read()) is not None:
-            self._existed = True
-            link = self._folder / str(len(self._links))
-            with suppress(OSError):  # Some file systems have no hard links.
-                os.link(self.path, link)
-                self._links[link] = contents
+        self._look_at_link()
+        self.remembered = self.read()
+        with suppress(OSError):  # There may be no file yet, and some file systems have no hard links.
+            os.link(self.path.resolve(), self._link)
+
+    def _look_at_link(self) -> None:
+        if self._link.exists():
+            self._overwritten |= self._link.read_bytes() != self.remembered
+            self._link.unlink()
+
+    def _is_inside(self, name: Any) -> bool:
+        return Path(os.fsdecode(name)).parent.resolve().is_relative_to(self.path.parent.resolve())
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         def watch(function: Callable[..., None]) -> Callable[..., None]:
             def call(*args: Any, **kwargs: Any) -> None:
                 function(*args, **kwargs)
-                self._went_missing |= self._existed and not self.path.exists()
+                self._went_missing |= self.remembered is not None and not self.path.exists()
+                if len(args) == 2 and not any(kwargs.values()):
+                    self._came_from_outside |= not self._is_inside(args[0]) and self._is_inside(args[1])
 
             return call
 
@@ -64,6 +78,9 @@ class Checkpoint:
             vars(os).update(originals)
 
     def expect_never_at_risk(self) -> None:
-        kept = all(link.read_bytes() == contents for link, contents in self._links.items())
-        expect(kept, "A save wrote into the file that held the checkpoint before.", OVERWRITTEN_IN_PLACE)
+        self._look_at_link()
+        expect(
+            not self._overwritten, "A save wrote into the file that held the checkpoint before.", OVERWRITTEN_IN_PLACE
+        )
         expect(not self._went_missing, "A save took the old file away before the new one was there.", REMOVED_FIRST)
+        expect(not self._came_from_outside, "A save moved a file in from another folder.", OTHER_DISK)

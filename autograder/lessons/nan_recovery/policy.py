@@ -1,11 +1,12 @@
 """The loop round a rollback: go back, lower the rate, and give up in the end."""
 
 import re
-from functools import partial
 
 from torch import Tensor
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, fail, matches
+from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, fail, matches, new_exercise
+from autograder.checking.mistakes import INPUT_CHANGED
+from autograder.lessons import mistakes as shared
 from autograder.lessons.nan_recovery.collaborator import Rollback
 from autograder.lessons.nan_recovery.faults import (
     GOOD,
@@ -19,8 +20,6 @@ from autograder.lessons.nan_recovery.training import (
     Problem,
     State,
     Values,
-    adam,
-    expect_rates,
     expect_same_run,
     same,
     scheduled_groups,
@@ -43,21 +42,36 @@ BATCH_RETRIED = Mistake(
     "You ran a bad batch again.",
     "If the fault is in the data, it comes back every time. Go on to the next batch.",
 )
-RATE_NOT_LOWERED = Mistake(
-    "rate-not-lowered",
-    "The learning rate is as high after a bad batch as before it.",
-    "`restore()` brings back the saved rates, in new `param_groups`. So lower them after it, and look them up in "
-    "`optimizer.param_groups` each time.",
+GOOD_BATCH_LOST = Mistake(
+    "good-batch-lost",
+    "The run went back too far, and lost a good batch.",
+    "At each `restore()` the snapshot must hold the state just before the bad batch, so it is needed after every "
+    "good one.",
 )
-CUTS_DO_NOT_ADD_UP = Mistake(
-    "cuts-do-not-add-up",
-    "Several bad batches in a row lower the rate only once.",
-    "The second `restore()` brings back the rate from before the first cut. The snapshot must hold the lowered rate.",
+GOOD_BATCH_REPEATED = Mistake(
+    "good-batch-repeated",
+    "You called `step` twice for one good batch.",
+    "Each call trains. Call it once, and keep its result in a variable.",
 )
-FIRST_GROUP_ONLY = Mistake(
-    "first-group-only",
-    "Only the first parameter group gets a lower rate.",
-    "Each group in `optimizer.param_groups` has its own rate.",
+BATCHES_LEFT_OUT = Mistake(
+    "batches-left-out",
+    "Some batches were never given to `step`.",
+    "After a bad batch, go on with the very next one. Only the limit ends the run early.",
+)
+WRONG_ERROR = Mistake(
+    "not-a-runtime-error",
+    "At the limit you raise another kind of error.",
+    "The caller catches `RuntimeError`, so raise that.",
+)
+INDEX_NOT_GIVEN = Mistake(
+    "index-not-in-message",
+    "Your error does not give the index of the last bad batch.",
+    "Use its place in `batches`, counted from 0. A count of bad batches is another number.",
+)
+WRONG_INDICES = Mistake(
+    "wrong-bad-indices",
+    "The run is right, but your result is not the list of the bad batches' indices.",
+    "Add the index of every bad batch, counted from 0, to one new list. With no bad batch, that list is empty.",
 )
 STREAK_NOT_RESET = Mistake(
     "streak-not-reset",
@@ -80,8 +94,9 @@ GAVE_UP_SILENTLY = Mistake(
     "The caller would then use a model that is only half trained. Raise an error.",
 )
 
-train_through_faults = Exercise(
+train_through_faults = new_exercise(
     "train_through_faults",
+    errors={shared.TENSOR_AS_CONDITION: "Boolean value of Tensor with"},
     hints=[
         "Keep two things as you loop: the list of bad indices, and the number of bad batches since the last good one.",
         "After a bad batch the order matters, because `restore()` also restores the learning rates.",
@@ -97,7 +112,7 @@ class _Trial:
     def __init__(self, problem: Problem, factor: float, limit: int) -> None:
         self.problem, self.factor, self.limit = problem, factor, limit
         self.run = problem.start()
-        self.first = self.last_good = self.run.weights()
+        self.good = [self.run.weights()]
         self.damaged: Values | None = None
         self.rates: list[list[float]] = []
         self.bad: list[int] = []
@@ -105,7 +120,10 @@ class _Trial:
 
     def call(self, answer: Answer) -> object:
         batches = [(batch.x, batch.y) for batch in self.problem.batches]
-        return answer(self.step, Rollback(self.run), self.run.optimizer, batches, self.factor, self.limit)
+        given = list(batches)
+        result = answer(self.step, Rollback(self.run), self.run.optimizer, given, self.factor, self.limit)
+        expect(list(map(id, given)) == list(map(id, batches)), "The list `batches` has changed.", INPUT_CHANGED)
+        return result
 
     def _is_batch(self, x: Tensor, index: int) -> bool:
         batches = self.problem.batches
@@ -114,75 +132,83 @@ class _Trial:
     def step(self, x: Tensor, y: Tensor) -> bool:
         index = len(self.rates)
         if not self._is_batch(x, index):
-            retried = self.damaged is not None and self._is_batch(x, index - 1)
-            fail(
-                f"Call {index + 1} of `step` did not get the batch at index {index}.",
-                BATCH_RETRIED if retried else None,
-            )
+            again = GOOD_BATCH_REPEATED if self.damaged is None else BATCH_RETRIED
+            left_out = BATCHES_LEFT_OUT if self._is_batch(x, index + 1) else None
+            evidence = f"Call {index + 1} of `step` did not get the batch at index {index}."
+            fail(evidence, again if self._is_batch(x, index - 1) else left_out)
         expect(
             self.in_a_row < self.limit, f"`limit` is {self.limit}, and the bad batches are {self.bad}.", GAVE_UP_LATE
         )
         self.expect_rolled_back()
         self.rates.append(self.run.rates())
         batch = self.problem.batches[index]
+        expect(y is batch.y or matches(y, batch.y), f"Call {index + 1} of `step` did not get the `y` of its batch.")
         weights = self.run.train(batch).weights()
         if batch.fault:
             self.damaged, self.in_a_row = weights, self.in_a_row + 1
             self.bad.append(index)
         else:
-            self.damaged, self.in_a_row, self.last_good = None, 0, weights
+            self.damaged, self.in_a_row = None, 0
+            self.good.append(weights)
         return not batch.fault
 
     def expect_rolled_back(self) -> None:
-        if self.damaged is not None and not same(now := self.run.weights(), self.last_good):
-            mistakes: dict[Mistake, object] = {NOT_ROLLED_BACK: self.damaged, ROLLED_BACK_TOO_FAR: self.first}
+        if self.damaged is not None and not same(now := self.run.weights(), self.good[-1]):
+            mistakes: dict[Mistake, object] = {
+                NOT_ROLLED_BACK: self.damaged,
+                ROLLED_BACK_TOO_FAR: self.good[0],
+                GOOD_BATCH_LOST: OneOf(*self.good[1:]),
+            }
             given = f"The batch at index {self.bad[-1]} was bad."
-            expect_close(now, self.last_good, "the weights", mistakes=mistakes, tolerance=0, given=given)
+            expect_close(now, self.good[-1], "the weights", mistakes=mistakes, tolerance=0, given=given)
+
+    def expect_not_too_early(self) -> None:
+        """For a RuntimeError that came before the limit."""
+        if self.damaged is not None:
+            evidence = f"`limit` is {self.limit}. You raised an error when the bad batches were {self.bad}."
+            expect(self.in_a_row != self.limit - 1, evidence, GAVE_UP_EARLY)
+            expect(len(self.bad) != self.limit, evidence, STREAK_NOT_RESET)
 
 
-def _oracle(problem: Problem, factor: float, once: bool = False, groups: int | None = None) -> tuple[list, State]:
+def _oracle(problem: Problem, factor: float) -> tuple[list[list[float]], State]:
     """Never sees a bad batch. Returns the rates at each batch and at the end, and the final state."""
-    run, rates, after_bad = problem.start(), [], False
+    run, rates = problem.start(), []
     for batch in problem.batches:
         rates.append(run.rates())
-        if not batch.fault:
-            run.train(batch)
-        elif not (once and after_bad):
-            for group in run.optimizer.param_groups[:groups]:
+        if batch.fault:
+            for group in run.optimizer.param_groups:
                 group["lr"] *= factor
-        after_bad = batch.fault is not None
+        else:
+            run.train(batch)
     return [*rates, run.rates()], run.state()
 
 
-def _expect_run(answer: Answer, problem: Problem, factor: float, limit: int) -> None:
+def _by_name(rates: list[list[float]]) -> dict[str, float]:
+    moments = [*(f"before batch {index}" for index in range(len(rates) - 1)), "at the end"]
+    rows = zip(moments, rates, strict=True)
+    return {f"group {number}, {when}": rate for when, row in rows for number, rate in enumerate(row)}
+
+
+def _expect_run(answer: Answer, problem: Problem, factor: float, limit: int, tolerance: float = 1e-6) -> None:
     trial = _Trial(problem, factor, limit)
     try:
         result = trial.call(answer)
     except RuntimeError:
-        if trial.damaged is not None:
-            evidence = f"`limit` is {limit}. You raised an error when the bad batches were {trial.bad}."
-            expect(trial.in_a_row != limit - 1, evidence, GAVE_UP_EARLY)
-            expect(len(trial.bad) != limit, evidence, STREAK_NOT_RESET)
+        trial.expect_not_too_early()
         raise
     calls, batches = len(trial.rates), len(problem.batches)
-    expect(calls == batches, f"There are {batches} batches. The number of calls of `step` was {calls}.")
+    evidence = f"There are {batches} batches. The number of calls of `step` was {calls}."
+    expect(calls == batches, evidence, BATCHES_LEFT_OUT if calls else None)
     trial.expect_rolled_back()
 
     rates, state = _oracle(problem, factor)
-    yours = [*trial.rates, trial.run.rates()]
-    for index, (found, right) in enumerate(zip(yours, rates, strict=True)):
-        if found != right and not matches(found, right):
-            wrong_runs = {
-                RATE_NOT_LOWERED: partial(_oracle, problem, 1.0),
-                CUTS_DO_NOT_ADD_UP: partial(_oracle, problem, factor, once=True),
-                FIRST_GROUP_ONLY: partial(_oracle, problem, factor, groups=1),
-            }
-            named = [mistake for mistake, wrong in wrong_runs.items() if matches(yours, wrong()[0])]
-            when = f" before batch {index}" if index < batches else " at the end"
-            given = f"The bad batches are {trial.bad}, and `factor` is {factor}."
-            expect_rates(found, right, given, when, named[0] if len(named) == 1 else None)
-    expect_same_run(trial.run.state(), state, "The check compares your run with one that saw only the good batches.")
-    expect_close(result, trial.bad)
+    if (yours := [*trial.rates, trial.run.rates()]) != rates:
+        given = f"The bad batches are {trial.bad}, and `factor` is {factor}."
+        expect_close(_by_name(yours), _by_name(rates), "the learning rates", given=given, tolerance=tolerance)
+    given = "The check compares your run with one that saw only the good batches."
+    expect_same_run(trial.run.state(), state, given, trial.good[0])
+    expect_close(result, trial.bad, mistakes={WRONG_INDICES: result})
+    expect(isinstance(result, list), "The result is a tuple; it should be a list.", WRONG_INDICES)
 
 
 @train_through_faults.case("with `factor=1` the run equals one that never saw the bad batches (SGD with momentum)")
@@ -199,33 +225,41 @@ def lowers_the_rates(answer: Answer, draw: Draw) -> None:
 
 @train_through_faults.case("a run with no bad batch returns an empty list")
 def nothing_goes_wrong(answer: Answer, draw: Draw) -> None:
-    _expect_run(answer, Problem(draw, sgd, [GOOD, GOOD], batch_norm=False), factor=0.5, limit=1)
+    for count in (2, 0):
+        _expect_run(answer, Problem(draw, sgd, [GOOD] * count, batch_norm=False), factor=0.5, limit=1)
 
 
-def _expect_giving_up(answer: Answer, draw: Draw, good: int, limit: int, after: list[Fault | None]) -> None:
-    trial = _Trial(Problem(draw, adam, [*[GOOD] * good, *[NAN_INPUT] * limit, *after], batch_norm=False), 0.5, limit)
+@train_through_faults.case("one good batch ends a row of bad ones, and a rate may become very small")
+def just_below_the_limit(answer: Answer, draw: Draw) -> None:
+    faults = [NAN_INPUT, NAN_INPUT, GOOD, NAN_INPUT, NAN_INPUT]
+    _expect_run(answer, Problem(draw, sgd, faults, batch_norm=False), factor=0.001, limit=3, tolerance=1e-10)
+
+
+def _expect_giving_up(answer: Answer, draw: Draw, faults: list[Fault | None], limit: int) -> None:
+    trial = _Trial(Problem(draw, sgd, faults, batch_norm=False), 0.5, limit)
     try:
         trial.call(answer)
     except RuntimeError as error:
         if trial.in_a_row < limit:
+            trial.expect_not_too_early()
             raise
         message = str(error)
-    except (ValueError, ArithmeticError) as error:
-        if trial.in_a_row < limit:
+    except Exception as error:
+        on_purpose = isinstance(error, ValueError | ArithmeticError | AssertionError) or type(error) is Exception
+        if trial.in_a_row < limit or not on_purpose:
             raise
-        fail(f"At the limit your code raised {type(error).__name__}: {error}. It should raise RuntimeError.")
+        fail(f"At the limit your code raised {type(error).__name__}: {error}.", WRONG_ERROR)
     else:
         silent = GAVE_UP_SILENTLY if trial.in_a_row == limit else None
         fail(f"With `limit={limit}` and as many bad batches in a row, it should raise RuntimeError.", silent)
     trial.expect_rolled_back()
     index = trial.bad[-1]
-    expect(
-        re.search(rf"(?<!\d){index}(?!\d)", message),
-        f"The error says {message[:200]!r}. It should give the index of the last bad batch, which is {index}.",
-    )
+    evidence = f"The error says {message[:200]!r}. The index of the last bad batch is {index}."
+    expect(re.search(rf"(?<!\d){index}(?!\d)", message), evidence, INDEX_NOT_GIVEN)
 
 
 @train_through_faults.case("at `limit` bad batches in a row it restores, then raises an error that gives the index")
 def gives_up(answer: Answer, draw: Draw) -> None:
-    _expect_giving_up(answer, draw, good=draw.integer(2, 3), limit=draw.integer(2, 3), after=[NAN_INPUT, GOOD])
-    _expect_giving_up(answer, draw, good=2, limit=1, after=[])
+    limit = draw.integer(2, 3)
+    _expect_giving_up(answer, draw, [NAN_INPUT, GOOD, GOOD, *[NAN_INPUT] * (limit + 1), GOOD], limit)
+    _expect_giving_up(answer, draw, [NAN_INPUT], limit=1)

@@ -2,26 +2,41 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, fail
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, SGD
+from torch.optim.lr_scheduler import ExponentialLR, LinearLR, ReduceLROnPlateau, SequentialLR
+
+from autograder.checking import Answer, Draw, Mistake, expect, expect_same_modes, fail, matches, new_exercise
 from autograder.checking.mistakes import INPUT_CHANGED
+from autograder.lessons import mistakes as shared
 from autograder.lessons.nan_recovery.faults import (
     GOOD,
     HUGE_STATISTICS,
     INFINITE_LOSS,
     NAN_GRADIENT,
     NAN_INPUT,
+    Meter,
 )
-from autograder.lessons.nan_recovery.mistakes import BAD_GRADIENT_KEPT, BUFFERS_NOT_RESTORED
+from autograder.lessons.nan_recovery.mistakes import (
+    BAD_GRADIENT_KEPT,
+    BUFFERS_NOT_RESTORED,
+    COUNTER_NOT_RESTORED,
+    OTHER_BUFFER_NOT_RESTORED,
+)
 from autograder.lessons.nan_recovery.training import (
     PARTS,
     Problem,
     Run,
     State,
     adam,
+    differing,
     expect_part,
     expect_same_run,
     one_cycle,
+    only_counters_differ,
     same,
     scheduled_groups,
     sgd,
@@ -70,6 +85,43 @@ SCHEDULER_IS_NONE = Mistake(
     "Your code asked `None` for its state.",
     "The scheduler is optional. Save it and restore it only if there is one.",
 )
+PARTLY_RESTORED = Mistake(
+    "partly-restored",
+    "`restore()` put back only a part of a state, and left the rest as it was.",
+    "Do not pick single values: each kind of optimizer and scheduler keeps other ones, some of them in lists. Take a "
+    "deep copy of the whole `state_dict()`, and load all of it.",
+)
+SNAPSHOT_ROUNDED = Mistake(
+    "snapshot-rounded",
+    "The restored values are close to the saved ones, but not equal.",
+    "A change of dtype rounds them, and so does arithmetic. Copy the tensors as they are.",
+)
+NO_FIRST_SNAPSHOT = Mistake(
+    "no-first-snapshot",
+    "`restore()` works only after a call of `save()`.",
+    "The very first batch can be bad. `__init__` must take the first snapshot.",
+)
+SNAPSHOT_USED_UP = Mistake(
+    "snapshot-used-up",
+    "The first `restore()` works, but the next one raises an error.",
+    "One snapshot must serve any number of times. Do not remove it, or a part of it, when you restore.",
+)
+SNAPSHOT_SHARED = Mistake(
+    "snapshot-shared",
+    "Two `Rollback` objects share a snapshot.",
+    "An attribute of the class, a global variable, a default argument and a fixed file name are the same for all "
+    "objects. Keep the snapshot in an attribute of `self` that `__init__` creates.",
+)
+SCHEDULER_CUT_OFF = Mistake(
+    "scheduler-cut-off",
+    "After `restore()` the scheduler holds another optimizer.",
+    "A deep copy of the scheduler, or of its `__dict__`, copies the optimizer too. Its `state_dict()` does not.",
+)
+GRADIENTS_NOT_CLEARED = Mistake(
+    "gradients-survive-restore",
+    "`restore()` does not clear every gradient.",
+    "A finite gradient belongs to the steps that you undo too. Clear them all, each time.",
+)
 _LEFT_AS_IT_WAS = {
     "weights": WEIGHTS_NOT_RESTORED,
     "buffers": BUFFERS_NOT_RESTORED,
@@ -78,7 +130,7 @@ _LEFT_AS_IT_WAS = {
     "schedule": SCHEDULER_NOT_RESTORED,
 }
 
-rollback = Exercise(
+rollback = new_exercise(
     "Rollback",
     errors={SCHEDULER_IS_NONE: r"'NoneType' object has no attribute '(load_)?state_dict'"},
     hints=[
@@ -96,8 +148,9 @@ class _Watched:
         self._run = run
         self._first = self._saved = run.state()
         self._restores = 0
+        self._new = partial(answer, run.model, run.optimizer, *([run.scheduler] if run.scheduler else []))
         with self._changes_nothing("Creating a `Rollback`"):
-            self._object = answer(run.model, run.optimizer, *([run.scheduler] if run.scheduler else []))
+            self._object = self._new()
 
     def _method(self, name: str) -> Callable[[], object]:
         method = getattr(self._object, name, None)
@@ -108,7 +161,8 @@ class _Watched:
     @contextmanager
     def _changes_nothing(self, call: str) -> Iterator[None]:
         gradients = dict(enumerate(gradient.clone() for gradient in self._run.gradients()))
-        yield
+        with expect_same_modes(self._run.model):
+            yield
         expect(same(dict(enumerate(self._run.gradients())), gradients), f"{call} changed the gradients.", INPUT_CHANGED)
         now = self._run.state()
         for part in PARTS:
@@ -120,16 +174,50 @@ class _Watched:
             self._method("save")()
 
     def _mistake(self, part: str, before: State, after: State) -> Mistake | None:
-        if same(getattr(after, part), getattr(before, part)):
+        now, saved = getattr(after, part), getattr(self._saved, part)
+        if same(now, getattr(before, part)):
+            if part == "buffers" and isinstance(self._run.model, Meter):
+                return OTHER_BUFFER_NOT_RESTORED
             return SNAPSHOT_SPOILED if self._restores else _LEFT_AS_IT_WAS[part]
-        if part == "weights" and same(after.weights, self._first.weights):
+        if part == "weights" and same(now, self._first.weights):
             return OLD_SNAPSHOT
-        return OPTIMIZER_RESET if part == "memory" and not after.memory else None
+        if part == "memory" and not now:
+            return OPTIMIZER_RESET
+        if part == "buffers" and only_counters_differ(after, self._saved):
+            return COUNTER_NOT_RESTORED
+        wrong = differing(now, saved)
+        if not set(wrong) & set(differing(now, getattr(before, part))):
+            if part == "weights" and not any(self._run.model.get_parameter(name).requires_grad for name in wrong):
+                return shared.FROZEN_SKIPPED
+            return SNAPSHOT_SPOILED if self._restores else PARTLY_RESTORED
+        return SNAPSHOT_ROUNDED if part == "weights" and matches(now, saved, 1e-2) else None
+
+    def _new_one_raises(self, *methods: str) -> bool:
+        try:
+            other = self._new()
+            for name in methods:
+                getattr(other, name)()
+        except Exception:
+            return True
+        return False
+
+    def _call_restore(self) -> None:
+        try:
+            self._method("restore")()
+        except Exception as error:
+            if not self._new_one_raises("save", "restore"):
+                evidence = f"`restore()` raised {type(error).__name__}: {error}"
+                expect(not self._new_one_raises("restore"), evidence, NO_FIRST_SNAPSHOT)
+                expect(not self._new_one_raises("save", "restore", "restore"), evidence, SNAPSHOT_USED_UP)
+            raise
 
     def restore(self, given: str) -> None:
-        before = self._run.state()
-        self._method("restore")()
+        before, scheduler = self._run.state(), self._run.scheduler
+        with expect_same_modes(self._run.model):
+            self._call_restore()
         self._run.expect_connected()
+        held = not scheduler or scheduler.optimizer is self._run.optimizer
+        expect(held, "`scheduler.optimizer` is not the optimizer that you were given.", SCHEDULER_CUT_OFF)
         after = self._run.state()
         for part in PARTS:
             if not same(getattr(after, part), getattr(self._saved, part)):
@@ -137,7 +225,7 @@ class _Watched:
                     part, after, self._saved, f"{given} Then came `restore()`.", self._mistake(part, before, after)
                 )
         if any(gradient.any() for gradient in self._run.gradients()):
-            mistake = BAD_GRADIENT_KEPT if self._run.has_bad_gradient() else None
+            mistake = BAD_GRADIENT_KEPT if self._run.has_bad_gradient() else GRADIENTS_NOT_CLEARED
             fail("After `restore()` the model still has gradients. They should be cleared.", mistake)
         self._restores += 1
 
@@ -179,7 +267,45 @@ def several_steps(answer: Answer, draw: Draw) -> None:
     watched = _Watched(answer, run)
     for _ in range(2):
         run.train(*later)
-        watched.restore("The run took a good step and a bad one.")
+        run.model.get_parameter("head.bias").add_(1)
+        watched.restore("The run took a good step and a bad one, and the frozen `head.bias` was changed by hand.")
+
+
+def _meter(draw: Draw) -> tuple[Meter, Callable[[], Tensor]]:
+    """A float64 model, and a function that computes its gradient."""
+    x = draw.normal(7, 5, dtype=torch.float64)
+    model = Meter(5).to(x)
+
+    def closure() -> Tensor:
+        model.zero_grad()
+        loss = (model(x) - x[:, :1]).cosh().mean()
+        loss.backward()
+        return loss.detach()
+
+    return model, closure
+
+
+@rollback.case("it works for a state that holds lists and plain numbers (L-BFGS, and other kinds of scheduler)")
+def other_states(answer: Answer, draw: Draw) -> None:
+    model, closure = _meter(draw)
+    search = LBFGS(model.parameters(), lr=0.1, max_iter=1)
+    plateau = ReduceLROnPlateau(search, patience=0)
+    for _ in range(2):
+        search.step(closure)
+    watched = _Watched(answer, Run(model, search, plateau))
+    for score in (1.0, 2.0):
+        search.step(closure)
+        plateau.step(score)
+    watched.restore("The run took two good steps with `LBFGS` and `ReduceLROnPlateau`.")
+
+    optimizer = SGD(model.parameters(), lr=0.1)
+    run = Run(model, optimizer, SequentialLR(optimizer, [LinearLR(optimizer), ExponentialLR(optimizer, 0.5)], [2]))
+    watched = _Watched(answer, run)
+    for _ in range(2):
+        closure()
+        run.update()
+        optimizer.param_groups[0]["weight_decay"] = 0.1
+        watched.restore("The run took a good step with `SequentialLR`, and its weight decay was changed by hand.")
 
 
 @rollback.case("two objects keep their own snapshots")
@@ -188,7 +314,19 @@ def independent(answer: Answer, draw: Draw) -> None:
     run = problem.start().train(problem.batches[0])
     early, expected = answer(run.model, run.optimizer), run.state()
     _Watched(answer, run.train(problem.batches[1])).save()
+    later = run.state()
     early.restore()
     now, given = run.state(), "The check made one `Rollback`, trained, made a second, and restored the first."
     for part in PARTS:
-        expect_part(part, now, expected, given)
+        second = same(getattr(now, part), getattr(later, part))
+        expect_part(
+            part, now, expected, given, SNAPSHOT_SHARED if second and _restores_alone(answer, problem) else None
+        )
+
+
+def _restores_alone(answer: Answer, problem: Problem) -> bool:
+    run = problem.start().train(problem.batches[0])
+    alone, expected = answer(run.model, run.optimizer), run.state()
+    run.train(problem.batches[1])
+    alone.restore()
+    return all(map(same, run.state(), expected))

@@ -1,10 +1,23 @@
 """A step that skips a bad batch and leaves no trace of it."""
 
+import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
+from torch.optim import SGD
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_same_modes, fail
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    expect,
+    expect_close,
+    expect_same_modes,
+    fail,
+    matches,
+    new_exercise,
+)
 from autograder.lessons import mistakes as shared
 from autograder.lessons.nan_recovery.faults import (
     GOOD,
@@ -15,13 +28,19 @@ from autograder.lessons.nan_recovery.faults import (
     NAN_INPUT,
     NAN_STATISTICS,
     Batch,
+    Meter,
     loss_fn,
 )
 from autograder.lessons.nan_recovery.mistakes import (
     BAD_GRADIENT_KEPT,
     BUFFERS_NOT_RESTORED,
+    COUNTER_NOT_RESTORED,
+    NO_UPDATE,
     NONE_GRADIENT_ERROR,
+    OPTIMIZER_CHANGED,
+    OTHER_BUFFER_NOT_RESTORED,
     STALE_GRADIENTS,
+    UNUSED_PARAMETER_ERROR,
 )
 from autograder.lessons.nan_recovery.training import (
     Problem,
@@ -30,9 +49,12 @@ from autograder.lessons.nan_recovery.training import (
     adam,
     describe,
     expect_bool,
+    expect_not_squeezed,
     expect_part,
     expect_same_run,
     groups,
+    only_counters_differ,
+    right_if_cleared,
     same,
     scheduled_groups,
     sgd,
@@ -65,17 +87,6 @@ STEPPED_ANYWAY = Mistake(
     "To skip a batch, do not call `step()`. A step with gradients of zero is not a skip: momentum and weight decay "
     "still move the weights.",
 )
-OPTIMIZER_CHANGED = Mistake(
-    "optimizer-changed",
-    "A skipped batch changed the optimizer.",
-    "`step()` also updates the optimizer's running averages and its step count, and later updates use them. Decide "
-    "before you step, and leave the optimizer alone if the batch is bad.",
-)
-COUNTER_NOT_RESTORED = Mistake(
-    "counter-not-restored",
-    "The running statistics are back, but BatchNorm's count of batches is not.",
-    "`num_batches_tracked` is a buffer too. With `momentum=None` it sets the weight of each new batch in the average.",
-)
 FORWARD_TWICE = Mistake(
     "forward-twice",
     "BatchNorm counted a good batch twice.",
@@ -92,7 +103,27 @@ TOTAL_OVERFLOWED = shared.TOTAL_OVERFLOWED.because(
     "Its gradient is large. A sum or a norm of large finite values can overflow. Test the values themselves, and "
     "set no limit on their size."
 )
-NO_UPDATE = shared.NO_UPDATE
+OTHER_BUFFER_NOT_TESTED = Mistake(
+    "other-buffer-not-tested",
+    "A batch that spoiled only a buffer outside BatchNorm was accepted.",
+    "Any module can have buffers, and it can change them in either mode. Test all of `model.buffers()`.",
+)
+DATA_TESTED = Mistake(
+    "data-tested",
+    "You skipped a batch for a value in the data that did no harm.",
+    "A model or a loss can ignore a value, such as one that marks missing data. Only the loss, the gradients and the "
+    "buffers decide.",
+)
+SIZE_LIMITED = Mistake(
+    "size-limited",
+    "You skipped a batch whose loss is large but finite.",
+    "Only NaN and infinity make a batch bad. Set no limit on the size of the values.",
+)
+UPDATE_SHORTENED = Mistake(
+    "update-shortened",
+    "The update is smaller than a plain one.",
+    "Clipping the gradients does that, and so does dividing the loss. Make the plain update, however large it is.",
+)
 _ACCEPTED = {
     NAN_INPUT: NAN_ACCEPTED,
     NAN_GRADIENT: GRADIENTS_NOT_TESTED,
@@ -102,9 +133,13 @@ _ACCEPTED = {
     INFINITE_LOSS: INFINITY_ACCEPTED,
 }
 
-guarded_step = Exercise(
+guarded_step = new_exercise(
     "guarded_step",
-    errors=NONE_GRADIENT_ERROR,
+    errors={
+        **NONE_GRADIENT_ERROR,
+        **UNUSED_PARAMETER_ERROR,
+        shared.TENSOR_AS_CONDITION: "Boolean value of Tensor with",
+    },
     hints=[
         "`step()` changes the weights and the optimizer, and you can leave it out. The forward pass changes the "
         "buffers, and you cannot leave it out. So what needs a copy?",
@@ -122,14 +157,11 @@ def _expect_no_trace(run: Run, before: State, given: str) -> None:
     run.expect_connected()
     after = run.state()
     expect_part("weights", after, before, given, STEPPED_ANYWAY)
-    only_counters = not same(after.buffers, before.buffers) and same(_statistics(after), _statistics(before))
-    expect_part("buffers", after, before, given, COUNTER_NOT_RESTORED if only_counters else BUFFERS_NOT_RESTORED)
+    if not same(after.buffers, before.buffers):
+        mistake = COUNTER_NOT_RESTORED if only_counters_differ(after, before) else BUFFERS_NOT_RESTORED
+        expect_part("buffers", after, before, given, mistake)
     expect_part("memory", after, before, given, OPTIMIZER_CHANGED)
     expect_part("settings", after, before, given, OPTIMIZER_CHANGED)
-
-
-def _statistics(state: State) -> dict[str, Tensor]:
-    return {name: buffer for name, buffer in state.buffers.items() if "running" in name}
 
 
 def _expect_step(answer: Answer, run: Run, loss: Loss, number: int, batch: Batch) -> None:
@@ -148,19 +180,20 @@ def _expect_step(answer: Answer, run: Run, loss: Loss, number: int, batch: Batch
         fail(f"{given} You returned False.", BAD_GRADIENT_KEPT)
     else:
         expect(same(run.weights(), weights), f"{given} An update was made, but you returned False.", SKIP_MISREPORTED)
-        fail(f"{given} You returned False.")
+        fail(f"{given} You returned False.", SIZE_LIMITED if number and batch.y.min() > 1e5 else None)
 
 
-def _oracle(problem: Problem, loss: Loss, stale: bool = False) -> State:
+def _oracle(problem: Problem, loss: Loss) -> State:
     run = problem.start()
     for batch in problem.good:
-        run.backward(batch, loss, clear=not stale)
+        run.backward(batch, loss)
         run.update()
     return run.state()
 
 
 def _expect_run(answer: Answer, problem: Problem, loss: Loss = loss_fn) -> None:
     run = problem.start()
+    start = run.weights()
     with expect_same_modes(run.model):
         for number, batch in enumerate(problem.batches):
             _expect_step(answer, run, loss, number, batch)
@@ -169,19 +202,20 @@ def _expect_run(answer: Answer, problem: Problem, loss: Loss = loss_fn) -> None:
         mistake = {0: ALWAYS_RESTORED, 2 * good: FORWARD_TWICE}.get(counted)
         fail(f"After {good} good batches, `{_COUNTER}` is {counted}.", mistake)
     given = "The check compares your run with a plain one that saw only the good batches."
-    mistakes = {STALE_GRADIENTS: lambda: _oracle(problem, loss, True), NO_UPDATE: lambda: problem.start().state()}
-    expect_same_run(actual, _oracle(problem, loss), given, mistakes)
+    right, mistake = _oracle(problem, loss), None
+    if not same(actual.weights, right.weights) and not matches(actual.weights, right.weights):
+        if same(actual.weights, start):
+            mistake = NO_UPDATE
+        elif right_if_cleared(problem, lambda run, b: answer(run.model, run.optimizer, loss, b.x, b.y), right.weights):
+            mistake = STALE_GRADIENTS
+    expect_same_run(actual, right, given, start, mistake)
 
 
-@guarded_step.case("each good batch gives one plain update, even if its loss or its gradient is large")
+@guarded_step.case("each good batch gives one plain update, even if its loss is large")
 def good_batches(answer: Answer, draw: Draw) -> None:
     problem = Problem(draw, sgd, [GOOD, GOOD])
     problem.batches[1].y.add_(1e6)
     _expect_run(answer, problem)
-
-    run, (x, y, _) = problem.start(), problem.batches[0]
-    stepped = expect_bool(answer(run.model, run.optimizer, lambda output, y: 1e25 * loss_fn(output, y), x, y))
-    expect(stepped, "The loss and the gradients are about 1e25. You returned False.", TOTAL_OVERFLOWED)
 
 
 @guarded_step.case("a model in evaluation mode is trained in that mode, and stays in it")
@@ -214,3 +248,47 @@ def infinite_loss(answer: Answer, draw: Draw) -> None:
 def many_faults(answer: Answer, draw: Draw) -> None:
     in_a_row = draw.shuffled([NAN_INPUT, NAN_GRADIENT, NAN_STATISTICS, INFINITE_LOSS])
     _expect_run(answer, Problem(draw, scheduled_groups, [NAN_INPUT, GOOD, *in_a_row, GOOD, NAN_GRADIENT]))
+
+
+def _product(output: Tensor, y: Tensor) -> Tensor:
+    """The second column of `y` is added to the loss, and has no effect on the gradient. The third is ignored."""
+    expect_not_squeezed(output, y)
+    return (output * y[:, :1] + y[:, 1:2]).sum()
+
+
+def _meter_step(answer: Answer, draw: Draw, x: list[float], y: list[float]) -> tuple[bool, Meter]:
+    """One sample, and a model in which one layer is in evaluation mode."""
+    model = draw.module(Meter(len(x)))
+    optimizer = SGD(model.parameters(), lr=0.5)
+    with expect_same_modes(model):
+        result = answer(model, optimizer, _product, *(torch.tensor([row], device=draw.device) for row in (x, y)))
+    return expect_bool(result), model
+
+
+@guarded_step.case("only the loss, the gradients and the buffers decide, in any model and however large they are")
+def any_model(answer: Answer, draw: Draw) -> None:
+    def expect_update(x: list[float], y: list[float], given: str, mistake: Mistake | None) -> None:
+        stepped, model = _meter_step(answer, draw, x, y)
+        expect(stepped, f"{given} You returned False.", mistake)
+        found, right = model.weight.detach(), model.weight.new_tensor(x[2:])[:, None] * -0.5
+        short = bool((found.abs() < right.abs()).all())
+        mistakes = {UPDATE_SHORTENED: found} if short else {}
+        expect_close(found, right, "the weight", mistakes=mistakes, given=given, start=torch.zeros_like(right))
+
+    small = [draw.number(0.1, 0.2) for _ in range(4)]
+    expect_update(small, [1, 0, 0], "The batch is good, and has one sample.", None)
+    expect_update([0, 3e38, 3e38, 3e38], [1, 3e38, 0], "The loss, gradients and buffers are 3e38.", TOTAL_OVERFLOWED)
+    expect_update([math.nan, *small[1:]], [1, 0, math.inf], "Only unused columns of the data are bad.", DATA_TESTED)
+
+    faults: list[tuple[list[float], list[float], str, Mistake]] = [
+        (small, [1, math.nan, 0], "a NaN loss, with finite gradients", NAN_ACCEPTED),
+        ([0, math.nan, 1, 1], [1, 0, 0], "a finite loss, but it puts NaN in `total`", OTHER_BUFFER_NOT_TESTED),
+        ([0, -math.inf, 1, 1], [1, 0, 0], "a finite loss, but it puts -inf in `total`", INFINITY_ACCEPTED),
+        ([0, 1, 1, 1e30], [1e30, 0, 0], "a finite loss, but +inf in the gradient", INFINITY_ACCEPTED),
+        ([0, 1, 1, -1e30], [1e30, 0, 0], "a finite loss, but -inf in the gradient", INFINITY_ACCEPTED),
+    ]
+    for x, y, fault, mistake in faults:
+        stepped, model = _meter_step(answer, draw, x, y)
+        expect(not stepped, f"The batch has {fault}. You returned True.", mistake)
+        evidence = f"The batch has {fault}. The buffer `total` was 0, and now is {model.total[0]:.4g}."
+        expect(not model.total.any(), evidence, OTHER_BUFFER_NOT_RESTORED)

@@ -5,14 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 from torch.optim.lr_scheduler import LinearLR, LRScheduler, OneCycleLR
 
 from autograder.checking import Draw, Mistake, expect, expect_close, matches
+from autograder.checking.compare import describe as described
 from autograder.lessons.nan_recovery.faults import Batch, Fault, Network, draw_batch, loss_fn
-from autograder.lessons.nan_recovery.mistakes import PARAMETERS_REPLACED, RESULT_IS_TENSOR
+from autograder.lessons.nan_recovery.mistakes import (
+    LOSS_INPUT_RESHAPED,
+    NOT_A_BOOL,
+    PARAMETERS_REPLACED,
+    RESULT_IS_TENSOR,
+)
 
 Values = dict[str, Any]
 Setup = Callable[[nn.Module, float], tuple[Optimizer, LRScheduler | None]]
@@ -83,9 +90,8 @@ class Run:
     optimizer: Optimizer
     scheduler: LRScheduler | None
 
-    def backward(self, batch: Batch, loss: Callable[[Tensor, Tensor], Tensor] = loss_fn, clear: bool = True) -> None:
-        if clear:
-            self.model.zero_grad()
+    def backward(self, batch: Batch, loss: Callable[[Tensor, Tensor], Tensor] = loss_fn) -> None:
+        self.model.zero_grad()
         loss(self.model(batch.x), batch.y).backward()
 
     def update(self) -> None:
@@ -126,9 +132,10 @@ class Run:
                 for key, value in self.optimizer.state.get(parameter, {}).items()
             },
             {
-                f"group {number}: {key}": group.get(key)
+                f"group {number}: {key}": value
                 for number, group in enumerate(self.optimizer.param_groups)
-                for key in self.optimizer.defaults
+                for key, value in group.items()
+                if key != "params"
             },
             copied(self.scheduler.state_dict()) if self.scheduler else {},
         )
@@ -154,7 +161,7 @@ class Problem:
     def start(self) -> Run:
         # Seeding is cheaper than a deep copy. It also resets the generator, as a program that starts again does.
         torch.default_generator.manual_seed(self._draw.seed)
-        model = self._draw.module(Network(self._batch_norm))
+        model = self._draw.module(Network(self._batch_norm, self._draw.awkward))
         if not self.training:
             model.eval()
         return Run(model, *self._setup(model, self._rate))
@@ -166,6 +173,8 @@ def same(first: Mapping, second: Mapping) -> bool:
     def equal(a: Any, b: Any) -> bool:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             return (a.device == b.device and torch.equal(a, b)) or matches(a, b, tolerance=0)
+        if isinstance(a, list) and isinstance(b, list):
+            return len(a) == len(b) and all(map(equal, a, b))
         return type(a) is type(b) and a == b
 
     return first.keys() == second.keys() and all(equal(first[key], second[key]) for key in first)
@@ -182,26 +191,50 @@ def expect_part(
 
 
 def expect_same_run(
-    actual: State, expected: State, given: str, mistakes: Mapping[Mistake, Callable[[], State]] | None = None
+    actual: State, expected: State, given: str, start: Values | None = None, mistake: Mistake | None = None
 ) -> None:
-    """Allows for rounding. `mistakes` gives the run that each mistake makes; the weights tell them apart."""
+    """Allows for rounding. `start` holds the first weights. `mistake` is named if the weights differ."""
     if not same(actual.weights, expected.weights):
-        signatures = {mistake: (lambda run=run: run().weights) for mistake, run in (mistakes or {}).items()}
-        expect_close(actual.weights, expected.weights, PARTS["weights"], mistakes=signatures, given=given)
+        named = {mistake: actual.weights} if mistake else {}
+        expect_close(actual.weights, expected.weights, PARTS["weights"], mistakes=named, given=given, start=start)
     for part in ("buffers", "memory", "settings"):
         expect_part(part, actual, expected, given, exact=False)
 
 
-def expect_rates(found: list[float], right: list[float], given: str, when: str, mistake: Mistake | None) -> None:
-    for number, (yours, rate) in enumerate(zip(found, right, strict=True)):
-        what = f"the rate of parameter group {number}{when}"
-        expect_close(yours, rate, what, mistakes={mistake: yours} if mistake else {}, given=given)
+def right_if_cleared(problem: Problem, call: Callable[[Run, Batch], object], right: Values) -> bool:
+    """Whether the good batches give the `right` weights when the check clears the gradients before each call."""
+    run = problem.start()
+    for batch in problem.good:
+        run.model.zero_grad()
+        call(run, batch)
+        run.step_scheduler()
+    return matches(run.weights(), right)
+
+
+def only_counters_differ(first: State, second: State) -> bool:
+    wrong = differing(first.buffers, second.buffers)
+    return bool(wrong) and all(name.endswith("num_batches_tracked") for name in wrong)
+
+
+def differing(first: Values, second: Values) -> list[str]:
+    return [key for key in first | second if not same({0: first.get(key)}, {0: second.get(key)})]
+
+
+def expect_not_squeezed(output: Tensor, y: Tensor) -> None:
+    """For a loss function that is given a batch of one sample."""
+    evidence = (
+        f"`loss_fn` got tensors of the shapes {tuple(output.shape)} and {tuple(y.shape)}. Both should have 2 axes."
+    )
+    expect(output.dim() == y.dim() == 2, evidence, LOSS_INPUT_RESHAPED)
 
 
 def expect_bool(result: object) -> bool:
     expect(not isinstance(result, Tensor), "The result should be `True` or `False`.", RESULT_IS_TENSOR)
-    if not matches(result, False):
-        expect_close(result, True)
+    expect(
+        isinstance(result, bool | np.bool_),
+        f"The result is {described(result)}; it should be a Python `bool`.",
+        NOT_A_BOOL,
+    )
     return bool(result)
 
 
