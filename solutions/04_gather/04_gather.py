@@ -152,8 +152,8 @@ print("or squeeze():   ", tuple(column.squeeze().shape))
 # %% [markdown] exercise="diagonal_2d" points=2 minutes=8 difficulty="easy" core=true
 # Return the diagonal of the matrix `a`: the values `a[0, 0]`, `a[1, 1]` and so on.
 #
-# - `a` has shape (H, W), and both sizes are at least 1. The result has shape (min(H, W),).
-# - Read the values with `gather`.
+# - `a` has shape (H, W), and both sizes are at least 1. The result has shape (min(H, W),) and the dtype of `a`.
+# - Read the values with `gather`: its index must be what picks out the diagonal.
 #
 # Example: `[[1, 2, 3], [4, 5, 6]]` gives `[1, 5]`, and `[[1, 2], [3, 4], [5, 6]]` gives `[1, 4]`.
 
@@ -248,7 +248,7 @@ except RuntimeError as error:
 # %% [markdown] exercise="diagonal_3d" points=3 minutes=15 difficulty="medium" core=true
 # `a` has shape (C, H, W). Return the diagonal of each channel, with shape (C, min(H, W)).
 #
-# - Read the values with `gather`.
+# - Read the values with `gather`: its index must be what picks out the diagonal.
 # - All three sizes are at least 1. `a` may have any dtype, device and memory layout. The result keeps the dtype and the
 #   device.
 # - Gradients must flow from the result back to `a`, and `a` must not change.
@@ -313,6 +313,7 @@ print(x.take_along_dim(torch.tensor([[2], [0]])))
 # Return each row's score at its own label, with shape (N,). From here on, use any way of indexing that you like.
 #
 # - If any label is outside 0 to C − 1, raise `ValueError`. Test this before you use the labels as positions.
+# - The scores are finite, and float32 or float64. The result keeps their dtype.
 # - Gradients must flow back to `scores`.
 #
 # Example: `[[10., 11., 12.], [20., 21., 22.]]` with the labels `[2, 0]` gives `[12., 20.]`. The labels `[2, -1]` raise
@@ -379,8 +380,8 @@ print("clamp and gather:", x.gather(1, labels.clamp(min=0).unsqueeze(1)).sum().i
 # **sum** of the log-probabilities of each sequence's labels.
 #
 # - The label −100 is padding. It may be anywhere, and it adds nothing. A sequence that is all padding gives 0.
-# - B and T may be 1. The logits are finite, but they may be in the hundreds.
-# - Gradients must flow back to `logits`.
+# - B and T may be 1, and V is at least 2. The logits are float32 and finite, but they may be in the hundreds.
+# - Gradients must flow back to `logits`, unless every label is padding.
 #
 # Example: with V = 2 and all logits 0, each token has probability ½. The labels `[[1, 0], [0, -100]]` give
 # `[-1.386, -0.693]`.
@@ -418,6 +419,7 @@ print("the count minus 1:", tokens.gather(1, mask.sum(dim=1, keepdim=True) - 1).
 # with shape (B, T). Return the vector at each sequence's last real token, with shape (B, D).
 #
 # - Each row of `mask` has at least one 1. The zeros may be on the left, on the right or in the middle.
+# - The features are finite, and float32 or float64. The result keeps their dtype.
 # - Any size may be 1. Gradients must flow back to `hidden`.
 #
 # Example: for the mask `[[1, 1, 0], [0, 1, 1]]`, the two rows of the result are `hidden[0, 1]` and `hidden[1, 2]`.
@@ -475,11 +477,12 @@ for label, ordered in [("index.argsort()", index.argsort()), ("index.sort().valu
 # start of the row.
 
 # %% [markdown] exercise="top_k_and_back" points=3 minutes=15 difficulty="hard" core=false
-# Some models save time by sending only the most important items through an expensive layer. `x` is a float tensor of
-# shape (B, T), the values in a row are all different, and `k` is from 1 to T.
+# Some models save time by sending only the most important items through an expensive layer. `x` is a float32 or float64
+# tensor of shape (B, T). The values in a row are finite and all different, and `k` is from 1 to T.
 #
 # 1. Take the `k` largest values of each row, **in the order that they have in the row**.
-# 2. Call `layer` once, on that tensor of shape (B, k). It returns a tensor of the same shape.
+# 2. Call `layer` once, on that tensor of shape (B, k). It leaves that tensor unchanged, and returns a new one of
+#    the same shape and dtype, with any finite values.
 # 3. Return a copy of `x` in which each selected value is replaced by its output. Gradients must flow back to `x`.
 #
 # Example: with `x = [[7., 1., 9., 8.]]` and `k=3`, `layer` gets `[[7., 9., 8.]]`. If it multiplies by 10, the result is
@@ -549,8 +552,9 @@ print(values.grad)
 # `grad_output`. Return the gradient for `x`. Compute it yourself, without autograd.
 #
 # - `shape` is a tuple with one or more sizes, and `dim` may be negative.
-# - `index` is an int64 tensor that `gather` accepts. It may repeat positions, and it may be smaller than `x`.
-# - The result has the dtype of `grad_output`.
+# - `index` is an int64 tensor that `gather` accepts. It may repeat positions, and it may be smaller than `x`, but it
+#   is not empty.
+# - `grad_output` is finite, and may have any float dtype. The result has that dtype.
 #
 # Example: `grad_output = [[1., 2., 4.]]`, `dim=1`, `index = [[2, 0, 2]]` and `shape=(1, 4)` give `[[2., 0., 5., 0.]]`.
 
@@ -604,7 +608,8 @@ print("padding removed:   ", torch.zeros(3).scatter(0, index[real], 1.0).tolist(
 #
 # - A group with no rows gets zeros.
 # - A row marked −1 is padding and belongs to no group. Every row may be padding.
-# - Any size may be 1. Gradients must flow back to `values`, and be finite.
+# - Any size may be 1. All the values are finite, also those of the padding.
+# - Gradients must flow back to `values`, and be finite. If every row is padding, none is needed.
 #
 # Example: `values = [[2.], [9.], [4.], [7.]]`, `segments = [0, -1, 0, 2]` and `count=4` give
 # `[[3.], [0.], [7.], [0.]]`.
@@ -650,7 +655,8 @@ with warnings.catch_warnings(record=True) as caught:
 
 # %% [markdown] exercise="q_loss" points=3 minutes=15 difficulty="medium" core=false
 # `q` and `next_q` have shape (B, A): the values of A actions, in this state and in the next. `actions` (int64),
-# `rewards` (float) and `done` (bool) have shape (B,), and B may be 1. `gamma` is a Python float. For row `i`:
+# `rewards` and `done` (bool) have shape (B,). B and A may be 1. The values and rewards are float32 and finite, also
+# where the game has ended. `gamma` is a Python float from 0 to 1. For row `i`:
 #
 # - The prediction is `q[i, actions[i]]`.
 # - The target is `rewards[i] + gamma * max(next_q[i])`. If `done[i]` is true the game has ended, and the target is

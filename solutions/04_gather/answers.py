@@ -65,12 +65,12 @@ wrong("diagonal_2d", "wrong-device", cpu_index=lambda a: a.gather(1, torch.arang
 wrong(
     "diagonal_2d", "flat-step-from-height", steps_by_height=lambda a: a.flatten().gather(0, count_to(a) * (len(a) + 1))
 )
-wrong(
-    "diagonal_2d",
-    None,
-    other_diagonal=lambda a: a.flip(1).gather(1, count_to(a)[:, None])[:, 0],
-    adds_them_up=lambda a: a.gather(1, count_to(a)[:, None]).sum(),
-)
+wrong("diagonal_2d", "other-diagonal", other_diagonal=lambda a: a.flip(1).gather(1, count_to(a)[:, None])[:, 0])
+wrong("diagonal_2d", "picks-reduced", adds_them_up=lambda a: a.gather(1, count_to(a)[:, None]).sum())
+wrong("diagonal_2d", "no-gather", gathers_afterwards=lambda a: a.diagonal().gather(0, count_to(a)))
+wrong("diagonal_2d", "wrong-dtype", as_floats=lambda a: a.float().gather(1, count_to(a)[:, None])[:, 0])
+wrong("diagonal_2d", "cannot-expand", expands_a_vector=lambda a: a.gather(1, count_to(a).expand_as(a.T).T)[:, 0])
+wrong("diagonal_2d", None, reverses_them=lambda a: a.gather(1, count_to(a)[:, None])[:, 0].flip(0))
 
 
 # diagonal_3d
@@ -149,12 +149,23 @@ wrong(
         ..., 0
     ],
 )
+wrong("diagonal_3d", "right-only-for-float32", detour_through_float=lambda a: diagonals(a.float()).to(a.dtype))
+wrong("diagonal_3d", "diagonals-as-columns", transposes_the_result=lambda a: diagonals(a).T)
+wrong("diagonal_3d", "diagonal-cut-short", counts_the_channels=lambda a: diagonals(a)[:, : min(a.shape)])
 wrong(
     "diagonal_3d",
-    None,
-    detour_through_float=lambda a: diagonals(a.float()).to(a.dtype),
-    transposes_the_result=lambda a: diagonals(a).T,
+    "right-only-if-contiguous",
+    steps_by_stride=lambda a: diagonals(a.as_strided(a.shape, (a[0].numel(), a.shape[2], 1))),
 )
+wrong("diagonal_3d", "right-only-for-one-channel", interleaves=lambda a: diagonals(a).T.reshape(len(a), -1))
+wrong(
+    "diagonal_3d",
+    "dtype-not-supported",
+    counts_in_its_dtype=lambda a: a.gather(
+        2, torch.arange(min(a.shape[1:]), dtype=a.dtype, device=a.device).long().repeat(len(a), 1)[..., None]
+    )[..., 0],
+)
+answers.equivalent("diagonal_3d", "min(width, height)", reason="The smaller of two sizes is the same in either order.")
 
 
 # pick_labels
@@ -218,12 +229,32 @@ wrong(
     compares_with_the_rows=lambda s, y: validated(picks, too_high=len(s) - s.shape[1])(s, y),
 )
 wrong("pick_labels", "tensor-as-condition", no_any=lambda s, y: None if y < 0 else picks(s, y))
+wrong("pick_labels", "largest-score", takes_the_largest=validated(lambda s, y: s.amax(1)))
 wrong(
     "pick_labels",
-    None,
-    takes_the_largest=validated(lambda s, y: s.amax(1)),
-    another_value_error=validated(lambda s, y: torch.tensor([row[y] for row in s])),
+    "view-needs-contiguous",
+    flat_view=validated(lambda s, y: s.view(-1)[torch.arange(len(y), device=y.device) * s.size(1) + y]),
 )
+wrong(
+    "pick_labels",
+    "right-only-if-positive",
+    largest_after_masking=validated(lambda s, y: (s * F.one_hot(y, s.shape[1])).amax(1)),
+)
+wrong("pick_labels", "shapes-do-not-broadcast", guesses_the_classes=validated(lambda s, y: (s * F.one_hot(y)).sum(1)))
+wrong("pick_labels", "right-only-alone", first_label_for_all=validated(lambda s, y: s[:, y[0]]))
+wrong("pick_labels", None, another_value_error=validated(lambda s, y: torch.tensor([row[y] for row in s])))
+answers.equivalent(
+    "pick_labels",
+    "{classes + 1}",
+    "{classes - 0}",
+    reason="The exercise asks for a ValueError, and says nothing about its text.",
+)
+
+
+@answers.wrong("pick_labels", "label-used-before-test")
+def tests_afterwards(scores, labels):
+    picked = scores.take_along_dim(labels[:, None], dim=1)[:, 0]
+    return validated(lambda s, y: picked)(scores, labels)
 
 
 @answers.wrong("pick_labels", "label-checked-late")
@@ -234,7 +265,7 @@ def catches_the_error(scores, labels):
         raise ValueError("a label is out of range") from None
 
 
-@answers.wrong("pick_labels", None)
+@answers.wrong("pick_labels", "label-not-checked")
 def asserts(scores, labels):
     assert 0 <= labels.min() <= labels.max() < scores.shape[1]
     return picks(scores, labels)
@@ -291,14 +322,36 @@ wrong(
     "wrong-device",
     cpu_zeros=lambda x, y: torch.where(y >= 0, at(x.log_softmax(2), y), torch.zeros(y.shape)).sum(1),
 )
+TOTAL = "sequence_log_probs"
+wrong(TOTAL, "mask-inverted", keeps_only_the_padding=lambda x, y: (at(x.log_softmax(2), y) * (y == -100)).sum(1))
+wrong(TOTAL, "mean-over-sequences", mean_of_the_totals=lambda x, y: total(x.log_softmax(2), y).mean())
+wrong(TOTAL, "labels-shifted", shifts_the_labels=lambda x, y: total(x[:, :-1].log_softmax(2), y[:, 1:]))
+wrong(TOTAL, "right-only-for-small-logits", adds_an_epsilon=lambda x, y: total((x.softmax(2) + 1e-12).log(), y))
+wrong(TOTAL, "not-finite", trusts_float64=lambda x, y: total(x.double().softmax(2).log(), y).float())
 wrong(
-    "sequence_log_probs",
-    None,
-    keeps_only_the_padding=lambda x, y: (at(x.log_softmax(2), y) * (y == -100)).sum(1),
-    mean_of_the_totals=lambda x, y: total(x.log_softmax(2), y).mean(),
-    shifts_the_labels=lambda x, y: total(x[:, :-1].log_softmax(2), y[:, 1:]),
-    adds_an_epsilon=lambda x, y: total((x.softmax(2) + 1e-12).log(), y),
+    TOTAL,
+    "values-right-gradient-wrong",
     constant_normaliser=lambda x, y: total(x - x.logsumexp(2, keepdim=True).detach(), y),
+)
+wrong(
+    TOTAL,
+    "padding-assumed-at-end",
+    stops_at_the_padding=lambda x, y: (at(x.log_softmax(2), y) * (y >= 0).cumprod(1)).sum(1),
+)
+wrong(
+    TOTAL,
+    "right-only-without-padding",
+    zeroes_the_logits=lambda x, y: at((x * (y >= 0)[..., None]).log_softmax(2), y).sum(1),
+)
+wrong(
+    TOTAL,
+    "all-padding-not-zero",
+    mean_times_count=lambda x, y: total(x.log_softmax(2), y) / (y >= 0).sum(1) * (y >= 0).sum(1),
+)
+wrong(TOTAL, "class-axis-not-second", tokens_last=lambda x, y: -F.cross_entropy(x, y, reduction="none").sum(1))
+wrong(TOTAL, None, base_two=lambda x, y: total(x.log_softmax(2), y) / 0.6931472)
+answers.equivalent(
+    TOTAL, "labels.masked_fill(padding, 1)", reason="V is at least 2, and what the padding reads is dropped."
 )
 
 
@@ -335,12 +388,19 @@ wrong("last_token", "index-out-of-range", one_too_far=lambda h, m: read(h, m.sum
 wrong("last_token", "squeezed-too-much", bare_squeeze=lambda h, m: read(h, last(m)).squeeze())
 wrong("last_token", "graph-cut", detaches=lambda h, m: read(h.data, last(m)))
 wrong("last_token", "wrong-device", cpu_positions=lambda h, m: read(h, (m * torch.arange(m.shape[1])).argmax(1)))
+wrong("last_token", "gap-missed", assumes_no_gap=lambda h, m: read(h, m.argmax(1) + m.sum(1) - 1))
+wrong("last_token", "right-only-alone", latest_of_the_batch=lambda h, m: h[:, last(m).max()])
 wrong(
     "last_token",
-    None,
-    assumes_no_gap=lambda h, m: read(h, m.argmax(1) + m.sum(1) - 1),
-    first_sequence_only=lambda h, m: h[0, last(m)[0]],
+    "right-only-if-positive",
+    largest_after_masking=lambda h, m: (h * F.one_hot(last(m), m.shape[1])[..., None]).amax(1),
 )
+wrong(
+    "last_token", "mask-as-positions", int_mask=lambda h, m: torch.stack([a[b][-1] for a, b in zip(h, m, strict=True)])
+)
+wrong("last_token", "earlier-token", one_too_early=lambda h, m: read(h, (last(m) - 1).clamp(min=0)))
+wrong("last_token", "padding-read", one_too_late=lambda h, m: read(h, (last(m) + 1) % m.shape[1]))
+wrong("last_token", None, first_sequence_only=lambda h, m: h[0, last(m)[0]])
 
 
 # top_k_and_back
@@ -399,12 +459,26 @@ wrong(TOP, "added-not-replaced", adds=lambda x, k, f: x.scatter_add(1, places(x,
 wrong(TOP, "input-changed", in_place=lambda x, k, f: x.scatter_(1, places(x, k), output(x, k, f)))
 wrong(TOP, "graph-cut", detaches=lambda x, k, f: through(places(x, k), x.detach(), f))
 wrong(TOP, "wrong-device", through_a_list=lambda x, k, f: through(torch.tensor(places(x, k).tolist()), x, f))
+wrong(TOP, "right-only-if-positive", by_magnitude=lambda x, k, f: through(places(x.abs(), k), x, f))
 wrong(
     TOP,
-    None,
-    sorts_across_the_rows=lambda x, k, f: through(x.topk(k).indices.sort(0).values, x, f),
-    by_magnitude=lambda x, k, f: through(places(x.abs(), k), x, f),
+    "values-right-gradient-wrong",
     detaches_the_rest=lambda x, k, f: x.detach().scatter(1, places(x, k), output(x, k, f)),
+)
+wrong(TOP, "close-values-confused", compares_in_float32=lambda x, k, f: through(places(x.float(), k), x, f))
+wrong(
+    TOP,
+    "layer-not-called-once",
+    row_by_row=lambda x, k, f: torch.cat([through(places(row, k), row, f) for row in x.split(1)]),
+)
+wrong(TOP, "rest-changed", writes_at_the_ranks=lambda x, k, f: x.scatter(1, places(x, k).argsort(), output(x, k, f)))
+wrong(TOP, "layer-input-shape", whole_rows=lambda x, k, f: x.scatter(1, places(x, k), f(x).gather(1, places(x, k))))
+wrong(TOP, "right-only-alone", first_row_for_all=lambda x, k, f: through(places(x, k)[:1].expand(len(x), k), x, f))
+wrong(
+    TOP, "largest-not-selected", sorts_across_the_rows=lambda x, k, f: through(x.topk(k).indices.sort(0).values, x, f)
+)
+answers.equivalent(
+    TOP, "indices.sort().values", "x.topk(k).indices", reason="The default is the last axis, which is axis 1."
 )
 
 
@@ -454,7 +528,7 @@ def calls_grad(grad_output, dim, index, shape):
     return torch.autograd.grad(x.gather(dim, index), x, grad_output)[0]
 
 
-@answers.wrong("gather_backward", None)
+@answers.wrong("gather_backward", "shape-not-used")
 def guesses_the_shape(grad_output, dim, index, shape):
     sizes = list(index.shape)
     sizes[dim] = shape[dim]
@@ -488,7 +562,18 @@ wrong(
     cpu_zeros=lambda g, d, i, s: torch.zeros(s, dtype=g.dtype).scatter_add(d, i, g),
     cpu_zeros_in_place=lambda g, d, i, s: torch.zeros(s, dtype=g.dtype).scatter_add_(d, i, g),
 )
-wrong(BACK, None, averages=lambda g, d, i, s: g.new_zeros(s).scatter_reduce(d, i, g, "mean", include_self=False))
+wrong(
+    BACK,
+    "right-only-for-float32",
+    adds_in_float32=lambda g, d, i, s: g.new_zeros(s).float().scatter_add(d, i, g.float()).to(g),
+)
+wrong(BACK, "gradients-rescaled", takes_a_mean=lambda g, d, i, s: g.new_zeros(s).scatter_add(d, i, g / g.numel()))
+wrong(BACK, "memory-never-filled", starts_empty=lambda g, d, i, s: g.new_empty(s).scatter_add(d, i, g))
+wrong(
+    BACK,
+    "repeats-averaged",
+    averages=lambda g, d, i, s: g.new_zeros(s).scatter_reduce(d, i, g, "mean", include_self=False),
+)
 
 
 # segment_mean
@@ -562,11 +647,25 @@ wrong(
     wraps=lambda v, s, n: reduced(v, s % n, n),
 )
 wrong(MEAN, "graph-cut", detaches=lambda v, s, n: reduced(*real(v.detach(), s), n))
+wrong(MEAN, "wrong-divisor", by_all_rows=lambda v, s, n: reduced(*real(v, s), n, "sum") / len(v))
+wrong(MEAN, "count-not-used", ignores_count=lambda v, s, n: reduced(*real(v, s), int(s.max()) + 1))
 wrong(
     MEAN,
-    None,
-    ignores_count=lambda v, s, n: reduced(*real(v, s), int(s.max()) + 1),
+    "values-right-gradient-nan",
     nan_in_the_gradient=lambda v, s, n: (membership(v, s, n) @ v / sizes(s, n)).nan_to_num(),
+)
+wrong(MEAN, "groups-assumed-sorted", sorts_only_the_numbers=lambda v, s, n: reduced(*real(v, s.sort().values), n))
+wrong(
+    MEAN,
+    "right-only-without-empty-groups",
+    renumbers=lambda v, s, n: reduced(v[s >= 0], s[s >= 0].unique(return_inverse=True)[1], n),
+)
+wrong(
+    MEAN,
+    "right-only-if-positive",
+    counts_what_is_not_zero=lambda v, s, n: (
+        reduced(*real(v, s), n, "sum") / reduced(*real((v != 0).float(), s), n, "sum").clamp(min=1)
+    ),
 )
 
 
@@ -619,9 +718,14 @@ wrong("q_loss", "sum-not-mean", sums=dqn(loss=lambda a, b: (a - b).square().sum(
 wrong("q_loss", "target-not-detached", keeps_the_graph=dqn(best=lambda n: n.amax(1)))
 wrong("q_loss", "graph-cut", detaches_the_prediction=dqn(predict=lambda q, a: picks(q, a).detach()))
 wrong("q_loss", "wrong-device", cpu_ones=dqn(going_on=lambda done: torch.ones(len(done)) - done.float()))
-wrong(
+wrong("q_loss", "future-never-negative", never_below_zero=dqn(best=lambda n: n.detach().amax(1).relu()))
+wrong("q_loss", "result-is-python-value", returns_a_float=dqn(loss=lambda a, b: F.mse_loss(a, b).item()))
+wrong("q_loss", "right-only-alone", index_is_a_row=dqn(predict=lambda q, a: q.gather(1, a[None])[0]))
+wrong("q_loss", "other-loss", huber=dqn(loss=F.huber_loss))
+wrong("q_loss", "input-changed", detaches_in_place=dqn(best=lambda n: n.detach_().amax(1)))
+wrong("q_loss", "mask-dtype", one_minus_done=dqn(going_on=lambda done: 1 - done))
+answers.equivalent(
     "q_loss",
-    None,
-    never_below_zero=dqn(best=lambda n: n.detach().amax(1).relu()),
-    returns_a_float=dqn(loss=lambda a, b: F.mse_loss(a, b).item()),
+    "F.mse_loss(rewards + gamma * future, prediction)",
+    reason="The square is the same, and both arguments get a gradient.",
 )

@@ -1,21 +1,32 @@
 """The diagonal of one matrix, and of each matrix in a stack."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
 from autograder.checking import (
     Answer,
     Draw,
-    Exercise,
     Mistake,
     calls_to,
     expect,
     expect_follows_device,
-    expect_gradient,
     expect_type,
+    matches,
+    new_exercise,
 )
-from autograder.lessons.gather.mistakes import INDEX_ERRORS, NOT_EXPANDED
-from autograder.lessons.gather.picking import Signatures, call, expect_picked
+from autograder.lessons.gather.mistakes import INDEX_ERRORS, NOT_EXPANDED, ONLY_FLOAT32
+from autograder.lessons.gather.picking import (
+    Probes,
+    Signatures,
+    call,
+    expect_backward,
+    expect_picked,
+    probing,
+    right_alone,
+    right_for_float32,
+)
 
 ONE_LINE = Mistake(
     "one-row-or-column",
@@ -35,8 +46,30 @@ NO_GATHER = Mistake(
     "Your result does not come from `gather`.",
     "Other ways to read a diagonal are fine in your own code. This exercise is practice in building an index.",
 )
+CUT_SHORT = Mistake(
+    "diagonal-cut-short",
+    "Your values are right, but the end of the diagonal is missing.",
+    "The diagonal has min(H, W) values. No other size counts, and `torch.arange(n)` already stops at n - 1.",
+)
+TOO_LONG = Mistake(
+    "diagonal-too-long",
+    "Your result goes on after the end of the diagonal.",
+    "The diagonal ends when the rows or the columns end, so it has min(H, W) values.",
+)
+LAYOUT_ASSUMED = Mistake(
+    "right-only-if-contiguous",
+    "Your result is right only when the input is contiguous.",
+    "`as_strided` and `stride()` are about memory, where a transposed or sliced tensor has another order. "
+    "`gather` and `reshape` count positions in the tensor as you see it.",
+)
+CHANNELS_MIXED = Mistake(
+    "right-only-for-one-channel",
+    "Your code is right for each channel alone, but not for several together.",
+    "Every channel needs the same positions, in its own matrix. Print your index for two channels. In a flattened "
+    "`a`, each channel starts H * W values after the one before.",
+)
 
-diagonal_2d = Exercise(
+diagonal_2d = new_exercise(
     "diagonal_2d",
     errors=INDEX_ERRORS,
     hints=[
@@ -46,7 +79,7 @@ diagonal_2d = Exercise(
         "that same axis after it.",
     ],
 )
-diagonal_3d = Exercise(
+diagonal_3d = new_exercise(
     "diagonal_3d",
     errors=INDEX_ERRORS,
     hints=[
@@ -79,23 +112,44 @@ def _sides(draw: Draw) -> tuple[int, int]:
 
 
 def _expect_diagonal(answer: Answer, a: Tensor, given: str = "", diagnose: bool = True) -> None:
-    expect_picked(
-        call(answer, a=a),
-        _diagonal(a),
-        _signatures(a) if diagnose else None,
-        given=given or f"`a` has shape {tuple(a.shape)}.",
-        tolerance=0,  # The values are copied, not computed.
-    )
+    result, right = call(answer, a=a), _diagonal(a)
+    probes: Probes = {
+        CUT_SHORT: lambda: 0 < result.shape[-1] < right.shape[-1] and matches(result, right[..., : result.shape[-1]]),
+        TOO_LONG: lambda: result.shape[-1] > right.shape[-1] and matches(result[..., : right.shape[-1]], right),
+        LAYOUT_ASSUMED: lambda: matches(answer(a.contiguous()), right, tolerance=0),
+        ONLY_FLOAT32: lambda: right_for_float32(answer, _diagonal, a),
+        CHANNELS_MIXED: lambda: a.dim() == 3 and right_alone(answer, right, a),
+    }
+    given = given or f"`a` has shape {tuple(a.shape)}."
+    with probing(probes):
+        # The values are copied, not computed, so they are exact.
+        expect_picked(result, right, _signatures(a) if diagnose else None, given=given, tolerance=0)
 
 
-def _passes_through_gather(result: Tensor) -> bool:
+def _expect_dtypes(answer: Answer, draw: Draw, shape: list[int]) -> None:
+    whole = draw.distinct(*shape, dtype=torch.int64) - 10
+    # Thirds and huge whole numbers do not survive a detour through another dtype.
+    thirds = draw.distinct(*shape, dtype=torch.float64) + 1 / 3
+    others = [whole.to(torch.uint8), whole % 2 == 0, whole.half()] if len(shape) == 3 else []
+    for a in [whole, whole + 2**60 + 11, *others, thirds]:
+        _expect_diagonal(answer, a, f"`a` has dtype {a.dtype}.", diagnose=False)
+
+
+def _gathers(result: Tensor) -> list[torch.autograd.graph.Node]:
     waiting, seen = [result.grad_fn], set()
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return any(node.name().startswith("GatherBackward") for node in seen)
+    return [node for node in seen if node.name().startswith("GatherBackward")]
+
+
+def _had_no_choice(gather: torch.autograd.graph.Node, a: Tensor) -> bool:
+    """Whether this `gather` read from a tensor that held nothing but the diagonal."""
+    with suppress(AttributeError, RuntimeError):  # The graph no longer has that tensor as it was.
+        return bool(torch.isin(gather._saved_self.detach(), _diagonal(a.detach())).all())  # type: ignore[attr-defined]
+    return False
 
 
 def _expect_gather(answer: Answer, a: Tensor) -> None:
@@ -104,8 +158,10 @@ def _expect_gather(answer: Answer, a: Tensor) -> None:
     result = expect_type(result, Tensor)
     expect(calls, "Your code did not call `gather`.", NO_GATHER)
     if result.requires_grad:  # Otherwise there is no graph to say where the values came from.
-        used = _passes_through_gather(result)
-        expect(used, "Your code called `gather`, but the values that it returns took another way.", NO_GATHER)
+        gathers = _gathers(result)
+        expect(gathers, "Your code called `gather`, but the values that it returns took another way.", NO_GATHER)
+        too_late = all(_had_no_choice(gather, a) for gather in gathers)
+        expect(not too_late, "Your code had picked out the diagonal before it called `gather`.", NO_GATHER)
 
 
 @diagonal_2d.case("it reads the diagonal of a square matrix")
@@ -119,6 +175,7 @@ def rectangles(answer: Answer, draw: Draw) -> None:
     short, long = _sides(draw)
     _expect_diagonal(answer, draw.distinct(short, long))
     _expect_diagonal(answer, draw.distinct(long, short))
+    _expect_diagonal(answer, draw.distinct(17, 20))  # More cells than one byte can count.
 
 
 @diagonal_2d.case("a single row or column gives shape (1,)")
@@ -126,6 +183,11 @@ def single_line(answer: Answer, draw: Draw) -> None:
     size = draw.integer(2, 5)
     for shape in [(size, size), (1, size), (size, 1), (1, 1)]:
         _expect_diagonal(answer, draw.distinct(*shape), diagnose=False)
+
+
+@diagonal_2d.case("the dtype is kept, with its exact values")
+def matrix_keeps_dtype(answer: Answer, draw: Draw) -> None:
+    _expect_dtypes(answer, draw, draw.sizes(2, high=4))
 
 
 @diagonal_2d.case("the values come from gather")
@@ -148,7 +210,7 @@ def every_channel(answer: Answer, draw: Draw) -> None:
 @diagonal_3d.case("the channels may be wide or tall")
 def rectangular_channels(answer: Answer, draw: Draw) -> None:
     short, long = _sides(draw)
-    for shape in [(2, short, long), (2, long, short), (long, 2, short + 1), (short, long, 2)]:
+    for shape in [(2, short, long), (2, long, short), (long, 2, short + 1), (short, long, 2), (2, 20, 17)]:
         _expect_diagonal(answer, draw.distinct(*shape))
 
 
@@ -162,15 +224,12 @@ def sizes_of_one(answer: Answer, draw: Draw) -> None:
 @diagonal_3d.case("any dtype is kept, with its exact values")
 def any_dtype(answer: Answer, draw: Draw) -> None:
     shape = draw.sizes(3, high=4)
-    whole = draw.distinct(*shape, dtype=torch.int64)
-    # Thirds and huge whole numbers do not survive a detour through another dtype.
-    thirds = draw.distinct(*shape, dtype=torch.float64) / 3
-    for a in [whole, whole + 2**60, whole.to(torch.uint8), whole % 2 == 0, whole.half(), thirds]:
-        _expect_diagonal(answer, a, f"`a` has dtype {a.dtype}.", diagnose=False)
+    _expect_dtypes(answer, draw, shape)
 
+    thirds = draw.distinct(*shape, dtype=torch.float64) + 1 / 3
     a = torch.complex(thirds, -thirds).cpu()  # Not every device has complex numbers.
     result = expect_type(answer(a.clone()), Tensor)
-    expect(result.dtype == a.dtype, f"`a` has dtype {a.dtype}, but the result has {result.dtype}.")
+    expect(result.dtype == a.dtype, f"`a` has dtype {a.dtype}, but the result has {result.dtype}.", ONLY_FLOAT32)
     pairs = torch.view_as_real(result.resolve_conj()), torch.view_as_real(_diagonal(a))
     expect_picked(*pairs, given="`a` is complex; the last axis here holds the two parts.", tolerance=0)
 
@@ -190,7 +249,7 @@ def any_layout(answer: Answer, draw: Draw) -> None:
 
 @diagonal_3d.case("the gradient flows back to the diagonal")
 def diagonal_gradient(answer: Answer, draw: Draw) -> None:
-    expect_gradient(answer, _diagonal, draw.normal(*draw.sizes(3, high=4)), "`a`")
+    expect_backward(answer, _diagonal, draw.normal(*draw.sizes(3, high=4)), "`a`")
 
 
 @diagonal_3d.case("the values come from gather")

@@ -1,24 +1,26 @@
 """One entry from each row."""
 
 from contextlib import suppress
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
-from autograder.checking import (
-    Answer,
-    Draw,
-    Exercise,
-    Mistake,
-    expect,
-    expect_follows_device,
-    expect_gradient,
-    expect_raises,
-    fail,
+from autograder.checking import Answer, Draw, Mistake, expect, expect_follows_device, fail, new_exercise
+from autograder.lessons.gather.mistakes import ALL_PAIRS, INDEX_ERRORS, ONLY_ALONE, ONLY_FLOAT32, ONLY_POSITIVE
+from autograder.lessons.gather.picking import (
+    Probes,
+    Signatures,
+    call,
+    expect_backward,
+    expect_picked,
+    probing,
+    right_alone,
+    right_for_float32,
+    right_if_positive,
 )
-from autograder.lessons.gather.mistakes import ALL_PAIRS, INDEX_ERRORS
-from autograder.lessons.gather.picking import Signatures, call, expect_picked
 
 ROW_ZERO = Mistake(
     "row-zero-only",
@@ -47,8 +49,16 @@ CHECKED_LATE = Mistake(
     "You raise `ValueError` only after PyTorch has refused the label.",
     "On a CUDA GPU that is too late: after a bad index you must restart the kernel. Test the range first.",
 )
+USED_FIRST = Mistake(
+    "label-used-before-test",
+    "You use the labels as positions before you test them.",
+    "Whether a bad position gives an error depends on the operation, the device and the version. Test first.",
+)
+OTHER_ERROR = NOT_VALIDATED.because("The caller catches `ValueError`. Use `if` and `raise`; `assert` cannot raise it.")
 
-pick_labels = Exercise(
+_FAR_BELOW = -100
+
+pick_labels = new_exercise(
     "pick_labels",
     errors=INDEX_ERRORS,
     hints=[
@@ -65,7 +75,7 @@ def _picked(scores: Tensor, labels: Tensor) -> Tensor:
 
 def _labels(draw: Draw, rows: int, classes: int) -> Tensor:
     """They include the first class and the last, which a range test can refuse by mistake."""
-    labels = draw.integers(rows, below=classes)
+    labels = draw.labels(rows, below=classes)
     labels[-1], labels[0] = 0, classes - 1
     return labels
 
@@ -80,7 +90,49 @@ def _expect_picks(answer: Answer, scores: Tensor, labels: Tensor, mistakes: Sign
             answer(scores, torch.full_like(labels, min(1, scores.shape[1] - 1)))
             fail(given, VALID_REFUSED)
         raise
-    expect_picked(result, _picked(scores, labels), mistakes, given=given, tolerance=0)
+    right = _picked(scores, labels)
+    both = (lambda x: answer(x, labels)), (lambda x: _picked(x, labels))
+    probes: Probes = {
+        ONLY_FLOAT32: lambda: right_for_float32(*both, scores),
+        ONLY_ALONE: lambda: right_alone(answer, right, scores, labels),
+        ONLY_POSITIVE: lambda: right_if_positive(*both, scores),
+    }
+    with probing(probes):
+        expect_picked(result, right, mistakes, given=given, tolerance=0)
+
+
+class _WatchLabels(TorchFunctionMode):
+    """Notes whether PyTorch refused a call, and whether it was given `_FAR_BELOW` as a position."""
+
+    refused = used = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("gather", "take_along_dim", "__getitem__"):
+            source, *rest = [one for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor)]
+            self.used |= source.is_floating_point() and any(_FAR_BELOW in one.flatten().tolist() for one in rest)
+        try:
+            return func(*args, **(kwargs or {}))
+        except (RuntimeError, IndexError):
+            self.refused = True
+            raise
+
+
+def _expect_refusal(answer: Answer, scores: Tensor, labels: Tensor, valid: Tensor) -> None:
+    given, watch = f"There are {scores.shape[1]} classes, and `labels` is {labels.tolist()}.", _WatchLabels()
+    try:
+        with watch:
+            answer(scores, labels)
+    except ValueError:
+        expect(not watch.refused, f"{given} The bad label reached PyTorch, and you caught the error.", CHECKED_LATE)
+        expect(not watch.used, f"{given} Your code read `scores` with them before it raised the error.", USED_FIRST)
+    except Exception as error:
+        answer(scores, valid)  # If this raises too, the labels are not the cause.
+        raised = f"raised {type(error).__name__}: {error}".removesuffix(": ")
+        if watch.refused:
+            fail(f"{given} The bad label reached PyTorch, which {raised}", NOT_VALIDATED)
+        fail(f"{given} Your code {raised}", OTHER_ERROR)
+    else:
+        fail(f"{given} Your code raised no error.", NOT_VALIDATED)
 
 
 @pick_labels.case("each row gives the entry at its own label")
@@ -100,29 +152,41 @@ def own_label(answer: Answer, draw: Draw) -> None:
 @pick_labels.case("there may be more rows than classes, or fewer, or just one")
 def any_shape(answer: Answer, draw: Draw) -> None:
     few, many = sorted(draw.sizes(2))
-    for rows, classes in [(many, few), (few, many), (1, many), (many, 1)]:
-        _expect_picks(answer, draw.distinct(rows, classes) - 20, _labels(draw, rows, classes))
+    # 300 classes are more than one byte can count.
+    for rows, classes in [(many, few), (few, many), (1, many), (many, 1), (few, 300)]:
+        scores, labels = draw.distinct(rows, classes), _labels(draw, rows, classes)
+        _expect_picks(answer, scores, labels)
+    # The labels do not show how many classes there are.
+    _expect_picks(answer, draw.distinct(few, many + 1), _labels(draw, few, many))
+
+
+@pick_labels.case("a score may be 0 or negative, and its dtype is kept")
+def any_score(answer: Answer, draw: Draw) -> None:
+    rows, classes = draw.batch(), draw.size()
+    scores, labels = -draw.distinct(rows, classes), _labels(draw, rows, classes)
+    scores[0, labels[0]] = 0
+    _expect_picks(answer, scores, labels)
+    # Thirds do not survive a detour through float32.
+    thirds = draw.distinct(rows, classes, dtype=torch.float64) + 1 / 3
+    _expect_picks(answer, thirds, labels.to(thirds.device))
 
 
 @pick_labels.case("a label that is out of range raises ValueError")
 def refuses_bad_labels(answer: Answer, draw: Draw) -> None:
-    classes, rows = sorted(draw.sizes(2, low=3))
-    # Always on the CPU: an answer that lets the label through must not break a GPU.
-    scores = draw.distinct(rows, classes).cpu()
-    for bad in [classes, -1, classes + 7, -100]:
-        labels = _labels(draw, rows, classes).cpu()
-        labels[draw.integer(1, rows - 2)] = bad
-        what = f"with {classes} classes, `labels` = {labels.tolist()}"
-        try:
-            refusal = expect_raises(ValueError, partial(answer, scores, labels), what, NOT_VALIDATED)
-        except AssertionError:
-            fail(f"The label {bad} raised AssertionError. `assert` cannot raise ValueError; use `if` and `raise`.")
-        except (RuntimeError, IndexError) as error:
-            if f"index {bad} is out of bounds" not in str(error):
-                raise
-            fail(f"The label {bad} reached PyTorch, which raised {type(error).__name__}: {error}", NOT_VALIDATED)
-        late = f"index {bad} is out of bounds" in str(refusal.__context__)
-        expect(not late, f"The label {bad} reached PyTorch, and your code caught the error.", CHECKED_LATE)
+    few, many = sorted(draw.sizes(2, low=3))
+    for rows, classes, places, bad in [
+        (many, few, [1], few),
+        (many, few, [1], -1),
+        (many, few, [0], few + 7),
+        (many, few, [-1], _FAR_BELOW),
+        (few, many, [0, -1], many),
+        (1, few, [0], -few),
+    ]:
+        # Always on the CPU: an answer that lets the label through must not break a GPU.
+        scores, valid = draw.distinct(rows, classes).cpu(), _labels(draw, rows, classes).cpu()
+        labels = valid.clone()
+        labels[places] = bad
+        _expect_refusal(answer, scores, labels, valid)
 
 
 @pick_labels.case("the gradient flows back to the picked entries")
@@ -130,7 +194,7 @@ def picks_gradient(answer: Answer, draw: Draw) -> None:
     rows, classes = draw.sizes(2, high=4)
     labels = _labels(draw, rows, classes)
     scores = draw.normal(rows, classes)
-    expect_gradient(lambda x: answer(x, labels.clone()), lambda x: _picked(x, labels), scores, "`scores`")
+    expect_backward(lambda x: answer(x, labels.clone()), lambda x: _picked(x, labels), scores, "`scores`")
 
 
 @pick_labels.case("it works on the device of its inputs")

@@ -1,11 +1,26 @@
 """The log-probability of padded sequences."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_follows_device, expect_gradient
-from autograder.lessons.gather.mistakes import PADDING_COUNTED, errors_with_padding
-from autograder.lessons.gather.picking import Signatures, call, expect_picked
+from autograder.checking import Answer, Draw, Mistake, expect_follows_device, matches, new_exercise
+from autograder.lessons.gather.mistakes import (
+    ONLY_ALONE,
+    ONLY_UNPADDED,
+    PADDING_COUNTED,
+    WRONG_SIGN,
+    errors_with_padding,
+)
+from autograder.lessons.gather.picking import (
+    Probes,
+    Signatures,
+    call,
+    expect_backward,
+    expect_picked,
+    probing,
+    right_alone,
+)
 
 PADDING = -100
 
@@ -30,11 +45,6 @@ NO_LOG = Mistake(
     "You added up probabilities, not log-probabilities.",
     "The probability of a sequence is a product. It becomes a sum only after you take logarithms.",
 )
-WRONG_SIGN = Mistake(
-    "wrong-sign",
-    "Your result has the opposite sign.",
-    "A log-probability is never positive. `cross_entropy` and `nll_loss` give its negative.",
-)
 MEAN_NOT_SUM = Mistake(
     "mean-not-sum",
     "You took the mean over the positions, not the sum.",
@@ -56,10 +66,31 @@ NOT_FINITE = Mistake(
     "`exp` overflows on a large logit, and a tiny probability rounds to 0, whose logarithm is `-inf`. "
     "`log_softmax` and `logsumexp` avoid both.",
 )
+ONLY_SMALL = Mistake(
+    "right-only-for-small-logits",
+    "Your code is right for small logits, but not for large ones.",
+    "Probably an epsilon or a `clamp` sets a lowest probability. The true one can be far smaller. `log_softmax` "
+    "needs neither.",
+)
+PADDING_AT_END = Mistake(
+    "padding-assumed-at-end",
+    "Your code is right only if the padding is at the end of each sequence.",
+    "A length, or the first -100, does not say which positions are real. Compare every label with -100.",
+)
+NOTHING_REAL = Mistake(
+    "all-padding-not-zero",
+    "A sequence that is all padding does not give 0.",
+    "The sum of no values is 0, but their mean is NaN, and it stays NaN when you multiply it by 0.",
+)
+CLASS_AXIS = Mistake(
+    "class-axis-not-second",
+    "The loss function got scores and labels whose shapes do not fit.",
+    "`cross_entropy` and `nll_loss` take the classes from axis 1: (N, V) with labels (N,), or (B, V, T) with (B, T).",
+)
 
-sequence_log_probs = Exercise(
+sequence_log_probs = new_exercise(
     "sequence_log_probs",
-    errors=errors_with_padding(PADDING),
+    errors=errors_with_padding(PADDING) | {CLASS_AXIS: r"Expected target size|Expected input batch_size"},
     hints=[
         "There are four steps: normalise, pick one value for each position, leave out the padding, add up.",
         "Make a mask of the real positions first. Then make a copy of the labels with any valid token in "
@@ -100,17 +131,34 @@ def _signatures(logits: Tensor, labels: Tensor) -> Signatures:
 def _batch(draw: Draw, padded: bool = True) -> tuple[Tensor, Tensor]:
     """Row 0 is padded at the end, row 1 at the start and row 2 in the middle. Each holds a real token 0."""
     length, tokens = draw.sizes(2, low=4)
-    labels = draw.integers(3, length, below=tokens)
+    labels = 1 + draw.integers(3, length, below=tokens - 1)
     labels[:, 1], labels[0, 0], labels[2, -1] = 0, tokens - 1, 1
     if padded:
         labels[0, -2:], labels[1, 0], labels[2, 2] = PADDING, PADDING, PADDING
     return draw.uniform(3, length, tokens, low=-1.5, high=1.5), labels
 
 
+def _is_right(answer: Answer, logits: Tensor, labels: Tensor) -> bool:
+    return matches(answer(logits, labels), _total(logits, labels))
+
+
+def _padding_last(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    order = (labels == PADDING).int().argsort(dim=1, stable=True)
+    return logits.take_along_dim(order[..., None], 1), labels.take_along_dim(order, 1)
+
+
 def _expect_totals(answer: Answer, logits: Tensor, labels: Tensor, diagnose: bool = True) -> None:
-    result = call(answer, logits=logits, labels=labels)
+    result, right = call(answer, logits=logits, labels=labels), _total(logits, labels)
+    has_real = (labels != PADDING).any(1)
+    probes: Probes = {
+        NOTHING_REAL: lambda: not has_real.all() and has_real.any() and matches(result[has_real], right[has_real]),
+        PADDING_AT_END: lambda: _is_right(answer, *_padding_last(logits, labels)),
+        ONLY_ALONE: lambda: right_alone(answer, right, logits, labels),
+        ONLY_UNPADDED: lambda: _is_right(answer, logits, labels.clamp(min=0)),
+    }
     mistakes = _signatures(logits, labels) if diagnose else None
-    expect_picked(result, _total(logits, labels), mistakes, given=f"`labels` is {labels.tolist()}.")
+    with probing(probes):
+        expect_picked(result, right, mistakes, given=f"`labels` is {labels.tolist()}.")
 
 
 @sequence_log_probs.case("it adds up the log-probabilities of each sequence's labels")
@@ -128,31 +176,43 @@ def only_padding(answer: Answer, draw: Draw) -> None:
     logits, labels = _batch(draw)
     labels[draw.integer(0, 2)] = PADDING
     _expect_totals(answer, logits, labels, diagnose=False)
+    _expect_totals(answer, logits, torch.full_like(labels, PADDING), diagnose=False)
 
 
-@sequence_log_probs.case("there may be just one sequence, or one position")
+@sequence_log_probs.case("there may be just one sequence or one position, and few tokens or many")
 def sizes_of_one(answer: Answer, draw: Draw) -> None:
     logits, labels = _batch(draw)
     for rows, length in [(None, None), (1, None), (None, 1)]:
         _expect_totals(answer, logits[:rows, :length].clone(), labels[:rows, :length].clone(), diagnose=False)
+    _expect_totals(answer, logits[..., :2], labels.clamp(max=1), diagnose=False)
+    # With many tokens, 100 is a real one, and -100 is a position that plain indexing accepts.
+    labels[:, 1], labels[1, 2] = 100, 280
+    _expect_totals(answer, draw.normal(*labels.shape, 300), labels, diagnose=False)
 
 
 @sequence_log_probs.case("logits in the hundreds give the right result")
 def large_logits(answer: Answer, draw: Draw) -> None:
-    logits, labels = _batch(draw)
-    logits[:, 1, 0] -= 300  # The label here is 0, so each total is far from 0 and rounding does not matter.
-    logits[:, 1, 1] += 300
+    small, labels = _batch(draw)
+    logits = small.clone()
+    # `exp(800)` overflows even in float64.
+    logits[:, 1, 0] -= 800  # The label here is 0, so each total is far from 0 and rounding does not matter.
+    logits[:, 1, 1] += 800
+    logits[:, -1] -= 800
     result = call(answer, logits=logits, labels=labels)
-    expect(result.isfinite().all(), f"With logits near -300 and 300, the result is {result.tolist()}.", NOT_FINITE)
-    expect_picked(result, _total(logits, labels), given="Some logits are near -300 and 300.")
+    probes: Probes = {
+        NOT_FINITE: lambda: not result.isfinite().all() and answer(small, labels).isfinite().all(),
+        ONLY_SMALL: lambda: _is_right(answer, small, labels),
+    }
+    with probing(probes):
+        expect_picked(result, _total(logits, labels), given="Some logits are near -800 and 800.")
 
 
 @sequence_log_probs.case("the gradient flows back to the logits")
 def log_probs_gradient(answer: Answer, draw: Draw) -> None:
     labels = draw.integers(2, 3, below=4)
-    labels[0, 2] = PADDING
+    labels[0, 2] = labels[1, 0] = PADDING
     logits = draw.normal(2, 3, 4)
-    expect_gradient(lambda x: answer(x, labels.clone()), lambda x: _total(x, labels), logits, "`logits`")
+    expect_backward(lambda x: answer(x, labels.clone()), lambda x: _total(x, labels), logits, "`logits`")
 
 
 @sequence_log_probs.case("it works on the device of its inputs")

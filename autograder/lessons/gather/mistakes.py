@@ -39,7 +39,6 @@ PADDING_COUNTED = Mistake(
     "Make a mask before you replace the marker, and use it to leave those entries out of every sum and "
     "every count.",
 )
-VIEW_FAILS = general.VIEW_FAILS
 EXTRA_AXIS = Mistake(
     "extra-axis",
     "The values are right, but an axis of size 1 is left over.",
@@ -66,11 +65,126 @@ RESULT_DROPPED = Mistake(
     "Nothing was written into your result.",
     "`scatter` and `scatter_add` return a new tensor and leave the old one as it was. Keep what they return.",
 )
-TENSOR_AS_CONDITION = shared.TENSOR_AS_CONDITION
 PAIR_AS_TENSOR = Mistake(
     "pair-as-tensor",
     "A pair of tensors was used as one tensor.",
     "`sort`, `topk` and `max(dim)` return both values and positions. Choose one with `.values` or `.indices`.",
+)
+WRONG_SIGN = Mistake(
+    "wrong-sign",
+    "Your result has the opposite sign.",
+    "A log-probability is never positive. `cross_entropy` and `nll_loss` give its negative.",
+)
+PYTHON_RESULT = Mistake(
+    "result-is-python-value",
+    "You returned a plain Python value where a tensor is wanted.",
+    "`.item()` and `.tolist()` leave PyTorch, and no gradient can follow. `torch.stack` joins a list of tensors.",
+)
+NEVER_FILLED = Mistake(
+    "memory-never-filled",
+    "Your result holds values that your code never wrote.",
+    "`torch.empty` and `new_empty` hold whatever was in that memory. Here the check put a huge number there. "
+    "Start from zeros.",
+)
+
+# Each of these is named after a second run, on an input that differs in just that one way.
+ONLY_ALONE = Mistake(
+    "right-only-alone",
+    "Your code is right for each row alone, but not for several rows together.",
+    "Probably one row's positions are used for all, or a reduction has no `dim`, or a step runs along axis 0. If "
+    "you flattened the tensor, check where each row starts.",
+)
+ONLY_POSITIVE = Mistake(
+    "right-only-if-positive",
+    "Your code is right for positive values, but not if some are 0 or negative.",
+    "Probably a 0 stands for “not chosen”, or you compare absolute values. But 0 can be a real value, and it is "
+    "larger than every negative one. Keep the positions, or a bool mask.",
+)
+ONLY_FLOAT32 = Mistake(
+    "right-only-for-float32",
+    "Your code is right for float32, but not for another dtype.",
+    "Probably the values pass through `.float()`, or through a new tensor that was made with no `dtype=`. Digits "
+    "that are lost there do not come back.",
+)
+ONLY_UNPADDED = Mistake(
+    "right-only-without-padding",
+    "Your code is right without padding, but not with it.",
+    "The padding must add nothing to any sum or count, and must not push out anything real. Make a mask from the "
+    "marker, and look at what your code puts in those places.",
+)
+GRADIENT_DIFFERS = Mistake(
+    "values-right-gradient-wrong",
+    "Your values are right, but their gradient is not.",
+    "Probably a part of the computation is hidden from autograd, by `.detach()`, `.data`, `.item()` or "
+    "`torch.no_grad()`. That part then counts as a constant.",
+)
+GRADIENT_NOT_FINITE = Mistake(
+    "values-right-gradient-nan",
+    "Your values are right, but their gradient is NaN or infinite.",
+    "`nan_to_num`, `where` and `masked_fill` hide a NaN in the result, but `backward()` still goes through the "
+    "step that made it. Change the input of that step, so that it never divides by 0 or meets an infinity.",
+)
+
+NO_BROADCAST = Mistake(
+    "shapes-do-not-broadcast",
+    "You combined two tensors whose shapes do not fit.",
+    "Shapes are lined up from the last axis, and each pair of sizes must be equal or hold a 1. Print both shapes. "
+    "Often one lacks an axis of size 1, or its size came from the data or from the wrong axis.",
+)
+CANNOT_EXPAND = Mistake(
+    "cannot-expand",
+    "A tensor cannot be expanded to the shape that it must fill.",
+    "`expand` repeats only axes of size 1, and adds new axes only at the front. An assignment does the same. Put "
+    "the axes of size 1 in the right places first.",
+)
+CANNOT_RESHAPE = Mistake(
+    "reshape-changes-count",
+    "You asked for a shape that holds another number of values.",
+    "`view` and `reshape` keep every value and repeat none. Either a size is wrong, or the step before gave more "
+    "or fewer values than you expect.",
+)
+NO_SUCH_AXIS = Mistake(
+    "no-such-axis",
+    "Your code uses an axis that the tensor does not have.",
+    "Print the shape just before that line. A reduction removes an axis, and `squeeze()` removes all those of size 1.",
+)
+WRONG_UNPACKING = Mistake(
+    "unpacked-wrong-count",
+    "You unpacked another number of values than there are.",
+    "`a, b = x.shape` works only for a tensor with exactly two axes. Look at the shapes that the exercise allows.",
+)
+SCATTER_SIZES = Mistake(
+    "scatter-index-too-large",
+    "The index is larger than the values that you send, or than the destination.",
+    "Each index cell sends the value at its own position. Along the axes other than `dim`, the destination must "
+    "have that position too.",
+)
+EMPTY_SELECTION = Mistake(
+    "nothing-selected",
+    "Your code needs at least one value where there is none.",
+    "A mask can select nothing. Then there is no largest value, no first item and nothing to stack, and a size of "
+    "-1 cannot be worked out.",
+)
+MASK_DTYPE = Mistake(
+    "mask-dtype",
+    "A mask does not have the dtype that this operation needs.",
+    "`where` and `masked_fill` need a bool mask, and its opposite is `~mask`. `1 - mask` and `argmax` need numbers.",
+)
+MIXED_DTYPES = Mistake(
+    "dtypes-do-not-match",
+    "An operation got two dtypes where it needs one.",
+    "`torch.zeros` and `.float()` give float32, whatever the input is. `new_zeros` and `.to(x.dtype)` follow `x`.",
+)
+UNSUPPORTED_DTYPE = Mistake(
+    "dtype-not-supported",
+    "You used an operation that does not exist for this dtype.",
+    "An index is int64, whatever the values are. Values that are only picked need no arithmetic.",
+)
+SAVED_CHANGED = Mistake(
+    "saved-tensor-changed",
+    "You changed a tensor in place that `backward()` still needs.",
+    "Autograd keeps some results, such as that of `log_softmax`, and every index. Use the forms that return a new "
+    "tensor: `masked_fill`, not `masked_fill_` or `t[mask] = 0`.",
 )
 
 _OUTSIDE = r"is out of bounds for dim"
@@ -78,16 +192,27 @@ INDEX_ERRORS = {
     INDEX_RANK: r"Index tensor must have the same number of dimensions|input and indices should have the same number",
     INDEX_DTYPE: r"Expected dtype \S+( or \S+)? for index|dtype of indices should be Long|used as indices must be",
     INDEX_TOO_LONG: r"Size does not match at dimension",
-    OUT_OF_RANGE: rf"index -?\d+ {_OUTSIDE}",
-    VIEW_FAILS: r"view size is not compatible",
-    TENSOR_AS_CONDITION: r"Boolean value of Tensor with more than one value",
+    OUT_OF_RANGE: rf"index -?\d+ {_OUTSIDE}|index out of range in self",
+    shared.TENSOR_AS_CONDITION: r"Boolean value of Tensor with more than one value",
     PAIR_AS_TENSOR: r"torch\.return_types\.(sort|topk|max)\b",
+    NO_BROADCAST: r"The size of tensor a .* must match|doesn't match the broadcast shape|could not be broadcast tog",
+    CANNOT_EXPAND: r"The expanded size of the tensor|number of sizes provided|cannot be broadcast to indexing result",
+    CANNOT_RESHAPE: r"is invalid for input of size",
+    NO_SUCH_AXIS: r"Dimension out of range|too many indices for tensor|invalid index of a 0-dim|of a 0-d tensor",
+    WRONG_UNPACKING: r"(too many|not enough) values to unpack",
+    SCATTER_SIZES: r"Expected index \[.* to be (no larger|smaller) than self",
+    EMPTY_SELECTION: r"input.numel\(\) == 0|to have non-zero size|expects a non-empty Tensor|tensor of 0 elements",
+    MASK_DTYPE: r"only supports boolean masks|condition to be a boolean|operator, (with|on) a bool|argmax.*bool input",
+    MIXED_DTYPES: r"self.dtype to be equal to src|destination dtypes|same (dtype|scalar type)|expected scalar type",
+    UNSUPPORTED_DTYPE: r"not implemented for '(Bool|Byte|Half|Long|Complex)",
+    SAVED_CHANGED: r"modified by an inplace operation",
+    general.INPUT_CHANGED: r"only change requires_grad flags of leaf",
 }
 
 
 def errors_with_padding(marker: int) -> dict[Mistake, str]:
     """INDEX_ERRORS, for an exercise whose inputs mark padding with `marker`."""
     return INDEX_ERRORS | {
-        OUT_OF_RANGE: rf"index (?!{marker} )-?\d+ {_OUTSIDE}",
-        PADDING_AS_INDEX: rf"index {marker} {_OUTSIDE}",
+        OUT_OF_RANGE: rf"index (?!{marker} )-?\d+ {_OUTSIDE}|index out of range in self",
+        PADDING_AS_INDEX: rf"index {marker} {_OUTSIDE}|Class values must be non-negative",
     }

@@ -9,18 +9,16 @@ from torch import Tensor
 from autograder.checking import (
     Answer,
     Draw,
-    Exercise,
     Mistake,
-    OneOf,
     expect,
     expect_close,
     expect_follows_device,
-    expect_gradient,
-    expect_type,
+    matches,
+    new_exercise,
 )
 from autograder.lessons import mistakes as shared
-from autograder.lessons.gather.mistakes import INDEX_ERRORS
-from autograder.lessons.gather.picking import call
+from autograder.lessons.gather.mistakes import INDEX_ERRORS, ONLY_ALONE
+from autograder.lessons.gather.picking import Probes, call, expect_backward, expect_picked, probing
 
 ALL_PAIRS_LOSS = shared.ALL_PAIRS_LOSS
 DONE_IGNORED = Mistake(
@@ -59,13 +57,17 @@ BATCH_MAXIMUM = Mistake(
     "Each row has its own next state, so take the maximum along the action axis.",
 )
 SUM_NOT_MEAN = shared.SUM_NOT_MEAN
+ROWS_MIXED = ONLY_ALONE.because(
+    "Each row has its own action and its own `done`. `q[:, actions]` pairs every row with all the actions, and an "
+    "index of shape (1, B) reads only row 0. Print the shapes of the prediction and the target."
+)
 TARGET_LEARNS = Mistake(
     "target-not-detached",
     "A gradient flows into `next_q`.",
     "Then training also moves the target towards the prediction. Use `.detach()` or `torch.no_grad()` for it.",
 )
 
-q_loss = Exercise(
+q_loss = new_exercise(
     "q_loss",
     errors=INDEX_ERRORS,
     hints=[
@@ -87,6 +89,10 @@ class _Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "_Batch":
         return self._replace(**{name: getattr(self, name).to(device) for name in self._fields[:-1]})
+
+    def rows(self) -> list["_Batch"]:
+        columns = {name: getattr(self, name).split(1) for name in self._fields[:-1]}
+        return [self._replace(**{name: column[row] for name, column in columns.items()}) for row in range(len(self.q))]
 
     def taken(self) -> Tensor:
         return torch.stack([self.q[row, action] for row, action in enumerate(self.actions.tolist())])
@@ -121,7 +127,7 @@ def _batch(draw: Draw, done: list[bool], choices: int = 3) -> _Batch:
     rows = len(done)
     return _Batch(
         q=draw.uniform(rows, choices, low=-3, high=3),
-        actions=draw.integers(rows, below=choices),
+        actions=draw.labels(rows, below=choices),
         rewards=draw.uniform(rows, low=-2, high=2),
         next_q=draw.uniform(rows, choices, low=-3, high=3),
         done=torch.tensor(draw.shuffled(done), device=draw.device),
@@ -129,50 +135,85 @@ def _batch(draw: Draw, done: list[bool], choices: int = 3) -> _Batch:
     )
 
 
-def _telling_batch(draw: Draw) -> tuple[_Batch, dict[Mistake, list[Tensor]]]:
-    """A loss is one number, so draws until each mistake's is clearly unlike the right one and the others'."""
-    while True:
-        batch = _batch(draw, [True, True, False, False, False])
-        wrong = batch.wrong_losses()
-        groups = [[loss.item() for loss in group] for group in [[batch.loss()], *wrong.values()]]
-        pairs = (pair for two in itertools.combinations(groups, 2) for pair in itertools.product(*two))
-        if all(abs(first - second) > 0.003 * max(first, second) for first, second in pairs):
-            return batch, wrong
+def _with_best_at(draw: Draw, values: Tensor, places: Tensor) -> Tensor:
+    """Each row's largest value changes places with the one at `places`."""
+    best, places = values.max(1, keepdim=True), places[:, None] % values.shape[1]
+    return draw.laid_out(values.scatter(1, best.indices, values.gather(1, places)).scatter(1, places, best.values))
+
+
+def _with_other_bests(draw: Draw, batch: _Batch) -> _Batch:
+    """The action that was taken, the best one now and the best one in the next state are all different."""
+    q, next_q = _with_best_at(draw, batch.q, batch.actions + 1), _with_best_at(draw, batch.next_q, batch.actions + 2)
+    return batch._replace(q=q, next_q=next_q)
+
+
+def _given(batch: _Batch) -> str:
+    shown = (f"`{name}` is {getattr(batch, name).tolist()}" for name in batch._fields[:-1])
+    return f"{', '.join(shown)} and `gamma` is {batch.gamma}."
+
+
+def _in_whole_numbers(draw: Draw, done: list[bool], choices: int) -> _Batch:
+    return _batch(draw, done, choices)._replace(
+        q=draw.distinct(len(done), choices) - 100,  # Far from every target, so rounding does not matter.
+        rewards=draw.integers(len(done), below=4) + 2.0,
+        next_q=-draw.distinct(len(done), choices),
+    )
 
 
 # First, because a failure with no named mistake is then shown on numbers that can be checked by hand.
 @q_loss.case("the batch may have one row, and the values may all be negative")
 def small_batches(answer: Answer, draw: Draw) -> None:
     for done in [[False], [True], [True, False, False]]:
-        batch = _batch(draw, done, choices=4)._replace(
-            q=draw.distinct(len(done), 4) - 100,  # Far from every target, so rounding does not matter.
-            rewards=draw.integers(len(done), below=4) + 1.0,
-            next_q=-draw.distinct(len(done), 4),
-        )
-        inputs = batch._asdict()
-        shown = (f"`{name}` is {value.tolist()}" for name, value in inputs.items() if name != "gamma")
-        given = f"{', '.join(shown)} and `gamma` is {batch.gamma}."
-        expect_close(call(answer, **inputs), batch.loss(), "the loss", given=given)
+        batch = _with_other_bests(draw, _in_whole_numbers(draw, done, 4))
+        expect_close(call(answer, **batch._asdict()), batch.loss(), "the loss", given=_given(batch))
 
 
 @q_loss.case("it is the mean squared distance between each prediction and its own target")
 def mean_squared_error(answer: Answer, draw: Draw) -> None:
-    batch, wrong = _telling_batch(draw)
-    mistakes = {mistake: OneOf(*losses) for mistake, losses in wrong.items()}
-    expect_close(call(answer, **batch._asdict()), batch.loss(), "the loss", mistakes=mistakes)
+    # A loss is one number, which can equal a mistake's by chance. So a mistake must fit both batches.
+    first, second = (_with_other_bests(draw, _batch(draw, [True, True, False, False, False])) for _ in range(2))
+    batches = [first, second._replace(done=~first.done)]
+    results = [call(answer, **batch._asdict()) for batch in batches]
+    if matches(results, [batch.loss() for batch in batches]):
+        return
+    wrong = [batch.wrong_losses() for batch in batches]
+    fits = [
+        mistake
+        for mistake in wrong[0]
+        if any(matches(results, pair) for pair in zip(*(one[mistake] for one in wrong), strict=True))
+    ]
+    alone = [one for batch in batches for one in batch.rows()]
+    probes: Probes = {
+        **{mistake: lambda: len(fits) == 1 for mistake in fits},
+        ROWS_MIXED: lambda: all(matches(answer(*one), one.loss()) for one in alone),
+    }
+    with probing(probes):
+        for result, batch in zip(results, batches, strict=True):
+            expect_picked(result, batch.loss())
+
+
+@q_loss.case("gamma may be 0 or 1, the best actions may tie, and there may be just one action")
+def edges(answer: Answer, draw: Draw) -> None:
+    batch = _in_whole_numbers(draw, [True, False, False], 4)
+    for one in [
+        batch._replace(gamma=0.0, actions=batch.actions % 3),  # The last action is never taken.
+        batch._replace(gamma=1.0, next_q=draw.with_ties(batch.next_q), rewards=0 * batch.rewards),
+        _in_whole_numbers(draw, [True, False, False], 1),
+    ]:
+        expect_close(call(answer, **one._asdict()), one.loss(), "the loss", given=_given(one))
 
 
 @q_loss.case("the gradient flows back to q")
 def q_gradient(answer: Answer, draw: Draw) -> None:
     batch = _batch(draw, [True, False, False, False])
-    expect_gradient(lambda q: answer(q, *batch[1:]), lambda q: batch._replace(q=q).loss(), batch.q, "`q`")
+    expect_backward(lambda q: answer(q, *batch[1:]), lambda q: batch._replace(q=q).loss(), batch.q, "`q`")
 
 
 @q_loss.case("no gradient flows to next_q")
 def target_is_constant(answer: Answer, draw: Draw) -> None:
     batch = _batch(draw, [True, False, False, False])
     q, next_q = batch.q.requires_grad_(), batch.next_q.requires_grad_()
-    loss = expect_type(answer(*batch._replace(q=q.clone(), next_q=next_q.clone())), Tensor)
+    loss = call(answer, **batch._replace(q=q.clone(), next_q=next_q.clone())._asdict())
     if loss.requires_grad:
         (gradient,) = torch.autograd.grad(loss.sum(), next_q, allow_unused=True)
         expect(gradient is None or not gradient.any(), "`backward()` on your loss reaches `next_q`.", TARGET_LEARNS)

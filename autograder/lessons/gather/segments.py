@@ -3,10 +3,26 @@
 import torch
 from torch import Tensor
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect_follows_device, expect_gradient
+from autograder.checking import Answer, Draw, Mistake, expect_follows_device, matches, new_exercise
 from autograder.lessons import mistakes as shared
-from autograder.lessons.gather.mistakes import NOT_EXPANDED, PADDING_COUNTED, RESULT_DROPPED, errors_with_padding
-from autograder.lessons.gather.picking import Signatures, call, expect_picked
+from autograder.lessons.gather.mistakes import (
+    NOT_EXPANDED,
+    ONLY_POSITIVE,
+    ONLY_UNPADDED,
+    PADDING_COUNTED,
+    RESULT_DROPPED,
+    errors_with_padding,
+)
+from autograder.lessons.gather.picking import (
+    Probes,
+    Signatures,
+    call_on_used_memory,
+    expect_backward,
+    expect_picked,
+    is_multiple,
+    probing,
+    right_if_positive,
+)
 
 PADDING = -1
 
@@ -27,8 +43,31 @@ EMPTY_IS_NAN = Mistake(
     "An empty group gives NaN.",
     "Its sum and its count are both 0, and 0 / 0 is NaN. Do not let a count of 0 reach the division.",
 )
+COUNT_NOT_USED = Mistake(
+    "count-not-used",
+    "Your result does not have one row for each of the `count` groups.",
+    "`segments` does not show how many groups there are, because some may be empty. A spare row for the padding "
+    "must go again.",
+)
+EMPTY_MISHANDLED = Mistake(
+    "right-only-without-empty-groups",
+    "Your code is right only if every group has a row.",
+    "An empty group keeps its place in the result, and gets zeros. `unique` leaves it out, so the later ones move up.",
+)
+WRONG_DIVISOR = Mistake(
+    "wrong-divisor",
+    "Each group's sum is right, but it is not divided by that group's number of rows.",
+    "Groups differ in size, so count the rows of each. An epsilon changes every count; `clamp(min=1)` changes only "
+    "those that are 0.",
+)
+SORTED_ASSUMED = Mistake(
+    "groups-assumed-sorted",
+    "Your code is right only if the rows are sorted by group.",
+    "`split` and `unique_consecutive` need the rows of a group side by side. Send each row to the group that its "
+    "own number gives.",
+)
 
-segment_mean = Exercise(
+segment_mean = new_exercise(
     "segment_mean",
     errors=errors_with_padding(PADDING),
     hints=[
@@ -63,18 +102,44 @@ def _signatures(values: Tensor, ids: list[int], count: int) -> Signatures:
     }
 
 
-def _expect_means(answer: Answer, draw: Draw, ids: list[int], count: int, features: int, diagnose: bool = True) -> None:
-    # Each column has one sign, so no mean is near 0 and every mistake shows.
-    values = draw.distinct(len(ids), features)
+def _is_right(answer: Answer, values: Tensor, ids: list[int], count: int) -> bool:
+    return matches(answer(values, torch.tensor(ids, device=values.device), count), _means(values, ids, count))
+
+
+def _expect_means(
+    answer: Answer, draw: Draw, ids: list[int], count: int, features: int, diagnose: bool = True, zeros: bool = False
+) -> None:
+    # Each column has one sign, so no mean is near 0 and every mistake shows. Eighths show any rounding.
+    values = draw.distinct(len(ids), features) + 0.125
     values[:, 0] *= -1
-    result = call(answer, values=values, segments=torch.tensor(ids, device=draw.device), count=count)
+    if zeros:
+        values[0] = 0
+    segments = torch.tensor(ids, device=draw.device)
+    result = call_on_used_memory(answer, values=values, segments=segments, count=count)
+    real, order = [id_ for id_ in ids if id_ != PADDING], segments.argsort()
+    present = sorted(set(real))
+    packed = [id_ if id_ == PADDING else present.index(id_) for id_ in ids]
+    right = _means(values, ids, count)
+    probes: Probes = {
+        COUNT_NOT_USED: lambda: result.shape[1:] == (features,) and len(result) != count,
+        ONLY_UNPADDED: lambda: real and real != ids and _is_right(answer, values[segments != PADDING], real, count),
+        EMPTY_MISHANDLED: lambda: 0 < len(present) < count and _is_right(answer, values, packed, len(present)),
+        SORTED_ASSUMED: lambda: _is_right(answer, values[order], sorted(ids), count),
+        ONLY_POSITIVE: lambda: right_if_positive(
+            lambda x: answer(x, segments, count), lambda x: _means(x, ids, count), values
+        ),
+        WRONG_DIVISOR: lambda: (
+            0 < len(present) == count and all(is_multiple(result[id_], right[id_]) for id_ in present)
+        ),
+    }
     mistakes = _signatures(values, ids, count) if diagnose else None
-    expect_picked(result, _means(values, ids, count), mistakes, given=f"`segments` is {ids} and `count` is {count}.")
+    with probing(probes):
+        expect_picked(result, right, mistakes, given=f"`segments` is {ids} and `count` is {count}.")
 
 
 @segment_mean.case("each group gets the mean of its rows")
 def means(answer: Answer, draw: Draw) -> None:
-    _expect_means(answer, draw, [2, *draw.shuffled([0, 0, 0, 1, 2])], 3, draw.choice([2, 4]))
+    _expect_means(answer, draw, [2, 0, *draw.shuffled([0, 0, 1, 2])], 3, draw.choice([2, 4]))
 
 
 @segment_mean.case("an empty group gets zeros, even the last one")
@@ -84,20 +149,28 @@ def empty_segments(answer: Answer, draw: Draw) -> None:
 
 @segment_mean.case("rows marked -1 belong to no group")
 def padding(answer: Answer, draw: Draw) -> None:
-    _expect_means(answer, draw, draw.shuffled([0, 0, 1, 2, 2, PADDING, PADDING]), 3, draw.choice([2, 4]))
+    _expect_means(answer, draw, [PADDING, *draw.shuffled([0, 0, 1, 2, PADDING]), 2], 3, draw.choice([2, 4]))
 
 
-@segment_mean.case("any size may be 1, and every row may be padding")
+@segment_mean.case("any size may be 1, a value may be 0, and every row may be padding")
 def extremes(answer: Answer, draw: Draw) -> None:
-    for ids, count, features in [([0, 0, 0], 1, 2), ([1, 0, 1], 2, 1), ([1], 3, 2), ([PADDING] * 3, 2, 4)]:
+    for ids, count, features in [
+        ([0, 0, 0], 1, 2),
+        ([1, 0, 1], 2, 1),
+        ([1], 3, 2),
+        ([0, PADDING, 0], 4, 2),
+        ([PADDING] * 3, 2, 4),
+    ]:
         _expect_means(answer, draw, ids, count, features, diagnose=False)
+    _expect_means(answer, draw, [1, 0, 1, 0], 2, 3, diagnose=False, zeros=True)
 
 
 @segment_mean.case("the gradient flows back to the values")
 def means_gradient(answer: Answer, draw: Draw) -> None:
     ids = draw.shuffled([0, 0, 0, 2, PADDING])
     segments, values = torch.tensor(ids, device=draw.device), draw.normal(5, 2)
-    expect_gradient(lambda x: answer(x, segments, 3), lambda x: _means(x, ids, 3), values, "`values`")
+    values[ids.index(2), 0] = 0  # A mean of 0 has a gradient too.
+    expect_backward(lambda x: answer(x, segments, 4), lambda x: _means(x, ids, 4), values, "`values`")
 
 
 @segment_mean.case("it works on the device of its inputs")

@@ -6,17 +6,25 @@ from torch import Tensor
 from autograder.checking import (
     Answer,
     Draw,
-    Exercise,
     Mistake,
     expect,
     expect_close,
     expect_follows_device,
-    expect_gradient,
     expect_type,
     matches,
+    new_exercise,
 )
-from autograder.lessons.gather.mistakes import INDEX_ERRORS, RESULT_DROPPED
-from autograder.lessons.gather.picking import Signatures, call, expect_picked
+from autograder.lessons.gather.mistakes import INDEX_ERRORS, ONLY_ALONE, ONLY_FLOAT32, ONLY_POSITIVE, RESULT_DROPPED
+from autograder.lessons.gather.picking import (
+    Probes,
+    Signatures,
+    call,
+    expect_backward,
+    expect_picked,
+    probing,
+    right_alone,
+    right_if_positive,
+)
 
 BY_SIZE = Mistake(
     "ordered-by-size",
@@ -50,10 +58,42 @@ ADDED = Mistake(
     "The output of `layer` was added to the old values.",
     "`scatter_add` adds to what is there. `scatter` replaces it.",
 )
+LAYER_CALLS = Mistake(
+    "layer-not-called-once",
+    "`layer` was not called exactly once.",
+    "The layer is expensive, and it may mix its values. Give it all the rows in one call, whatever `k` is.",
+)
+LAYER_SHAPE = Mistake(
+    "layer-input-shape",
+    "`layer` did not get a tensor of shape (B, k).",
+    "It should see only the selected values, in their rows. A bool mask gives a flat list, `squeeze()` removes "
+    "axes of size 1, and multiplying by a mask keeps all T columns.",
+)
+OTHERS_SELECTED = Mistake(
+    "largest-not-selected",
+    "`layer` did not get the k largest values of each row.",
+    "Take the positions from `topk` on `x` itself, and read `x` at those positions.",
+)
+REST_CHANGED = Mistake(
+    "rest-changed",
+    "A value that was not selected has changed.",
+    "Start from `x`, and write with the very index that you read with. `argsort` of that index, like the "
+    "`.indices` of its `sort`, gives only the numbers 0 to k - 1.",
+)
+K_TOO_LARGE = Mistake(
+    "k-too-large",
+    "You asked for more values than that axis holds.",
+    "`k` counts along a row, and may be the whole row. Then there is no value number k + 1.",
+)
+CLOSE_CONFUSED = Mistake(
+    "close-values-confused",
+    "Your code is right for values that are far apart, but not for close ones.",
+    "Probably you compare them with a tolerance, or in a smaller dtype. Use the positions that `topk` finds in `x`.",
+)
 
-top_k_and_back = Exercise(
+top_k_and_back = new_exercise(
     "top_k_and_back",
-    errors=INDEX_ERRORS,
+    errors=INDEX_ERRORS | {K_TOO_LARGE: r"selected (index|number) k out of range"},
     hints=[
         "`topk` returns values and positions. Here the positions are the useful part.",
         "Sort each row of positions from small to large. `sort` returns two tensors too: which one holds positions "
@@ -80,11 +120,24 @@ def _selected(x: Tensor, k: int) -> Tensor:
     return torch.stack([row[places] for row, places in zip(x, _positions(x, k), strict=True)])
 
 
-def _put_back(x: Tensor, k: int, into: Tensor) -> Tensor:
+def _from_first(selected: Tensor) -> Tensor:
+    """Gives an exact 0 in each row."""
+    return selected - selected[..., :1]
+
+
+def _put_back(x: Tensor, k: int, into: Tensor, layer: Answer = _layer) -> Tensor:
     result = into.clone()
     for row, places in enumerate(_positions(x, k)):
-        result[row, places] = _layer(x[row, places])
+        result[row, places] = layer(x[row, places])
     return result
+
+
+def _probes(answer: Answer, x: Tensor, k: int) -> Probes:
+    both = (lambda x: answer(x, k, _layer)), (lambda x: _put_back(x, k, x))
+    return {
+        ONLY_ALONE: lambda: right_alone(both[0], both[1](x), x),
+        ONLY_POSITIVE: lambda: right_if_positive(*both, x),
+    }
 
 
 def _rows(draw: Draw, count: int, length: int, k: int) -> Tensor:
@@ -97,7 +150,7 @@ def _rows(draw: Draw, count: int, length: int, k: int) -> Tensor:
             rest.insert(place, value)
         rows.append(rest)
     rows[1].append(rows[1].pop(0))  # Rows 0 and 1 now need different positions, so mixing them up shows.
-    return torch.tensor(rows, device=draw.device)
+    return draw.laid_out(torch.tensor(rows, device=draw.device))
 
 
 def _expect_selection(answer: Answer, x: Tensor, k: int, diagnose: bool = True) -> Tensor:
@@ -109,7 +162,7 @@ def _expect_selection(answer: Answer, x: Tensor, k: int, diagnose: bool = True) 
         return _layer(selected)
 
     result = call(answer, x=x, k=k, layer=layer)
-    expect(len(seen) == 1, f"`layer` was called {len(seen)} times; it should be called once.")
+    expect(len(seen) == 1, f"`layer` was called {len(seen)} times; it should be called once.", LAYER_CALLS)
     expected = _selected(x, k)
     mistakes: dict[Mistake, object] = {
         BY_SIZE: lambda: _if_reordered(seen[0], expected),
@@ -117,8 +170,20 @@ def _expect_selection(answer: Answer, x: Tensor, k: int, diagnose: bool = True) 
         RANKS_AS_POSITIONS: lambda: _if_reordered(seen[0], x[:, :k]),
     }
     given = f"`x` is {x.tolist()} and `k` is {k}."
-    expect_close(seen[0], expected, "the input of `layer`", mistakes=mistakes if diagnose else None, given=given)
+    probes: Probes = {
+        LAYER_SHAPE: lambda: seen[0].shape != expected.shape,
+        **_probes(answer, x, k),
+        OTHERS_SELECTED: lambda: not matches(seen[0].sort().values, expected.sort().values),
+    }
+    with probing(probes):
+        expect_close(seen[0], expected, "the input of `layer`", mistakes=mistakes if diagnose else None, given=given)
     return result
+
+
+def _expect_result(answer: Answer, x: Tensor, k: int) -> None:
+    result = _expect_selection(answer, x, k, diagnose=False)
+    with probing(_probes(answer, x, k)):
+        expect_picked(result, _put_back(x, k, x), given=_given(x, k))
 
 
 def _if_reordered(actual: Tensor, values: Tensor) -> Tensor:
@@ -137,26 +202,49 @@ def puts_back(answer: Answer, draw: Draw) -> None:
     result, expected = _expect_selection(answer, x, k), _put_back(x, k, x)
     mistakes: Signatures = {
         SCRAMBLED: lambda: [_if_reordered(result, expected)] if result.shape == expected.shape else [],
-        RESULT_DROPPED: lambda: [x],
+        # A maximum of old and new gives `x` too, but not where the outputs are the larger ones.
+        RESULT_DROPPED: lambda: [x] if matches(answer(x - 100, k, _layer), x - 100) else [],
         REST_LOST: lambda: [_put_back(x, k, 0 * x)],
         ADDED: lambda: [x + _put_back(x, k, 0 * x)],
     }
-    expect_picked(result, expected, mistakes, given=_given(x, k))
+    rest = expected == x
+    with probing({**_probes(answer, x, k), REST_CHANGED: lambda: not matches(result[rest], x[rest])}):
+        expect_picked(result, expected, mistakes, given=_given(x, k))
 
 
 @top_k_and_back.case("k may be 1 or the whole row, and the values may be negative")
 def extremes(answer: Answer, draw: Draw) -> None:
     length = draw.integer(4, 6)
-    for count, k in [(2, 1), (2, length), (1, 2)]:
-        x = draw.distinct(count, length) - 40
-        result = _expect_selection(answer, x, k, diagnose=False)
-        expect_picked(result, _put_back(x, k, x), given=_given(x, k))
+    for count, k in [(3, 2), (2, 1), (2, length), (1, 2)]:
+        x = draw.distinct(count, length)
+        # With three rows, each selects a positive value and a 0.
+        x = x - x.topk(2).values[:, 1:] if count == 3 else x - 40
+        _expect_result(answer, x, k)
+    _expect_result(answer, draw.distinct(2, 1), 1)
+    _expect_result(answer, 200 * _rows(draw, 2, 5, 3), 3)  # A softmax would make all but the largest equal.
+    # Each value that one row selects is also in the other row, which must not select it.
+    order = torch.tensor(draw.shuffled(range(1, 13)), device=draw.device).float()
+    _expect_result(answer, draw.laid_out(torch.stack([order, order.flip(0) + 3])), 3)
+
+
+@top_k_and_back.case("an output may be 0, and values that are close stay apart")
+def exact_values(answer: Answer, draw: Draw) -> None:
+    x = _rows(draw, 2, 5, 3)
+    given = f"`x` is {x.tolist()} and `k` is 3. This `layer` turns a row [a, b, c] into [0, b - a, c - a]."
+    expect_picked(call(answer, x=x, k=3, layer=_from_first), _put_back(x, 3, x, _from_first), given=given)
+
+    precise = x.to(draw.device_for(torch.float64)).double()
+    # Thirds do not survive a detour through float32, and the close values all become equal there.
+    for mistake, values in [(ONLY_FLOAT32, precise + 1 / 3), (CLOSE_CONFUSED, 1 + precise / 2**30)]:
+        with probing({mistake: lambda: matches(answer(x, 3, _layer), _put_back(x, 3, x))}):
+            result, given = call(answer, x=values, k=3, layer=_layer), f"`x` is float64. {_given(values, 3)}"
+            expect_picked(result, _put_back(values, 3, values), given=given, tolerance=1e-12)
 
 
 @top_k_and_back.case("the gradient flows back to x, through layer and around it")
 def top_k_gradient(answer: Answer, draw: Draw) -> None:
     x = _rows(draw, 2, 5, 3)
-    expect_gradient(lambda x: answer(x, 3, _layer), lambda x: _put_back(x, 3, x), x, "`x`")
+    expect_backward(lambda x: answer(x, 3, _layer), lambda x: _put_back(x, 3, x), x, "`x`")
 
 
 @top_k_and_back.case("it works on the device of x")
