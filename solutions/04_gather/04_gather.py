@@ -313,7 +313,7 @@ print(x.take_along_dim(torch.tensor([[2], [0]])))
 # Return each row's score at its own label, with shape (N,). From here on, use any way of indexing that you like.
 #
 # - If any label is outside 0 to C − 1, raise `ValueError`. Test this before you use the labels as positions.
-# - The scores are finite, and float32 or float64. The result keeps their dtype.
+# - The scores are float32 or float64, and the result keeps their dtype. A class that is ruled out scores `-inf`.
 # - Gradients must flow back to `scores`.
 #
 # Example: `[[10., 11., 12.], [20., 21., 22.]]` with the labels `[2, 0]` gives `[12., 20.]`. The labels `[2, -1]` raise

@@ -190,10 +190,11 @@ right(
     "pick_labels",
     with_a_cpu_row_index=validated(lambda s, y: s[torch.arange(len(y)), y]),
     with_take_along_dim=validated(lambda s, y: s.take_along_dim(y[:, None], dim=1).flatten()),
-    with_one_hot=validated(lambda s, y: (s * F.one_hot(y, s.shape[1])).sum(1)),
+    with_a_mask=validated(lambda s, y: s[F.one_hot(y, s.shape[1]).bool()]),
     with_nll_loss=validated(lambda s, y: -F.nll_loss(s, y, reduction="none")),
     with_a_loop=validated(lambda s, y: torch.stack([row[label] for row, label in zip(s, y, strict=True)])),
 )
+wrong("pick_labels", "other-scores-spoil", with_one_hot=validated(lambda s, y: (s * F.one_hot(y, s.shape[1])).sum(1)))
 wrong("pick_labels", "all-pairs", slices_columns=validated(lambda s, y: s[:, y]))
 wrong(
     "pick_labels",

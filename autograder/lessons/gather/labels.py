@@ -8,7 +8,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_follows_device, fail, new_exercise
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    expect,
+    expect_close,
+    expect_follows_device,
+    fail,
+    matches,
+    new_exercise,
+)
 from autograder.lessons.gather.mistakes import ALL_PAIRS, INDEX_ERRORS, ONLY_ALONE, ONLY_FLOAT32, ONLY_POSITIVE
 from autograder.lessons.gather.picking import (
     Probes,
@@ -53,6 +63,11 @@ USED_FIRST = Mistake(
     "label-used-before-test",
     "You use the labels as positions before you test them.",
     "Whether a bad position gives an error depends on the operation, the device and the version. Test first.",
+)
+OTHER_SCORES_SPOIL = Mistake(
+    "other-scores-spoil",
+    "A score of `-inf` in another column spoils the result.",
+    "That happens if you multiply by a one-hot mask, because 0 times `-inf` is NaN. Read only the entry that you need.",
 )
 OTHER_ERROR = NOT_VALIDATED.because("The caller catches `ValueError`. Use `if` and `raise`; `assert` cannot raise it.")
 
@@ -169,6 +184,16 @@ def any_score(answer: Answer, draw: Draw) -> None:
     # Thirds do not survive a detour through float32.
     thirds = draw.distinct(rows, classes, dtype=torch.float64) + 1 / 3
     _expect_picks(answer, thirds, labels.to(thirds.device))
+
+
+@pick_labels.case("a score of -inf in another column changes nothing")
+def masked_scores(answer: Answer, draw: Draw) -> None:
+    rows, classes = draw.sizes(2, low=3)
+    scores, labels = draw.distinct(rows, classes), _labels(draw, rows, classes)
+    with probing({OTHER_SCORES_SPOIL: lambda: matches(answer(scores, labels), _picked(scores, labels))}):
+        masked = draw.with_minus_infinity(scores, keep=labels)
+        given = "Each row has one score of -inf, which is not at its label."
+        expect_close(call(answer, scores=masked, labels=labels), _picked(scores, labels), given=given)
 
 
 @pick_labels.case("a label that is out of range raises ValueError")
