@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# The tests start Python hundreds of times, and without bytecode each start compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help lab setup test test-full test-gpu lint notebooks bench demo
+.PHONY: help lab setup test test-code test-lessons test-full test-gpu lint notebooks bench demo
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-10s %s\n", $$1, $$2 }'
@@ -17,12 +19,18 @@ demo: $(VENV)/.course ## See an instructor's week with a simulated class, in gra
 
 setup: $(VENV)/.tools ## Only install, into .venv
 
-test: lint ## Lint, types, unit tests, drift, nbval, the proof of the checks, and stock nbgrader
-	"$(BIN)/python" -m compileall -q autograder
-	"$(BIN)/gradschool" build --check
-	"$(BIN)/gradschool" prove
-	"$(BIN)/pytest" -q -n 2 --dist loadscope --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg solutions
+# The two halves run side by side, so that no core is idle. Threads within a process would only spin.
+test: export OMP_NUM_THREADS = 1
+test: setup ## Lint, types, unit tests, drift, nbval, the proof of the checks, and stock nbgrader
+	$(MAKE) --no-print-directory -j2 test-code test-lessons
+
+test-code:
 	"$(BIN)/pytest" -q -n 2 --dist loadfile --no-loadscope-reorder
+
+test-lessons: lint
+	"$(BIN)/gradschool" build --check
+	"$(BIN)/pytest" -q --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg solutions
+	"$(BIN)/gradschool" prove
 
 test-full: test ## Also what is too slow for CI: 50 seeds, stock nbgrader on every lesson, install routes
 	"$(BIN)/gradschool" prove --seeds 50

@@ -1,3 +1,4 @@
+import gc
 import shutil
 from contextlib import closing
 
@@ -15,6 +16,9 @@ from tests.notebooks import LESSON, save
 
 # Started last, one of these would leave the other core idle for minutes.
 _LONGEST = ["test_jupyterlab", "test_stock_nbgrader", "test_messy_class", "test_interruption", "test_devices"]
+
+
+gc.set_threshold(100_000)  # With torch loaded, the usual threshold spends a tenth of the time on collecting.
 
 
 def pytest_collection_modifyitems(items):

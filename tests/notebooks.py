@@ -37,6 +37,16 @@ def solved(lesson=LESSON, **answers):
     return blank(lesson, **{c.grade_id: c.source for c in cells if c.role in ("answer", "written")} | answers)
 
 
+def without_demonstrations(notebook):
+    """For a test that runs a notebook whole and is not about them. They take most of a lesson's time."""
+
+    def is_one(cell):
+        is_plain = "nbgrader" not in cell["metadata"] and "raises-exception" in cell["metadata"].get("tags", [])
+        return is_plain and "scoreboard" not in cell["source"]
+
+    return notebook | {"cells": [cell for cell in notebook["cells"] if not is_one(cell)]}
+
+
 def place(notebook, grade_id):
     ids = [(cell["metadata"].get("nbgrader") or {}).get("grade_id") for cell in notebook["cells"]]
     return ids.index(grade_id)

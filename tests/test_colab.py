@@ -19,7 +19,7 @@ from autograder.classroom.simulation import with_answers
 from autograder.grading.one_notebook import built_in_master
 from autograder.paths import lesson_names
 from tests.classroom import gradschool
-from tests.notebooks import FULL, LESSON, NEVER_CLEARS, cell_of, code, hand_in, run
+from tests.notebooks import FULL, LESSON, NEVER_CLEARS, cell_of, code, hand_in, run, without_demonstrations
 
 # Colab's own, from its list of packages of 2026-08-19. It has no JupyterLab, nbgrader or msgspec.
 PINS = "torch==2.11.* tensorflow==2.20.* keras==3.13.* ipython==7.34.0 ipykernel==6.17.1 traitlets==5.7.1"
@@ -69,16 +69,9 @@ def test_there_is_one_file_to_upload_and_no_solution_is_in_anything(files):
 
 def test_a_lesson_runs_from_the_files_alone_and_reaches_its_scoreboard(files, tmp_path):
     shutil.copy(files / "gradschool.zip", tmp_path / "gradschool (1).zip")
-    notebook = solved(files, train_step=NEVER_CLEARS)
+    notebook = without_demonstrations(solved(files, train_step=NEVER_CLEARS))
     gan = cell_of(notebook, "gan_step")  # Only a program names this mistake, and the upload has no programs.
     gan["source"] = gan["source"].replace("d_loss.backward()", "(0.5 * d_loss).backward()")
-    notebook["cells"] = [
-        cell
-        for cell in notebook["cells"]
-        if "nbgrader" in cell["metadata"]
-        or "raises-exception" not in cell["metadata"].get("tags", [])
-        or "scoreboard" in cell["source"]
-    ]
     absent = "import sys; sys.modules.update(dict.fromkeys(['msgspec', 'nbgrader', 'nbconvert', 'jupytext', 'nh3']))"
     notebook["cells"].insert(0, code(absent) | {"id": "absent"})
     last = f"autograder.solution('{LESSON}/accumulate'); autograder.progress(); print(autograder.__file__)"

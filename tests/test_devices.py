@@ -208,7 +208,7 @@ def on_a_stand_in(monkeypatch):
 def test_only_an_answer_that_passes_every_case_reaches_the_gpu(on_a_stand_in):
     for results, status, places in [
         ([1, 1, 1, 1], "passed", [False, False, True, True]),
-        ([1, 2], "failed", [False] * 2),
+        ([1, 0], "failed", [False] * 2),
     ]:
         seen = []
         verdict = on_a_stand_in(lambda on_gpu, seen=seen, results=results: seen.append(on_gpu) or results.pop(0))

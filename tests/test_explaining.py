@@ -67,6 +67,11 @@ def test_nothing_is_said_of_a_difference_with_no_pattern(actual, expected):
     assert said(actual, expected) == ""
 
 
+def test_nothing_is_said_of_a_difference_that_is_finer_than_the_patterns():
+    symmetric = (SQUARE + SQUARE.T).double()
+    assert pattern_of(Comparison("the result", symmetric + 1e-9, symmetric, None, 1e-12)) is None
+
+
 def test_an_update_is_described_by_its_changes():
     start = {"a": RIGHT, "b": RIGHT, "frozen": RIGHT}
     step = RIGHT.cos() / 10

@@ -167,7 +167,7 @@ def test_a_bad_timestamp_is_flagged_until_it_is_corrected(course):
     assert grade(course, LESSON)["ada"].status == "graded"
 
 
-def test_an_instructors_plain_test_cell_counts_only_if_it_runs_to_its_end(course):
+def test_an_instructors_plain_test_cell_counts_only_if_it_runs_to_its_end(course, quick):
     path = course / "solutions" / LESSON / f"{LESSON}.ipynb"
     grading = {"grade": True, "grade_id": "doc", "locked": True, "points": 4, "schema_version": 3, "solution": False}
     test = code("assert train_step.__name__ == 'train_step'\n1 if train_step.__doc__ else 4")

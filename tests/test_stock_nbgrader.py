@@ -12,7 +12,18 @@ from autograder.classroom.grade import grade
 from autograder.classroom.simulation import known_answers, mixed_answers
 from autograder.grading.one_notebook import built_in_master
 from autograder.paths import SOLUTIONS, lesson_names
-from tests.notebooks import FULL, LESSON, NEVER_CLEARS, blank, hand_in, right_after, run, save, solved
+from tests.notebooks import (
+    FULL,
+    LESSON,
+    NEVER_CLEARS,
+    blank,
+    hand_in,
+    right_after,
+    run,
+    save,
+    solved,
+    without_demonstrations,
+)
 
 
 def cell_scores(course, lesson):
@@ -37,15 +48,15 @@ def test_a_week_with_stock_commands(course, tmp_path, quick):
     nbgrader("fetch_assignment", LESSON, cwd=home)
     assert os.listdir(home / LESSON) == [f"{LESSON}.ipynb"]
     starter = "def gan_step(*arguments):\n    raise NotImplementedError()"
-    mine = save(home / LESSON / f"{LESSON}.ipynb", solved(train_step=NEVER_CLEARS, gan_step=starter))
+    work = without_demonstrations(solved(train_step=NEVER_CLEARS, gan_step=starter))
+    mine = save(home / LESSON / f"{LESSON}.ipynb", work)
     validated = nbgrader("validate", mine, cwd=home)
     assert "VALIDATION FAILED ON 2 CELL(S)" in validated
     assert "Old gradients" in validated
     nbgrader("submit", LESSON, cwd=home)
     nbgrader("collect", LESSON)
 
-    hand_in(course, "solution", solved())
-    hand_in(course, "blank", blank())
+    hand_in(course, "blank", without_demonstrations(blank()))
     hand_in(course, "warns", solved(train_step=right_after("import warnings", "warnings.warn('careful')")))
     ours = shutil.copytree(course, tmp_path / "ours")
     nbgrader("autograde", LESSON)
@@ -54,7 +65,7 @@ def test_a_week_with_stock_commands(course, tmp_path, quick):
     nbgrader("export")
     with (course / "grades.csv").open() as file:
         scores = {row["student_id"]: float(row["score"]) for row in csv.DictReader(file) if row["assignment"] == LESSON}
-    assert scores == {"solution": FULL, "blank": 0, "warns": FULL, getpass.getuser(): FULL - 2 - 4}
+    assert scores == {"blank": 0, "warns": FULL, getpass.getuser(): FULL - 2 - 4}
 
     grade(ours, LESSON)
     assert cell_scores(ours, LESSON) == cell_scores(course, LESSON)

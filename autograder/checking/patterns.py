@@ -145,8 +145,8 @@ def pattern_of(compared: Comparison) -> Pattern | None:
     except LookupError:
         return None
     wrong, right = [pair for pair in pairs if not pair.is_right], [pair for pair in pairs if pair.is_right]
-    if not wrong:
-        return None
+    if not wrong or wrong[0].same(wrong[0].yours, wrong[0].right):
+        return None  # The difference is finer than these tests, so any of them might seem to hold.
     rest = " The rest is right." if right else ""
     if all(pair.yours.shape == pair.right.shape for pair in wrong):
         where = f" in {_listed(wrong)}" if right else ""

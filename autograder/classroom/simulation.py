@@ -1,7 +1,6 @@
 """Makes simulated submissions from the right and wrong answers that test the checks. No student wrote them."""
 
 import ast
-import copy
 import json
 import random
 from collections.abc import Iterator
@@ -29,7 +28,7 @@ class KnownAnswer:
 
 def known_answers(path: Path) -> list[KnownAnswer]:
     """Those of an answers.py, and the lesson's mistake programs."""
-    found = _listed(list(_unrolled(ast.parse(path.read_text(encoding="utf-8")).body)))
+    found = list(_listed(path))
     for exercise in load_exercises(path.parent.name, path.parent).values():
         for code in filter(None, (program.code(exercise.name) for program in exercise.programs)):
             found.append(
@@ -38,56 +37,42 @@ def known_answers(path: Path) -> list[KnownAnswer]:
     return found
 
 
-def _unrolled(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """A loop over a literal list, or a literal dict's items, becomes one copy of its body for each item."""
-    for statement in statements:
-        match statement:
-            case ast.For(target, ast.List(items) | ast.Tuple(items), body):
-                pass
-            case ast.For(target, ast.Call(ast.Attribute(ast.Dict(keys, values), "items")), body):
-                items = [ast.Tuple([key, value]) for key, value in zip(keys, values, strict=True) if key]
-            case _:
-                yield statement
-                continue
-        for item in items:
-            yield ast.parse(f"{ast.unparse(target)} = {ast.unparse(item)}").body[0]
-            yield from _unrolled(copy.deepcopy(body))
-
-
-def _listed(statements: list[ast.stmt]) -> list[KnownAnswer]:
-    """Reads the answers without running them, because a submission needs their text."""
-    found, earlier = [], []
-    for statement in statements:
-        marks: list[ast.expr] = []
+def _listed(path: Path) -> Iterator[KnownAnswer]:
+    """Runs the file one statement at a time, to see which answers each one adds. A submission needs their text."""
+    names: dict[str, Any] = {"__name__": __name__}
+    earlier: list[str] = []
+    for statement in ast.parse(path.read_text(encoding="utf-8")).body:
+        before = {group: len(getattr(names.get("answers"), group, ())) for group in ("rights", "wrongs", "repairs")}
+        exec(compile(ast.Module([statement], []), str(path), "exec"), names)
+        value = ""
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            marks = [mark for mark in statement.decorator_list if ast.unparse(mark).startswith("answers.")]
-            statement.decorator_list = [mark for mark in statement.decorator_list if mark not in marks]
+            marks = statement.decorator_list
+            statement.decorator_list = [mark for mark in marks if not ast.unparse(mark).startswith("answers.")]
             value = statement.name
-        elif isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call) and call.args:
-            marks, value = [call.func], ast.unparse(call.args[0])
-        earlier.append(ast.unparse(statement))
-        for mark in marks:
-            match mark:
-                case ast.Call(
-                    ast.Attribute(attr="right" | "wrong" | "repair" as kind), [ast.Constant(str(exercise)), *_]
-                ):
-                    name = answer_name(exercise)
-                    found.append(KnownAnswer(name, kind == "right", _cell(name, value, earlier)))
-    return found
+        elif isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
+            value = ast.unparse(call.args[0]) if isinstance(call.func, ast.Call) else ""
+        earlier.append(text := ast.unparse(statement))
+        for group, start in before.items():
+            added = getattr(names.get("answers"), group, ())[start:]
+            for place, known in enumerate(added, start=-len(added)):
+                name = answer_name(known.exercise)
+                # An answer that a loop or a helper adds has no text of its own, so the cell runs that statement too.
+                code = f"{name} = {value}" if value else f"{text}\n{name} = answers.{group}[{place}].answer"
+                yield KnownAnswer(name, group == "rights", _cell(name, value, code, earlier))
 
 
-def _cell(name: str, value: str, statements: list[str]) -> str:
-    """Code that gives `name` the value `value`, after the statements which that needs."""
-    needed = set(analyse(value).reads)
+def _cell(name: str, value: str, code: str, statements: list[str]) -> str:
+    """`code`, after the statements which it needs. A function that is the whole answer is only renamed."""
+    needed = set(analyse(code).reads)
     lines: list[str] = []
-    for source in reversed(statements):
-        code = analyse(source)
-        if code.binds & needed:
-            needed = (needed - code.binds) | code.reads
+    for source in reversed(statements if value else statements[:-1]):
+        earlier = analyse(source)
+        if earlier.binds & needed:
+            needed = (needed - earlier.binds) | earlier.reads
             lines.insert(0, source)
     if lines and value.isidentifier() and "\n".join(lines).count(value) == 1:
         return "\n".join(lines).replace(value, name)
-    return "\n".join([*lines, f"{name} = {value}"])
+    return "\n".join([*lines, code])
 
 
 def with_answers(released: Path, answers: dict[str, str]) -> Json:

@@ -43,6 +43,10 @@ class Subject:
         """What we demand of ourselves is advice for an instructor."""
         return problem if self.whose == "ours" else Caution(problem)
 
+    def unless_older(self, problem: str) -> str:
+        """The checks have improved since a course copied its known answers."""
+        return Caution(problem) if self.whose == "copy" else problem
+
     def verdicts(self, answer: Answer, part: Exercise, seeds: int | None = None) -> Iterator[tuple[int, Verdict]]:
         for seed in self.seeds[:seeds]:
             verdict = judge(self.lesson, part, {part.name: answer}, seed, stop_at_mistake=seed != self.seeds[0])
@@ -76,7 +80,7 @@ def right_answers_pass(subject: Subject) -> Iterator[str]:
     for part in subject.parts:
         yield from _must_pass(subject, "the solution", subject.written.solution, part)
         for known in subject.rights:
-            yield from _must_pass(subject, known.label, known.answer, part)
+            yield from map(subject.unless_older, _must_pass(subject, known.label, known.answer, part))
 
 
 def wrong_answers_fail_with_their_mistake(subject: Subject) -> Iterator[str]:
@@ -91,7 +95,8 @@ def wrong_answers_fail_with_their_mistake(subject: Subject) -> Iterator[str]:
                 if verdict.status != "failed":
                     yield f"too loose: {part.id} does not fail {known.label} on seed {seed}"
                 elif slug != known.mistake and (known.mistake or subject.whose != "copy"):
-                    yield f"{known.label} gets {slug}, not {known.mistake}, on seed {seed}. {_why(verdict)}"
+                    problem = f"{known.label} gets {slug}, not {known.mistake}, on seed {seed}. {_why(verdict)}"
+                    yield subject.unless_older(problem)
                 else:
                     continue
                 break

@@ -221,7 +221,7 @@ wrong("pick_labels", "extra-axis", keeps_the_column=validated(lambda s, y: s.gat
 wrong("pick_labels", "squeezed-too-much", bare_squeeze=validated(lambda s, y: s.gather(1, y[:, None]).squeeze()))
 wrong("pick_labels", "input-changed", in_place=validated(lambda s, y: s.gather(1, y.unsqueeze_(1))[:, 0]))
 wrong("pick_labels", "graph-cut", through_a_list=validated(lambda s, y: s.new_tensor(picks(s, y).tolist())))
-wrong("pick_labels", "wrong-device", cpu_identity=validated(lambda s, y: (s * torch.eye(s.shape[1])[y]).sum(1)))
+wrong("pick_labels", "wrong-device", cpu_identity=validated(lambda s, y: s[torch.eye(s.shape[1])[y].bool()]))
 wrong(
     "pick_labels",
     "valid-label-refused",
