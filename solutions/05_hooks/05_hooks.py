@@ -142,16 +142,21 @@ print("with partial:", [function() for function in with_partial])
 #
 # Every exercise in this lesson asks you to **leave no trace**. That means:
 #
-# 1. Your hooks are gone at the end, even after an error. The error still reaches the caller.
+# 1. Your hooks are gone at the end, even after an `Exception` of any type. The error still reaches the caller.
 # 2. Hooks that other code has put on the model stay.
-# 3. The model and the input are otherwise as they were: the same weights, the same training or evaluation modes, and
-#    gradients still flow. Run the model in the mode that it is in: the caller chooses the mode.
+# 3. The model and the input are otherwise as they were: the same weights, `.grad` and `requires_grad`, the same
+#    training or evaluation modes, and gradients still flow. Run each module in the mode that it is in: the caller
+#    chooses the mode. (A BatchNorm in training mode then updates its statistics. That is fine.)
+#
+# Your code must also keep each tensor's dtype where it copies or edits one: a model may be in float64.
 
 # %% [markdown] exercise="capture_activations" points=3 minutes=12 difficulty="medium" core=true
-# Run `model(x)` once, and return a dict that has an entry for each of the dotted `names`. Each name belongs to a module
-# that runs once and returns a tensor. (`model.get_submodule(name)` finds it.)
+# Run `model(x)` once, and return a dict that has an entry for each of the dotted `names`. That is a list, and it may be
+# empty. Each name belongs to a different module inside the model, which runs once and returns a tensor.
+# (`model.get_submodule(name)` finds it. You need not handle a name that does not exist.)
 #
-# - The entry is a detached copy of the module's output, as it left the module.
+# - The entry is a detached copy of the module's output, as it left the module, with the same shape and dtype. You may
+#   move it to the CPU, or leave it where it is.
 # - Leave no trace: your hooks are gone afterwards, even if the model raises an error, and other hooks stay.
 #
 # Example: if `model[0]` gives `[-2., 3.]` and `model[1]` is an in-place ReLU, the names `["0", "1"]` give
@@ -235,8 +240,8 @@ _ = layer(torch.tensor([-2.0, 3.0]))
 #
 # - Return the tuple `(args, kwargs, output)`: a tuple of the positional inputs, a dict of the keyword inputs, and the
 #   output.
-# - Each tensor is a detached copy. The inputs are as they entered the layer, and the output is as it left. The layer,
-#   or a later one, may work in place.
+# - Each tensor is a detached copy, with the same shape and dtype. The inputs are as they entered the layer, and the
+#   output is as it left. The layer, or a later one, may work in place.
 # - Leave no trace.
 #
 # Example: if the model calls `layer(a, mask=m)` and gets `y`, return copies in the form `((a,), {"mask": m}, y)`.
@@ -363,7 +368,9 @@ for divisor in [1, 0]:
 # %% [markdown] exercise="patched" points=3 minutes=10 difficulty="medium" core=true
 # Write a context manager that replaces a layer's output. People use one to test what a part of a model is for.
 #
-# - Inside the `with` block, every call of `layer` gives `edit(output)` in place of `output`.
+# - Inside the `with` block, every call of `layer` gives `edit(output)` in place of `output`. Both are tensors, and
+#   they may differ in shape and dtype.
+# - Blocks may be nested. The inner edit then gets the result of the outer one.
 # - Gradients flow through the edit: back to the earlier layers, and to any tensor that `edit` uses.
 # - Leave no trace when the block ends, with or without an error.
 #
@@ -443,10 +450,11 @@ for when in ["before", "after"]:
 # `x` requires a gradient, the model starts with no gradients, and nothing in it works in place.
 #
 # - Return a list with one pair of tensors, `(grad_input, grad_output)`, for each call of the layer. The last call comes
-#   first.
+#   first. If the model does not call the layer, the list is empty.
 # - `grad_input` is only the gradient that comes back through this call, even if the model uses that input elsewhere
 #   too.
-# - The parameters get their usual gradients. Apart from that, leave no trace, whichever pass fails.
+# - The parameters get their usual gradients, and `x` may get its own. Apart from that, leave no trace, whichever pass
+#   fails.
 #
 # Example: a layer that multiplies by 3 and runs twice gives
 # `[(tensor([3.]), tensor([1.])), (tensor([9.]), tensor([3.]))]`.
@@ -519,7 +527,7 @@ for layer, inputs in [(Scale(), (2.0, torch.ones(1, requires_grad=True))), (time
 # backward pass:
 #
 # - Add up all the entries of the gradients for all the layer's inputs, and divide each of those gradients by that one
-#   total. Together they then sum to 1.
+#   total. Together they then sum to 1. The inputs may differ in shape.
 # - Leave out an input that is not a tensor, or that needs no gradient. At least one input needs one.
 # - The total may be negative. If it is exactly zero, the gradients pass unchanged.
 # - No other gradient changes, and the hook works on any device.
@@ -591,7 +599,7 @@ for label, module in [("original", layer), ("copy", copy.deepcopy(layer))]:
     print(f"{label:9} gradient {module.weight.grad.item():.0f}")
 
 # %% [markdown] exercise="clamp_gradient" points=2 minutes=6 difficulty="easy" core=true
-# Register a hook on `parameter`, and return its handle.
+# Register a hook on `parameter`, and return its handle. `limit` is a number, 0 or more.
 #
 # - In every later backward pass, clamp each entry of the parameter's new gradient to the range from `-limit` to
 #   `limit`, **before** it is added to `.grad`. (`tensor.clamp(low, high)` moves each value that is outside to the
@@ -656,12 +664,13 @@ for label, needs_gradient in [("returning a tensor", True), ("a frozen parameter
         print(f"{label}: RuntimeError:", str(error).partition(".")[0])
 
 # %% [markdown] exercise="step_in_backward" points=3 minutes=12 difficulty="medium" core=false
-# Make `backward()` train the model by itself. `parameters` is any iterable of parameters that have no gradients yet.
-# Register hooks on them, and return a list of the handles.
+# Make `backward()` train the model by itself. `parameters` is any iterable of different parameters that have no
+# gradients yet. Register hooks on them, and return a list of the handles.
 #
 # - Every later backward pass makes one plain SGD update: each parameter moves by `-lr` times its gradient.
 # - After the pass, every `.grad` is `None`.
-# - Skip frozen parameters.
+# - Skip frozen parameters. A parameter that a pass does not use stays as it is.
+# - You need not handle `backward(create_graph=True)`.
 # - Once the handles are removed there is no trace, except that the weights have moved.
 #
 # Example: with `w` at 2 and `lr=0.1`, `(5 * w).backward()` leaves `w` at 1.5 and `w.grad` as `None`.
@@ -701,13 +710,14 @@ print("weight.grad:", layer.weight.grad, "  x.requires_grad:", x.requires_grad)
 # %% [markdown] exercise="first_nonfinite_layer" points=4 minutes=20 difficulty="hard" core=false
 # In lesson 3, a NaN told you that something had gone wrong. Now find out where. A *layer* is a module with no children.
 # Each layer takes one tensor and returns one, none works in place, and the model computes nothing outside its layers.
-# `x` is finite and does not require a gradient.
+# A layer may run several times, or never. The model may itself be one layer, with the name `""`. `x` holds finite
+# floats and does not require a gradient.
 #
 # - If some layer's output holds NaN or infinity, return `("forward", name)` for the first such layer to run. `name` is
 #   its dotted name.
 # - Otherwise run the backward pass of `model(x).sum()`. Return `("backward", name)` for the first layer in that pass
 #   whose `grad_input` is not finite. The layer that takes `x` counts too.
-# - If everything is finite, return `None`.
+# - If all of these are finite, return `None`. The parameters' gradients do not count.
 # - Leave every `.grad` as it was, and leave no trace.
 #
 # Example: layer `"1"` of a model takes the square root of 0. Its output is finite and its gradient is not, so the
@@ -800,7 +810,8 @@ for way in ["tensor hook", "retain_grad", "autograd.grad", "autograd.grad, ReLU 
 
 # %% [markdown] exercise="grad_cam" points=4 minutes=25 difficulty="hard" core=false
 # `model(x)` gives scores of shape (N, classes) for N images, and `targets` holds one class for each image. The model is
-# in evaluation mode, and its parameters require gradients. `layer` runs once, and an in-place ReLU may follow it.
+# in evaluation mode, and its parameters require gradients. `layer` is any module in it that runs once, and an
+# in-place ReLU may follow it.
 #
 # 1. Let `A` be the layer's output as it left the layer, with shape (N, C, H, W).
 # 2. Let `G` be the gradient, with respect to `A`, of each image's own target score (with no softmax).

@@ -6,6 +6,7 @@ Where several answers differ in one detail, a function that takes that detail ma
 import copy
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import nn
@@ -15,12 +16,11 @@ from autograder.proving import Answers
 answers = Answers()
 
 
-def variants(exercise, make, mistakes):
-    """Registers `make(slip)` as a wrong answer for each slip, with the mistake that it must get."""
-    for slip, mistake in mistakes.items():
-        answer = make(slip)
-        answer.__name__ = f"{exercise} [{slip}]"
-        answers.wrong(exercise, mistake)(answer)
+def variant(make, slip):
+    """`make(slip)`, under a name that says which slip it has."""
+    answer = make(slip)
+    answer.__name__ = f"{make.__name__} [{slip}]"
+    return answer
 
 
 def copied(tensor):
@@ -47,13 +47,6 @@ def removing(handles, model, slip):
                 for module in model.modules():
                     module._forward_hooks.clear()
                     module._backward_hooks.clear()
-
-
-UNTIDY = {
-    "never removes": "hooks-left",
-    "no finally": "hooks-left-after-error",
-    "clears all hooks": "other-hooks-removed",
-}
 
 
 # capture_activations
@@ -118,7 +111,7 @@ def uses_up_the_list(model, names, x):
     return found
 
 
-answers.wrong("capture_activations", None)(lambda model, names, x: {})
+answers.wrong("capture_activations", "names-missing")(lambda model, names, x: {})
 
 
 def in_eval_mode(answer):
@@ -143,8 +136,10 @@ def capturing(slip):
                 "only detaches": output.detach,
                 "moves to the cpu": output.detach().cpu,
                 "only clones": output.clone,
+                "converts to float": copied(output).float,
+                "squeezes": copied(output).squeeze,
             }
-            found[name] = copied(args[0]) if slip == "keeps the input" else ways.get(slip, partial(copied, output))()
+            found[name] = ways.get(slip, partial(copied, output))()
             return found[name] if slip == "returns the copy" else None
 
         was_training = {module: module.training for module in model.modules()}
@@ -161,6 +156,10 @@ def capturing(slip):
                 model.forward(x) if slip == "calls forward" else model(x)
         for module, training in was_training.items():
             module.training = training
+        if slip == "clears gradients":
+            model.zero_grad()
+        if slip == "unfreezes":
+            model.requires_grad_(True)
         if slip == "ends with train":
             model.train()
         return found
@@ -168,28 +167,30 @@ def capturing(slip):
     return answer
 
 
-variants(
-    "capture_activations",
-    capturing,
-    UNTIDY
-    | {
-        "only detaches": "output-overwritten",
-        "moves to the cpu": "output-overwritten",
-        "returns the copy": "output-overwritten",
-        "only clones": "not-detached",
-        "reads the loop variable": "hooks-share-a-name",
-        "removes the last only": "hooks-left",
-        "swallows errors": "error-swallowed",
-        "calls forward": "called-forward",
-        "runs for each name": "ran-again",
-        "borrows eval mode": "ran-in-other-mode",
-        "ends with train": "mode-changed",
-        "freezes": "gradients-switched-off",
-        "switches autograd off": "gradients-switched-off",
-        "short hook": "hook-arguments",
-        "keeps the input": None,
-    },
-)
+for slip, mistake in {
+    "never removes": "hooks-left",
+    "no finally": "hooks-left-after-error",
+    "clears all hooks": "other-hooks-removed",
+    "only detaches": "output-overwritten",
+    "moves to the cpu": "output-overwritten",
+    "returns the copy": "output-overwritten",
+    "only clones": "not-detached",
+    "reads the loop variable": "hooks-share-a-name",
+    "removes the last only": "hooks-left",
+    "swallows errors": "error-swallowed",
+    "calls forward": "called-forward",
+    "runs for each name": "ran-again",
+    "borrows eval mode": "ran-in-other-mode",
+    "ends with train": "mode-changed",
+    "freezes": "gradients-switched-off",
+    "switches autograd off": "gradients-switched-off",
+    "short hook": "hook-arguments",
+    "converts to float": "wrong-dtype",
+    "squeezes": "squeezed-too-much",
+    "clears gradients": "gradients-left",
+    "unfreezes": "requires-grad-changed",
+}.items():
+    answers.wrong("capture_activations", mistake)(variant(capturing, slip))
 
 
 @answers.wrong("capture_activations", "hooks-left-after-error")
@@ -274,25 +275,27 @@ def recording_a_call(slip):
     return answer
 
 
-variants(
-    "record_call",
-    recording_a_call,
-    UNTIDY
-    | {
-        "no with_kwargs": "keywords-missed",
-        "hook takes no kwargs": "hook-arguments",
-        "no pre-hook": "input-overwritten",
-        "inputs not cloned": "input-overwritten",
-        "keywords not cloned": "input-overwritten",
-        "output not cloned": "output-overwritten",
-        "only clones": "not-detached",
-        "calls forward": "called-forward",
-        "removes the last only": "hooks-left",
-        "keywords in args": None,
-        "args in a list": None,
-    },
-)
+for slip, mistake in {
+    "never removes": "hooks-left",
+    "no finally": "hooks-left-after-error",
+    "clears all hooks": "other-hooks-removed",
+    "no with_kwargs": "keywords-missed",
+    "hook takes no kwargs": "hook-arguments",
+    "no pre-hook": "input-overwritten",
+    "inputs not cloned": "input-overwritten",
+    "keywords not cloned": "input-overwritten",
+    "output not cloned": "output-overwritten",
+    "only clones": "not-detached",
+    "calls forward": "called-forward",
+    "removes the last only": "hooks-left",
+    "keywords in args": "inputs-in-wrong-place",
+    "args in a list": "wrong-container",
+}.items():
+    answers.wrong("record_call", mistake)(variant(recording_a_call, slip))
 answers.wrong("record_call", "ran-in-other-mode")(in_eval_mode(wraps_forward))
+
+
+answers.equivalent("record_call", "swap record['args']", reason="The two copies do not depend on each other.")
 
 
 # patched
@@ -339,21 +342,20 @@ def patching(slip):
     return answer
 
 
-variants(
-    "patched",
-    patching,
-    UNTIDY
-    | {
-        "no return": "edit-lost",
-        "detaches": "graph-cut",
-        "no_grad": "graph-cut",
-        "writes to data": "edit-hidden-from-autograd",
-        "copies in place": "output-changed-in-place",
-        "swallows errors": "error-swallowed",
-        "short hook": "hook-arguments",
-        "first call only": None,
-    },
-)
+for slip, mistake in {
+    "never removes": "hooks-left",
+    "no finally": "hooks-left-after-error",
+    "clears all hooks": "other-hooks-removed",
+    "no return": "edit-lost",
+    "detaches": "graph-cut",
+    "no_grad": "graph-cut",
+    "writes to data": "edit-hidden-from-autograd",
+    "copies in place": "output-changed-in-place",
+    "swallows errors": "error-swallowed",
+    "short hook": "hook-arguments",
+    "first call only": "only-first-use",
+}.items():
+    answers.wrong("patched", mistake)(variant(patching, slip))
 
 
 @answers.wrong("patched", "edit-lost")
@@ -369,7 +371,24 @@ def never_yields(layer, edit):
     layer.register_forward_hook(lambda module, args, output: edit(output)).remove()
 
 
-@answers.wrong("patched", None)
+@answers.wrong("patched", "nested-patches")
+def goes_before_other_hooks(layer, edit):
+    return layer.register_forward_hook(lambda module, args, output: edit(output), prepend=True)
+
+
+@answers.wrong("patched", "hooks-left-after-error")
+@contextmanager
+def expects_a_runtime_error(layer, edit):
+    handle = layer.register_forward_hook(lambda module, args, output: edit(output))
+    try:
+        yield
+    except RuntimeError:
+        handle.remove()
+        raise
+    handle.remove()
+
+
+@answers.wrong("patched", "model-still-altered")
 @contextmanager
 def replaces_forward_for_good(layer, edit):
     forward = layer.forward
@@ -432,7 +451,7 @@ def recording_gradients(slip):
                 if slip == "guards forward only":
                     handle.remove()
                 raise
-            (output.mean() if slip == "mean loss" else output.sum()).backward()
+            output.sum().backward()
         if slip == "guards forward only":
             handle.remove()
         if slip == "clears gradients":
@@ -442,22 +461,28 @@ def recording_gradients(slip):
     return answer
 
 
-variants(
+for slip, mistake in {
+    "never removes": "hooks-left",
+    "no finally": "hooks-left-after-error",
+    "clears all hooks": "other-hooks-removed",
+    "old hook": "legacy-hook",
+    "overwrites": "one-record-for-many-calls",
+    "keeps tuples": "gradients-in-tuples",
+    "swaps": "gradients-swapped",
+    "reverses": "forward-order",
+    "registers late": "nothing-recorded",
+    "returns grad_output": "gradients-replaced",
+    "guards forward only": "hooks-left-after-error",
+    "clears gradients": "parameters-get-no-gradient",
+}.items():
+    answers.wrong("record_gradients", mistake)(variant(recording_gradients, slip))
+
+
+answers.equivalent(
     "record_gradients",
-    recording_gradients,
-    UNTIDY
-    | {
-        "old hook": "legacy-hook",
-        "overwrites": "one-record-for-many-calls",
-        "keeps tuples": "gradients-in-tuples",
-        "swaps": "gradients-swapped",
-        "reverses": "forward-order",
-        "registers late": "nothing-recorded",
-        "returns grad_output": "gradients-replaced",
-        "guards forward only": "hooks-left-after-error",
-        "mean loss": None,
-        "clears gradients": None,
-    },
+    "-> (grad_input[0], grad_output[0].clone())",
+    "-> (grad_input[0].clone(), grad_output[0])",
+    reason="The text asks for no copies, and autograd does not write into a gradient that someone else holds.",
 )
 
 
@@ -516,29 +541,26 @@ def normalising(slip):
     return answer
 
 
-variants(
-    "normalise_gradients",
-    normalising,
-    {
-        "no return": "edit-lost",
-        "in place": "gradient-edited-in-place",
-        "each alone": "each-input-alone",
-        "sums sizes": "absolute-total",
-        "positive only": "negative-total-skipped",
-        "no zero test": "divided-by-zero",
-        "forgets None": "none-not-handled",
-        "drops None": "wrong-length",
-        "total on the cpu": "wrong-device",
-        "returns the hook": "no-handle",
-        "registers twice": "hooks-left",
-        "short hook": "hook-arguments",
-        "threshold": "small-total",
-        "epsilon after the test": "small-total",
-        "generator": "returned-a-generator",
-        "old hook": "legacy-hook",
-        "adds epsilon": None,
-    },
-)
+for slip, mistake in {
+    "no return": "edit-lost",
+    "in place": "gradient-edited-in-place",
+    "each alone": "each-input-alone",
+    "sums sizes": "absolute-total",
+    "positive only": "negative-total-skipped",
+    "no zero test": "divided-by-zero",
+    "forgets None": "none-not-handled",
+    "drops None": "wrong-length",
+    "total on the cpu": "wrong-device",
+    "returns the hook": "no-handle",
+    "registers twice": "hooks-left",
+    "short hook": "hook-arguments",
+    "threshold": "small-total",
+    "epsilon after the test": "small-total",
+    "generator": "returned-a-generator",
+    "old hook": "legacy-hook",
+    "adds epsilon": "zero-total-changed",
+}.items():
+    answers.wrong("normalise_gradients", mistake)(variant(normalising, slip))
 
 
 # clamp_gradient
@@ -620,9 +642,9 @@ def bound_on_the_cpu(parameter, limit):
     return parameter.register_hook(lambda gradient: torch.maximum(torch.minimum(gradient, bound), -bound))
 
 
-@answers.wrong("clamp_gradient", None)
-def scales_by_the_norm(parameter, limit):
-    return parameter.register_hook(lambda gradient: gradient * (limit / gradient.norm()).clamp(max=1))
+@answers.wrong("clamp_gradient", "clamp-by-arithmetic")
+def multiplies_by_masks(parameter, limit):
+    return parameter.register_hook(lambda g: g * (g.abs() <= limit) + limit * g.sign() * (g.abs() > limit))
 
 
 # step_in_backward
@@ -658,7 +680,7 @@ def stepping(slip):
             if slip == "rebinds":
                 p.grad, p = None, p - step
                 return None
-            p.sub_(-step if slip == "climbs" else step)
+            (p[:] if slip == "slices" else p).sub_(step)
             if slip != "keeps the gradient":
                 p.grad = torch.zeros_like(p) if slip == "writes zeros" else None
             return step if slip == "returns the step" else None
@@ -667,6 +689,8 @@ def stepping(slip):
             torch.optim.SGD(parameters, lr=lr)
         if slip == "unfreezes":
             parameters = [p.requires_grad_() for p in parameters]
+        if slip == "stops at a frozen one":
+            parameters = takewhile(lambda p: p.requires_grad, parameters)
         chosen = [p for p in parameters if p.requires_grad or slip == "hooks frozen ones"]
         if slip == "tensor hook":
             return [p.register_hook(lambda gradient, p=p: hook(p)) for p in chosen]
@@ -676,22 +700,27 @@ def stepping(slip):
     return answer
 
 
-variants(
+for slip, mistake in {
+    "argument as gradient": "parameter-taken-for-gradient",
+    "tensor hook": "grad-read-too-early",
+    "rebinds": "nothing-moved",
+    "keeps the gradient": "gradient-kept",
+    "writes zeros": "gradient-kept",
+    "returns the step": "hook-returned-a-value",
+    "hooks frozen ones": "frozen-not-skipped",
+    "returns the last handle": "hooks-left",
+    "uses the generator up": "no-hooks",
+    "unfreezes": "requires-grad-changed",
+    "stops at a frozen one": "some-parameters-stuck",
+    "slices": "scalar-sliced",
+}.items():
+    answers.wrong("step_in_backward", mistake)(variant(stepping, slip))
+
+
+answers.equivalent(
     "step_in_backward",
-    stepping,
-    {
-        "argument as gradient": "parameter-taken-for-gradient",
-        "tensor hook": "grad-read-too-early",
-        "rebinds": "nothing-moved",
-        "keeps the gradient": "gradient-kept",
-        "writes zeros": "gradient-kept",
-        "returns the step": "hook-returned-a-value",
-        "hooks frozen ones": "frozen-not-skipped",
-        "returns the last handle": "hooks-left",
-        "uses the generator up": "no-hooks",
-        "unfreezes": None,
-        "climbs": None,
-    },
+    "unwrap with torch.no_grad():",
+    reason="Autograd records nothing during a backward pass, except with `create_graph=True`, which the text excludes.",
 )
 
 
@@ -778,33 +807,61 @@ def searching(slip):
     return answer
 
 
-variants(
-    "first_nonfinite_layer",
-    searching,
-    UNTIDY
-    | {
-        "keeps the last": "last-not-first",
-        "definition order": "definition-order",
-        "only NaN": "infinity-missed",
-        "forward only": "backward-missed",
-        "looks at grad_output": "blamed-the-receiver",
-        "plain x": "no-input-gradient",
-        "calls backward": "gradients-left",
-        "clears afterwards": "gradients-left",
-        "marks the caller's x": "input-changed",
-        "only NaN backward": "infinity-missed",
-        "all entries": "infinity-missed",
-        "children only": "nan-missed",
-        "loop variable forward": "hooks-share-a-name",
-        "loop variable backward": "hooks-share-a-name",
-        "definition order backward": "definition-order",
-        "old hook": "legacy-hook",
-        "tests the sum": None,
-        "alphabetical order": None,
-        "short name": None,
-    },
-)
+for slip, mistake in {
+    "never removes": "hooks-left",
+    "no finally": "hooks-left-after-error",
+    "clears all hooks": "other-hooks-removed",
+    "keeps the last": "last-not-first",
+    "definition order": "definition-order",
+    "only NaN": "infinity-missed",
+    "forward only": "backward-missed",
+    "looks at grad_output": "blamed-the-receiver",
+    "plain x": "no-input-gradient",
+    "calls backward": "gradients-left",
+    "clears afterwards": "gradients-left",
+    "marks the caller's x": "input-changed",
+    "only NaN backward": "infinity-missed",
+    "all entries": "infinity-missed",
+    "children only": "nan-missed",
+    "loop variable forward": "hooks-share-a-name",
+    "loop variable backward": "hooks-share-a-name",
+    "definition order backward": "definition-order",
+    "old hook": "legacy-hook",
+    "tests the sum": "total-overflowed",
+    "alphabetical order": None,
+    "short name": "short-names",
+}.items():
+    answers.wrong("first_nonfinite_layer", mistake)(variant(searching, slip))
 answers.wrong("first_nonfinite_layer", "ran-in-other-mode")(in_eval_mode(stops_early_on_a_copy))
+
+
+@answers.wrong("first_nonfinite_layer", "calls-share-a-record")
+def keeps_one_flag_for_each_name(model, x):
+    finite = {}
+
+    def look(place, tensor):
+        finite[place] = tensor.isfinite().all()
+
+    with ExitStack() as stack:
+        for name, layer in layers_of(model):
+            stack.enter_context(layer.register_forward_hook(lambda m, a, out, n=name: look(("forward", n), out)))
+            stack.enter_context(layer.register_full_backward_hook(lambda m, g, _, n=name: look(("backward", n), g[0])))
+        start = x.detach().requires_grad_()
+        torch.autograd.grad(model(start).sum(), start)
+    return next((place for place, good in finite.items() if not good), None)
+
+
+answers.equivalent(
+    "first_nonfinite_layer",
+    "swap for name, module in model.named_modules():",
+    "swap handles.append(module.register_forward_hook",
+    reason="Neither statement uses what the other does.",
+)
+answers.equivalent(
+    "first_nonfinite_layer",
+    "unwrap if not list(module.children()):",
+    reason="The model computes nothing outside its layers, so in both passes a layer reports before its container.",
+)
 
 
 # grad_cam
@@ -855,9 +912,7 @@ def mapping(slip):
         with removing(handles, model, slip):
             start = x.detach().requires_grad_()
             scores = model(start)
-            scores = scores.softmax(dim=1) if slip == "softmax" else scores
             chosen = scores.gather(1, (scores.argmax(dim=1) if slip == "argmax" else targets)[:, None])
-            chosen = scores[:, targets] if slip == "whole columns" else chosen
             total = chosen.mean() if slip == "mean of scores" else chosen.sum()
             if slip in ("asks afterwards", "asks for a copy"):
                 (kept["gradient"],) = torch.autograd.grad(total, kept["copy" if "copy" in slip else "live"])
@@ -878,25 +933,22 @@ def mapping(slip):
     return answer
 
 
-variants(
-    "grad_cam",
-    mapping,
-    UNTIDY
-    | {
-        "full hook": "full-hook-before-in-place",
-        "output not cloned": "output-overwritten",
-        "asks afterwards": "gradient-after-in-place",
-        "no relu": "negatives-kept",
-        "argmax": "predicted-class",
-        "mean of scores": "scores-averaged",
-        "sums the gradient": "gradient-summed",
-        "calls backward": "gradients-left",
-        "stays in the graph": "not-detached",
-        "zeros on the cpu": "wrong-device",
-        "whole columns": "all-targets",
-        "mean of channels": "channels-averaged",
-        "asks for a copy": "not-on-the-path",
-        "squeezes": None,
-        "softmax": None,
-    },
-)
+for slip, mistake in {
+    "never removes": "hooks-left",
+    "no finally": "hooks-left-after-error",
+    "clears all hooks": "other-hooks-removed",
+    "full hook": "full-hook-before-in-place",
+    "output not cloned": "output-overwritten",
+    "asks afterwards": "gradient-after-in-place",
+    "no relu": "negatives-kept",
+    "argmax": "predicted-class",
+    "mean of scores": "scores-averaged",
+    "sums the gradient": "gradient-summed",
+    "calls backward": "gradients-left",
+    "stays in the graph": "not-detached",
+    "zeros on the cpu": "wrong-device",
+    "mean of channels": "channels-averaged",
+    "asks for a copy": "not-on-the-path",
+    "squeezes": "squeezed-too-much",
+}.items():
+    answers.wrong("grad_cam", mistake)(variant(mapping, slip))

@@ -2,12 +2,17 @@
 
 import re
 import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, fail
+from autograder.checking import Answer, Draw, Exercise, Mistake, fail, new_exercise
 from autograder.checking.exercise import Case
+from autograder.checking.verdict import CaseFailed
+from autograder.lessons.mistakes import TENSOR_AS_CONDITION
 
 HOOK_ARGUMENTS = Mistake(
     "hook-arguments",
@@ -16,7 +21,24 @@ HOOK_ARGUMENTS = Mistake(
     "`kwargs` after `args`. A full backward hook gets `(module, grad_input, grad_output)`. A hook on a tensor "
     "gets one argument.",
 )
+TUPLE_AS_TENSOR = Mistake(
+    "args-as-tensor",
+    "Your code used a tuple as if it were a tensor.",
+    "`args`, `grad_input`, `grad_output` and the result of `torch.autograd.grad` are tuples, even if they hold only "
+    "one tensor. Take the tensor out first.",
+)
+DEEP_COPIED = Mistake(
+    "computed-tensor-deep-copied",
+    "`copy.deepcopy` met a tensor that is part of the autograd graph.",
+    "It can copy only leaves. `detach().clone()` copies any tensor.",
+)
 
+_ERRORS = {
+    TUPLE_AS_TENSOR: r"'tuple' object has no attribute '(detach|clone|data|cpu|sum|mean|is[a-z]+|shape)'"
+    "|must be Tensor, not tuple",
+    TENSOR_AS_CONDITION: "Boolean value of Tensor with more than one",
+    DEEP_COPIED: "support the deepcopy protocol",
+}
 _WRONG_COUNT = re.compile(r"(?<!forward)\(\) (takes .*positional argument|missing \d+ required positional)")
 _HOOK_CALLERS = {
     Path(torch.__file__).parent / name for name in ("nn/modules/module.py", "utils/hooks.py", "autograd/graph.py")
@@ -39,3 +61,32 @@ class HookExercise(Exercise):
                 message = str(error).rpartition("<locals>.")[2]
                 fail(f"PyTorch could not call it: {message}.", HOOK_ARGUMENTS)
             raise
+
+
+def hook_exercise(name: str, hints: Sequence[str], errors: Mapping[Mistake, str] | None = None) -> Exercise:
+    return new_exercise(name, hints, _ERRORS | dict(errors or {}), kind=HookExercise)
+
+
+@contextmanager
+def named(mistake: Mistake | None) -> Iterator[None]:
+    """Names a failure in the block that has no name yet.
+
+    Use it after the answer has passed on an input that differs in one thing, so that this thing must be the cause.
+    """
+    try:
+        yield
+    except CaseFailed as failure:
+        if failure.finding.mistake or not mistake:
+            raise
+        raise CaseFailed(replace(failure.finding, mistake=mistake), failure.compared) from None
+
+
+@contextmanager
+def error_named(mistake: Mistake, pattern: str) -> Iterator[None]:
+    """Like `errors=`, for an error that points to the mistake only on the block's input."""
+    try:
+        yield
+    except (RuntimeError, AttributeError, TypeError) as raised:
+        if not re.search(pattern, str(raised)):
+            raise
+        fail(f"Your code raised {type(raised).__name__}: {raised}", mistake)

@@ -16,7 +16,7 @@ SHARED_NAME = Mistake(
 )
 OTHER_MODE = Mistake(
     "ran-in-other-mode",
-    "The model ran in evaluation mode, but it was given in training mode.",
+    "A module ran in another mode than the one that it was given in.",
     "BatchNorm and Dropout give other outputs in each mode. The caller chooses the mode.",
 )
 NOT_DETACHED = Mistake(
@@ -44,7 +44,7 @@ GRAD_READ_TOO_EARLY = Mistake(
 )
 GRADIENTS_LEFT = Mistake(
     "gradients-left",
-    "Your code changed a parameter's `.grad`.",
+    "Your code changed a `.grad` that it should leave alone.",
     "`backward()` adds to every `.grad`, and `zero_grad()` throws away what was there. Both spoil the caller's "
     "next update. `torch.autograd.grad` returns gradients and stores none.",
 )
@@ -58,6 +58,21 @@ FULL_HOOK_BEFORE_IN_PLACE = Mistake(
     "A full backward hook met an in-place operation.",
     "PyTorch forbids changing such a module's output in place. Take the output in a forward hook instead. Then "
     "put a tensor hook on it, or pass a clone on to the rest of the model.",
+)
+WRONG_CONTAINER = Mistake(
+    "wrong-container",
+    "Your result is not in the kind of container that the exercise asks for.",
+    "A list, a tuple, a dict and a generator are different types, and the caller relies on the one that is stated.",
+)
+RAN_ONCE_ONLY = Mistake(
+    "only-first-use",
+    "Your hook is right the first time, but not the second time.",
+    "It must do the same work each time. Do not let it remove itself, and keep nothing from an earlier run.",
+)
+AXIS_SQUEEZED = Mistake(
+    "squeezed-too-much",
+    "The values are right, but an axis that happens to have size 1 is gone.",
+    "`squeeze()` with no argument removes every axis of size 1, also that of a batch with one sample.",
 )
 
 LEGACY_ERROR = {LEGACY_HOOK: "Cannot use both regular backward hooks and full backward hooks"}

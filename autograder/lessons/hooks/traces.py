@@ -1,9 +1,9 @@
 """What an answer leaves behind: hooks, modes, and a model that may no longer train."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +16,18 @@ from autograder.checking import (
     expect_close,
     expect_no_hooks_left,
     expect_same_modes,
+    expect_type,
     expect_unchanged,
     fail,
 )
 from autograder.checking.compare import describe, sentence
-from autograder.checking.mistakes import HOOKS_LEFT, INPUT_CHANGED
+from autograder.checking.mistakes import HOOKS_LEFT, INPUT_CHANGED, REQUIRES_GRAD_CHANGED
 from autograder.checking.verdict import CaseFailed
-from autograder.lessons.hooks.mistakes import GRADIENTS_LEFT, NOT_DETACHED, OTHER_MODE
-from autograder.lessons.hooks.models import PlannedError, Tripwire, gradients, stored_gradients
+from autograder.lessons.hooks.exercise import named
+from autograder.lessons.hooks.mistakes import GRADIENTS_LEFT, NOT_DETACHED, OTHER_MODE, WRONG_CONTAINER
+from autograder.lessons.hooks.models import PlannedError, PlannedRuntimeError, Tripwire, gradients, stored_gradients
+
+T = TypeVar("T")
 
 LEFT_AFTER_ERROR = Mistake(
     "hooks-left-after-error",
@@ -57,6 +61,11 @@ NO_HANDLE = Mistake(
     "The caller gets no handle to remove your hook with.",
     "Each `register_...` method returns a handle. Return that, not the hook.",
 )
+MODEL_DIFFERS = Mistake(
+    "model-still-altered",
+    "The model does not compute what it did before your code ran.",
+    "Whatever you put on a module, such as a new `forward`, stays there until you take it away again.",
+)
 
 NO_TRACE = "no hook of yours is left, other hooks stay, and gradients still flow"
 NO_TRACE_AFTER_ERROR = "an error reaches the caller, and leaves no trace either"
@@ -75,65 +84,96 @@ def _add_bystanders(model: nn.Module, backward: bool) -> None:
         if backward:
             module.register_full_backward_hook(_nothing)
     for parameter in model.parameters():
-        parameter.register_hook(_nothing)
-        parameter.register_post_accumulate_grad_hook(_nothing)
-
-
-def _expect_training_works(model: nn.Module, twin: nn.Module, x: Tensor) -> None:
-    expect(torch.is_grad_enabled(), "Autograd is switched off.", GRADIENTS_OFF)
-    for name, parameter in model.named_parameters():
-        expect(parameter.requires_grad, f"`{name}` no longer requires a gradient.", GRADIENTS_OFF)
-    twin.load_state_dict(model.state_dict())
-    model.zero_grad()
-    loss = model(x).sum()
-    expect(loss.requires_grad, "In the next forward pass, the model's output has no gradient.")
-    loss.backward()
-    expect_close(stored_gradients(model), gradients(twin, twin(x).sum()), "the gradients of the next backward pass")
+        if parameter.requires_grad:
+            parameter.register_hook(_nothing)
+            parameter.register_post_accumulate_grad_hook(_nothing)
 
 
 @contextmanager
-def expect_no_trace(model: nn.Module, x: Tensor, *, backward: bool = False, trains: bool = False) -> Iterator[None]:
+def expect_same_flags(model: nn.Module, x: Tensor) -> Iterator[None]:
+    before, needed_gradient = [(n, p, p.requires_grad) for n, p in model.named_parameters()], x.requires_grad
+    yield
+    expect(x.requires_grad == needed_gradient, "`x.requires_grad` is not what it was.", INPUT_CHANGED)
+    expect(torch.is_grad_enabled(), "Autograd is switched off.", GRADIENTS_OFF)
+    for name, parameter, trains in before:
+        expect(parameter.requires_grad or not trains, f"`{name}` no longer requires a gradient.", GRADIENTS_OFF)
+        expect(trains or not parameter.requires_grad, f"`{name}` was frozen, and now is not.", REQUIRES_GRAD_CHANGED)
+
+
+@contextmanager
+def _expect_run_in_own_modes(model: nn.Module) -> Iterator[None]:
+    switched: list[str] = []
+
+    def watch(name: str, training: bool, module: nn.Module, _: object) -> None:
+        if module.training != training:
+            owner = f"`{name}`" if name else "The model"
+            switched.append(f"{owner} was given with `training={training}`, but it ran with `training={not training}`.")
+
+    for name, module in model.named_modules():
+        module.register_forward_pre_hook(partial(watch, name, module.training))
+    yield
+    expect(not switched, "".join(switched[:1]), OTHER_MODE)
+
+
+@contextmanager
+def expect_no_trace(
+    model: nn.Module, x: Tensor, *, backward: bool = False, trains: bool = False, stores: bool = False
+) -> Iterator[None]:
     """After the block, `model` must have the same hooks, modes and weights, and give the usual gradients on `x`.
 
-    `backward` gives the model backward hooks to keep too. `trains` lets the weights change.
+    `backward` gives the model backward hooks to keep too. `trains` lets the weights change, and `stores` each `.grad`.
     """
-    twin, needed_gradient = copy.deepcopy(model), x.requires_grad
+    usual = None if trains else gradients(model, model(x).sum())
     _add_bystanders(model, backward)
-    modes: list[bool] = []
-    model.register_forward_pre_hook(lambda module, _: modes.append(module.training))
-    weights = nullcontext() if trains else expect_unchanged(model=model, x=x)
-    with weights, expect_same_modes(model), expect_no_hooks_left(model):
+    with (
+        nullcontext() if stores or trains else expect_same_gradients(model, x),
+        expect_same_flags(model, x),
+        _expect_run_in_own_modes(model),
+        nullcontext() if trains else expect_unchanged(model=model, x=x),
+        expect_same_modes(model),
+        expect_no_hooks_left(model),
+    ):
         yield
-    expect(all(modes) or not model.training, "`model.training` was False during the forward pass.", OTHER_MODE)
     for kind in _GLOBAL_HOOKS:
         expect(not getattr(module_globals, f"_global_{kind}_hooks"), "A hook for all modules is left.", HOOKS_LEFT)
     expect(not x._backward_hooks, "`x` has a hook that it did not have before.", HOOKS_LEFT)
-    expect(x.requires_grad == needed_gradient, "`x.requires_grad` is not what it was.", INPUT_CHANGED)
-    _expect_training_works(model, twin, x)
+
+    usual = usual or gradients(model, model(x).sum())
+    model.zero_grad()
+    with named(MODEL_DIFFERS):
+        loss = model(x).sum()
+        expect(loss.requires_grad, "In the next forward pass, the model's output has no gradient.")
+        loss.backward()
+        expect_close(stored_gradients(model), usual, "the gradients of the next backward pass")
 
 
 @contextmanager
-def _failing(model: nn.Module, stage: str) -> Iterator[list[str]]:
+def _failing(model: nn.Module, stage: str, error: type[PlannedError] = PlannedRuntimeError) -> Iterator[list[str]]:
     """Yields a list that gets an item each time that the model, or a copy of it, raises its error."""
     errors: list[str] = []
     tripwire = next(module for module in model.modules() if isinstance(module, Tripwire))
-    tripwire.fails_in, tripwire.on_trip = stage, lambda: errors.append(stage)
+    tripwire.fails_in, tripwire.error, tripwire.on_trip = stage, error, lambda: errors.append(stage)
     yield errors
     tripwire.fails_in = ""
 
 
-def expect_no_trace_after_error(model: nn.Module, x: Tensor, call: Callable[[], object], stage: str) -> None:
+def expect_no_trace_after_error(
+    model: nn.Module, x: Tensor, call: Callable[[], object], *stages: str, stores: bool = False
+) -> None:
     """`call` runs the answer on a model that raises an error in its "forward" or "backward" pass."""
-    try:
-        with expect_no_trace(model, x), _failing(model, stage) as errors, suppress(PlannedError):
-            call()
-            expect(errors, f"Your code did not run the whole {stage} pass of the model.")
-            fail(f"The model raised an error in its {stage} pass, but your code raised none.", ERROR_SWALLOWED)
-    except CaseFailed as failure:
-        if failure.finding.mistake != HOOKS_LEFT:
-            raise
-        evidence = f"The model raised an error in its {stage} pass. {failure.finding.evidence}"
-        raise CaseFailed(replace(failure.finding, evidence=evidence, mistake=LEFT_AFTER_ERROR)) from None
+    trials = [(stage, PlannedRuntimeError, "an error") for stage in stages]
+    with expect_no_trace(model, x, stores=stores):
+        for stage, error, words in [*trials, (stages[0], PlannedError, "an error that is not a RuntimeError")]:
+            given = f"The model raised {words} in its {stage} pass"
+            try:
+                with expect_no_hooks_left(model), _failing(model, stage, error) as errors, suppress(PlannedError):
+                    call()
+                    expect(errors, f"Your code did not run the whole {stage} pass of the model.")
+                    fail(f"{given}, but your code raised none.", ERROR_SWALLOWED)
+            except CaseFailed as failure:
+                if failure.finding.mistake != HOOKS_LEFT:
+                    raise
+                fail(f"{given}. {failure.finding.evidence}", LEFT_AFTER_ERROR)
 
 
 def run_failing_passes(model: nn.Module, x: Tensor) -> None:
@@ -164,16 +204,20 @@ def expect_one_call(model: nn.Module, inner: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def expect_same_gradients(model: nn.Module) -> Iterator[None]:
+def expect_same_gradients(model: nn.Module, x: Tensor) -> Iterator[None]:
     """Gives every second parameter a gradient, so that both adding and clearing show."""
     for parameter in list(model.parameters())[::2]:
         parameter.grad = torch.ones_like(parameter)
-    before = copy.deepcopy(stored_gradients(model))
+    before = {name: None if one is None else one.clone() for name, one in stored_gradients(model).items()}
     yield
-    try:
+    with named(GRADIENTS_LEFT):
         expect_close(stored_gradients(model), before, "the stored gradients")
-    except CaseFailed as failure:
-        raise CaseFailed(replace(failure.finding, mistake=GRADIENTS_LEFT)) from None
+    expect(x.grad is None, "`x.grad` was None, and now holds a gradient.", GRADIENTS_LEFT)
+
+
+def expect_container(value: object, kind: type[T], what: str = "the result") -> T:
+    with named(WRONG_CONTAINER if isinstance(value, list | tuple | dict | Iterator) else None):
+        return expect_type(value, kind, what)
 
 
 def used_legacy_hook(model: nn.Module) -> bool:
