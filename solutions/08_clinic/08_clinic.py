@@ -182,9 +182,9 @@ print(recorded)
 # The cases that start with "as before" pass with the original program. If one of them fails, you have broken
 # something that worked, and none of that program's test cells passes.
 #
-# In all five programs, `batches` is a list, and it is used in order. A model and its data are on the same device,
-# which may be a GPU: the symptom cells train on yours, if you have one. Unless the description says otherwise, a model
-# comes with no gradients, in either mode.
+# In all five programs, `batches` is a list, and it is used in order. Except in the first program, it may be empty. A
+# model and its data are on the same device, which may be a GPU: the symptom cells train on yours, if you have one.
+# Unless the description says otherwise, a model comes with no gradients, in either mode. It may end in either mode.
 #
 # ## The best model is not the best
 #
@@ -200,8 +200,9 @@ print(recorded)
 # - Train for `epochs` epochs (at least one), in training mode. In each epoch, every `(x, y)` in `batches` gives one
 #   update with `optimizer`, from the cross-entropy of that batch alone.
 # - Each epoch starts where the one before it ended.
-# - After each epoch, call `validate(model)` in evaluation mode. It returns the validation loss as a `float`.
-# - Leave `model` with the parameters and buffers that it had after the epoch with the lowest validation loss.
+# - After each epoch, call `validate(model)` in evaluation mode. It returns the validation loss as a finite `float`.
+# - Leave `model` with the parameters and buffers that it had after the epoch with the lowest validation loss. If
+#   several epochs share that loss, any of them is fine.
 # - Return the list of validation losses.
 #
 # Example: if the losses are 0.9, 0.4 and 0.6, the result is `[0.9, 0.4, 0.6]`, and then `validate(model)` gives 0.4.
@@ -295,10 +296,12 @@ if runnable("keep_best"):
 #
 # - `model(x)` is `model.head(model.backbone(x))`. Both parts may contain any layers. The model may come straight from
 #   earlier training, with its gradients.
-# - First give the head new weights: call `init(module)` on the head and on every module inside it.
+# - First give the head new weights: call `init(module)` on the head and on every module inside it, in any order. It
+#   writes into the parameters that the module has.
 # - Then train the head, in training mode, with SGD at the rate `lr` and momentum 0.9. Every `(x, y)` in `batches` gives
 #   one update, from the cross-entropy of that batch alone.
-# - The backbone runs in evaluation mode. None of its parameters and buffers changes.
+# - The backbone runs in evaluation mode. None of its parameters and buffers changes. Only their values count, not
+#   `.grad` or `requires_grad`.
 # - Return the list of losses, each from before its update, as Python floats.
 #
 # Example: after `before = copy_tensors(model.backbone)` and a call with 20 batches, the result has 20 losses, and every
@@ -399,7 +402,7 @@ if runnable("fine_tune"):
 #
 # - Train in training mode on the `(x, y)` pairs in `batches`, and leave those tensors unchanged.
 # - The label −1 means "no label". The loss of a batch is the mean cross-entropy over the images that have a label.
-#   Every batch has some that do.
+#   Every batch has at least one. The other images may go through the model or be left out.
 # - In a *damaged* batch, every image has a NaN pixel. Skip such a batch: the parameters, the buffers and the
 #   optimizer's state end as if it had not been in the list.
 # - Every other batch gives one update with `optimizer`, from that batch alone. Clip its gradient to the norm
@@ -503,7 +506,7 @@ if runnable("train_on_messy_data"):
 # What the program should do:
 #
 # - `teacher` may be any module in which the submodule `layer` runs once. It runs in evaluation mode, and ends with the
-#   parameters, buffers and hooks that it began with.
+#   parameters, buffers and hooks that it began with. Its `.grad` and `requires_grad` do not matter.
 # - `optimizer` holds the parameters of `student` and of `adapter`. Both run in training mode. Every tensor `x` in
 #   `batches` gives one update, from that batch alone.
 # - The student's features are `student.body(x)`, and its scores are `student.head(features)`.
@@ -623,13 +626,15 @@ if runnable("distil"):
 # What the program should do:
 #
 # - Each batch is `(a, b, target, keep)`. `a` and `b` hold N images each, and `target` has shape `(N,)`. A pair may be
-#   the same image twice, with target 0. `model` has no buffers, and it works the same in both modes.
+#   the same image twice, with target 0. `model` has no buffers, it works the same in both modes, and each of its
+#   parameters gets a gradient.
 # - During a batch, and only then, the output of `layer`, a submodule of `model`, is multiplied by that batch's `keep`.
-#   The model ends with the hooks that it began with.
+#   `layer` may be of any kind, and `keep` holds one factor for each of its units, not always 0 or 1. The model ends
+#   with the hooks that it began with.
 # - The distance of pair `i` is the Euclidean distance between `model(a)[i]` and `model(b)[i]`. You may use an epsilon,
 #   if it changes no distance by more than 0.001.
 # - The loss is the mean of `(distance[i] - target[i]) ** 2` over the N pairs.
-# - A batch with a NaN pixel is *damaged*. Skip it: it has no effect on the model or on the optimizer's state.
+# - A batch with even one NaN pixel is *damaged*. Skip it: it has no effect on the model or on the optimizer's state.
 # - Every other batch gives one update with `optimizer`, from that batch alone.
 # - Work on the device of the inputs, whichever it is.
 # - Return the list of the positions of the skipped batches, counted from 0.

@@ -15,6 +15,9 @@ from autograder.proving import Answers
 
 answers = Answers()
 
+FORWARD = "The forward pass does not read the gradients."
+APART = "Neither line reads what the other one changes."
+
 
 def add_every_state(name, program, faults):
     """Adds the program in each state of repair. `faults` has one (switch, slug) pair for each part."""
@@ -59,6 +62,7 @@ def keep_best_with(model, optimizer, batches, validate, epochs, clear="batch", s
         better = {
             "lowest": all(loss < old for old in history),
             "going back": all(loss < old for old in history),
+            "clearly lower": all(loss < old - 1e-4 for old in history),
             "highest": all(loss > old for old in history),
             "improved": not history or loss < history[-1],
             "not the first": epoch and all(loss < old for old in history[1:]),
@@ -67,7 +71,7 @@ def keep_best_with(model, optimizer, batches, validate, epochs, clear="batch", s
         if better and save == "parameters":
             best = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
         elif better:
-            copier = {"deep": torch.clone, "detach": torch.detach}[save]
+            copier = {"deep": torch.clone, "detach": torch.detach, "half": torch.Tensor.half}[save]
             best = {name: copier(tensor) for name, tensor in model.state_dict().items()}
         if keep == "going back":
             model.load_state_dict(best)
@@ -83,6 +87,28 @@ answers.wrong("keep_best/2", "buffers-not-kept")(partial(keep_best_with, save="p
 answers.wrong("keep_best/2", "last-epoch-kept")(partial(keep_best_with, keep="improved"))
 answers.wrong("keep_best/2", "last-epoch-kept")(partial(keep_best_with, keep="not the first"))
 answers.wrong("keep_best/2", "training-goes-back")(partial(keep_best_with, keep="going back"))
+answers.wrong("keep_best/2", "other-epoch-kept")(partial(keep_best_with, keep="clearly lower"))
+answers.wrong("keep_best", "new-fault")(partial(keep_best_with, save="half"))
+answers.equivalent("keep_best", "swap optimizer.zero_grad() <-> loss =", reason=FORWARD)
+
+
+@answers.wrong("keep_best/2", "untrained-model-kept")
+def lets_the_untrained_model_win(model, optimizer, batches, validate, epochs):
+    first, start = validate(model.eval()), copy.deepcopy(model.state_dict())
+    history = keep_best_with(model, optimizer, batches, validate, epochs)
+    if first < min(history):
+        model.load_state_dict(start)
+    return history
+
+
+@answers.wrong("keep_best/2", "saved-models-compared")
+def takes_the_least_pair(model, optimizer, batches, validate, epochs):
+    pairs = []
+    for _ in range(epochs):
+        (loss,) = keep_best_with(model, optimizer, batches, validate, 1)
+        pairs.append((loss, copy.deepcopy(model)))
+    model.load_state_dict(min(pairs)[1].state_dict())
+    return [loss for loss, _ in pairs]
 
 
 @answers.right("keep_best")
@@ -101,7 +127,7 @@ def keeps_every_model_and_prints(model, optimizer, batches, validate, epochs):
     return history
 
 
-@answers.wrong("keep_best/1", None)
+@answers.wrong("keep_best/1", "updates-miscounted")
 def steps_once_for_each_epoch(model, optimizer, batches, validate, epochs):
     merged = [(torch.cat([x for x, _ in batches]), torch.cat([y for _, y in batches]))]
     return keep_best_with(model, optimizer, merged, validate, epochs)
@@ -153,9 +179,24 @@ add_broken("fine_tune", fine_tune_with, {"reset": "top"}, {"frozen": "head too"}
 answers.wrong("fine_tune/2", "backbone-in-training-mode")(partial(fine_tune_with, frozen="batch norm"))
 answers.wrong("fine_tune/2", "backbone-statistics-drift")(partial(fine_tune_with, frozen="children's flags"))
 # Putting the backbone back at the end hides the symptom, but the head has learned from the wrong features.
-answers.wrong("fine_tune/1", None)(partial(fine_tune_with, reset="model", undo=True))
+answers.wrong("fine_tune/1", "backbone-put-back")(partial(fine_tune_with, reset="model", undo=True))
 answers.wrong("fine_tune/2", "backbone-in-training-mode")(partial(fine_tune_with, frozen="nothing", undo=True))
-answers.wrong("fine_tune/3", None)(partial(fine_tune_with, clear="head", undo=True))
+answers.wrong("fine_tune/3", "backbone-put-back")(partial(fine_tune_with, clear="head", undo=True))
+answers.equivalent(
+    "fine_tune",
+    "drop model.backbone.requires_grad_(False)",
+    "model.backbone.requires_grad_(True)",
+    reason="The optimizer holds only the head, and the backbone's gradients do not count.",
+)
+answers.equivalent(
+    "fine_tune",
+    "swap model.backbone.requires_grad_(False) <->",
+    "swap model.head.apply(init) <-> optimizer",
+    "momentum=0.9) <-> model.train()",
+    "swap optimizer.step() <-> losses.append",
+    reason=APART,
+)
+answers.equivalent("fine_tune", "swap model.head.zero_grad() <-> loss =", reason=FORWARD)
 
 
 @answers.right("fine_tune")
@@ -198,7 +239,7 @@ def messy_with(model, optimizer, batches, max_norm, damage="restore", labels="ma
             if damage == "restore":
                 model.load_state_dict(saved)
             for module in model.modules():
-                if damage == "reset" and isinstance(module, nn.BatchNorm1d):
+                if damage == "reset" and isinstance(module, nn.modules.batchnorm._BatchNorm):
                     module.reset_running_stats()
             if damage == "step":
                 optimizer.step()
@@ -229,10 +270,25 @@ add_broken(
     {"train": False},
 )
 answers.wrong("train_on_messy_data", "wrong-device")(partial(messy_with, labels="on the CPU"))
-answers.wrong("train_on_messy_data/1", None)(partial(messy_with, damage="reset"))
+answers.wrong("train_on_messy_data/1", "skip-changes-buffers")(partial(messy_with, damage="reset"))
 answers.wrong("train_on_messy_data/2", "mean-counts-missing-labels")(partial(messy_with, labels="mean"))
 answers.wrong("train_on_messy_data/2", "missing-label-is-zero")(partial(messy_with, labels="clamp and mean"))
 answers.wrong("train_on_messy_data/2", "input-changed")(partial(messy_with, labels="in place"))
+answers.equivalent(
+    "train_on_messy_data",
+    "swap model.train() <-> trainable",
+    "strict=True): <-> skipped.append(number)",
+    reason=APART,
+)
+answers.equivalent(
+    "train_on_messy_data",
+    "swap if not loss.isfinite(): <-> optimizer.zero_grad()",
+    reason="The gradients are cleared before each update anyway.",
+)
+answers.equivalent("train_on_messy_data", "F.log_softmax(model(x))", reason="For two axes, the default is axis 1.")
+answers.equivalent(
+    "train_on_messy_data", "zip(model.buffers(), saved):", "strict=False", reason="The two have the same length."
+)
 
 
 @answers.right("train_on_messy_data")
@@ -260,9 +316,6 @@ def distil_with(student, adapter, teacher, layer, optimizer, batches, k, pick="t
     teacher.train(more.get("teacher_trains", False))
     student.train(more.get("student_trains", True))
     adapter.train(more.get("adapter_trains", True))
-    if more.get("no_inplace_flags"):
-        for module in teacher.modules():
-            module.inplace = False
     seen = []
     copier = more.get("copier", torch.clone)
     handle = layer.register_forward_hook(lambda module, inputs, output: seen.append(copier(output)))
@@ -276,7 +329,7 @@ def distil_with(student, adapter, teacher, layer, optimizer, batches, k, pick="t
         scores = student.head(features)
         theirs, mine = wanted.topk(k).indices, scores.topk(k).indices
         scores = scores.take_along_dim(theirs if pick == "teacher" else mine, dim=1)
-        wanted = wanted.take_along_dim(mine if pick == "student" else theirs, dim=1)
+        wanted = wanted.take_along_dim(theirs, dim=1)
         loss = F.mse_loss(scores, wanted) + more.get("weight", 1) * F.mse_loss(adapter(features), seen.pop())
         {"all": optimizer, "student": student, "adapter": adapter}[clear].zero_grad()
         loss.backward()
@@ -307,8 +360,23 @@ add_broken(
     {"student_trains": False},
     {"adapter_trains": False},
 )
-answers.wrong("distil/1", None)(partial(distil_with, pick="student"))
-answers.wrong("distil/3", "activation-overwritten")(partial(distil_with, copier=torch.detach, no_inplace_flags=True))
+answers.equivalent(
+    "distil",
+    "swap teacher.eval() <->",
+    "swap student.train() <->",
+    "swap with torch.no_grad(): <->",
+    "<-> optimizer.zero_grad()",
+    "swap optimizer.step() <-> losses.append",
+    reason=APART,
+)
+answers.equivalent("distil", "= output.clone()", reason="Under no_grad() the output has no graph.")
+answers.equivalent(
+    "distil", "unwrap with torch.no_grad()", reason="No optimizer holds the teacher, and its `.grad` does not matter."
+)
+answers.equivalent("distil", "teacher(x).topk(k)", reason="The last axis is axis 1.")
+answers.equivalent(
+    "distil", "F.mse_loss(top.values, scores)", "F.mse_loss(seen['output'],", reason="The squared error is symmetric."
+)
 
 
 @answers.right("distil")
@@ -343,6 +411,8 @@ ROOTS = {
     "1e-4": lambda squares: (squares + 1e-4).sqrt(),
     "high clamp": lambda squares: squares.clamp(min=1e-5).sqrt(),
     "clamp": lambda squares: squares.clamp(min=1e-12).sqrt(),
+    "0.001 added": lambda squares: squares.clamp(min=1e-12).sqrt() + 0.001,
+    "0.01 added": lambda squares: squares.clamp(min=1e-12).sqrt() + 0.01,
     "plain": torch.sqrt,
     "epsilon outside": lambda squares: squares.sqrt() + 1e-8,
     "where": lambda squares: torch.where(squares > 0, squares.sqrt(), 0),
@@ -352,13 +422,11 @@ ROOTS = {
 
 
 def distances_with(model, layer, optimizer, batches, column=False, root="epsilon inside", remove="always", **more):
-    skipped = []
+    skipped, times = [], more.get("times", torch.mul)
     for number, (a, b, target, keep) in enumerate(batches):
         factor = 1 if more.get("no_mask") else keep
-        handle = layer.register_forward_hook(lambda module, inputs, output, factor=factor: output * factor)
+        handle = layer.register_forward_hook(lambda module, inputs, output, factor=factor: times(output, factor))
         squares = (model(a) - model(b)).square().sum(dim=1, keepdim=column)
-        if more.get("drops_equal_pairs"):
-            squares, target = squares[squares != 0], target[squares != 0]
         if remove == "always":
             handle.remove()
         elif remove == "all hooks":
@@ -366,9 +434,6 @@ def distances_with(model, layer, optimizer, batches, column=False, root="epsilon
         loss = (ROOTS[root](squares) - target).square().mean()
         optimizer.zero_grad()
         loss.backward()
-        if more.get("hides_nan") and loss.isfinite():
-            for parameter in model.parameters():
-                parameter.grad.nan_to_num_(0)
         bad = not all(parameter.grad.isfinite().all() for parameter in model.parameters())
         if more.get("looks_at_loss"):
             bad = loss.isnan()
@@ -398,6 +463,8 @@ add_broken(
     {"no_mask": True},
     {"remove": "all hooks"},
     {"looks_at_a": True},
+    {"times": torch.Tensor.mul_},
+    {"times": lambda output, keep: output.masked_fill(keep == 0, 0)},
 )
 answers.right("learn_distances")(partial(distances_with, root="clamp"))
 answers.wrong("learn_distances", "wrong-device")(partial(distances_with, root="on the CPU"))
@@ -407,8 +474,9 @@ for root in ["1e-5", "1e-4", "high clamp"]:
     answers.wrong("learn_distances/2", "epsilon-too-large")(partial(distances_with, root=root))
 answers.wrong("learn_distances/2", "good-batch-gives-nan")(partial(distances_with, root="plain", looks_at_loss=True))
 answers.wrong("learn_distances/3", "other-hooks-removed")(partial(distances_with, remove="all hooks on a skip"))
-answers.wrong("learn_distances/2", None)(partial(distances_with, root="plain", hides_nan=True))
-answers.wrong("learn_distances/2", None)(partial(distances_with, root="plain", drops_equal_pairs=True))
+answers.equivalent("learn_distances", "mean() <-> optimizer.zero_grad()", reason=FORWARD)
+answers.wrong("learn_distances/2", "epsilon-too-large")(partial(distances_with, root="0.01 added"))
+answers.right("learn_distances")(partial(distances_with, root="0.001 added"))
 
 
 @answers.right("learn_distances")

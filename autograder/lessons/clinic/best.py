@@ -1,30 +1,26 @@
 """keep_best. Fault 1 needs several batches in an epoch. Fault 2 needs a best epoch that is not the last."""
 
 import copy
-from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.functional import cross_entropy
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close
-from autograder.lessons import mistakes as shared
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, matches, new_exercise
 from autograder.lessons.clinic.common import (
-    State,
+    PIXELS,
+    classes_in,
     classifier,
     copies,
+    descend,
     expect_state,
-    gradients,
     labelled,
+    new_fault,
     sgd,
     still_works,
 )
-from autograder.lessons.oracles import added, state_of, update
+from autograder.lessons.clinic.updates import TOLERANCE, State, first_difference, identical, recorded, times
+from autograder.lessons.oracles import state_of
 
-EARLIER_BATCHES_COUNT = replace(
-    shared.STALE_GRADIENTS,
-    headline="The first update of an epoch is right, and the later ones are not.",
-    why="Your weights are exactly what comes out if each update also follows the earlier batches of its epoch.",
-)
 LAST_EPOCH_KEPT = Mistake(
     "last-epoch-kept",
     "The model ends as it was after the last epoch, which was not the best one.",
@@ -35,13 +31,43 @@ EPOCHS_MIXED = Mistake(
     "The model ends as a mixture of two epochs.",
     "Some of its tensors have their values from the best epoch, and the others from the last.",
 )
-TRAINING_GOES_BACK = Mistake(
-    "training-goes-back",
-    "After an epoch that is not the best, training goes back to the best model so far.",
-    "Each epoch should start where the one before it ended, even if that one made the model worse.",
+OTHER_EPOCH_KEPT = Mistake(
+    "other-epoch-kept",
+    "The model ends as it was after an earlier epoch, which was not the best one.",
+    "Print the epochs in which you save the model. The lowest loss wins, even if it is 0 or wins by very little.",
+)
+START_KEPT = Mistake(
+    "untrained-model-kept",
+    "The model ends as it was before the first epoch.",
+    "Only the models from after an epoch take part, and the first of them can be the best.",
+)
+VALUES_ROUNDED = Mistake(
+    "saved-values-rounded",
+    "The model ends close to its best epoch, but not exactly there.",
+    "That happens if the saved copy has a dtype with fewer digits.",
+)
+UPDATES_MISCOUNTED = Mistake(
+    "updates-miscounted",
+    "The number of updates is not the number of batches.",
+    "In every epoch, each batch gives one update of its own.",
+)
+VALIDATED_IN_TRAINING = Mistake(
+    "validated-in-training-mode",
+    "The validation ran in training mode.",
+    "In that mode Dropout is on, and BatchNorm learns from the validation data. `eval()` reaches every submodule.",
+)
+MODELS_COMPARED = Mistake(
+    "saved-models-compared",
+    "Your code compared two things that cannot be put in order.",
+    "If two losses are equal, `min` and `sorted` go on to the next item of each pair, such as a saved model.",
+)
+LOSSES_MISREPORTED = Mistake(
+    "validation-losses-misreported",
+    "Your list is not the validation loss of each epoch.",
+    "It should hold what `validate` returns after the last batch of each epoch, unchanged and in order.",
 )
 
-updates = Exercise(
+updates = new_exercise(
     "keep_best",
     part=1,
     hints=[
@@ -50,7 +76,7 @@ updates = Exercise(
         "Lesson 1: gradients are cleared once for each update. Count how often this program clears them.",
     ],
 )
-choice = Exercise(
+choice = new_exercise(
     "keep_best",
     part=2,
     hints=[
@@ -58,93 +84,110 @@ choice = Exercise(
         "Print one number from `best_state` after each epoch. Should it change in an epoch that is not the best?",
         "Lesson 2: a `state_dict` holds the model's own tensors. Copying the dict does not copy what is in it.",
     ],
+    errors={MODELS_COMPARED: "Boolean value of Tensor|'[<>]' not supported between"},
 )
 PARTS = [updates, choice]
 
 
 class _Problem:
-    """`ranks` has one entry for each epoch. The epoch with the lowest gets the lowest validation loss."""
+    """`losses` are what `validate` gives after each epoch, and `untrained` what it gives before the first."""
 
-    def __init__(self, draw: Draw, sizes: list[int], ranks: list[int]) -> None:
-        self.model = classifier(draw, batch_norm=True)
+    def __init__(self, draw: Draw, sizes: list[int], losses: list[float], untrained: float = 9000.0) -> None:
+        self.draw, self.losses, self.untrained = draw, losses, untrained
+        self.best = losses.index(min(losses))
+        self.model = classifier(draw, batch_norm=True, small=len(sizes) * len(losses) > 2)
         self.batches = labelled(draw, *sizes)
         self.rate = draw.number(0.05, 0.1)
-        lowest = draw.number(1.1, 2)
-        self.losses = [round(lowest + rank / 4, 2) for rank in ranks]
-        self.modes: list[bool] = []
         count = "one batch" if len(sizes) == 1 else f"{len(sizes)} batches"
-        self.given = f"Each epoch had {count}, and the validation losses were {self.losses}."
+        self.given = f"Each epoch had {count}, and the validation losses were {losses}."
 
-    def run(self, answer: Answer) -> tuple[nn.Module, object]:
-        model = copy.deepcopy(self.model)
-        optimizer = sgd(self.rate, model)
-        steps: list[None] = []
-        optimizer.register_step_post_hook(lambda *_: steps.append(None))
+        model = copy.deepcopy(self.model).train()
+        optimizer = sgd(draw, self.rate, model)
+        self.states: list[State] = []
+        with recorded(model) as self.right:
+            for _ in losses:
+                for x, y in self.batches:
+                    descend(optimizer, cross_entropy(model(x), y))
+                self.states.append(state_of(model))
+
+    def _wrong_choice(self, end: State) -> Mistake | None:
+        best, last = self.states[self.best], self.states[-1]
+        choices = [(LAST_EPOCH_KEPT, last), (START_KEPT, self.right.start)]
+        for mistake, state in choices + [(OTHER_EPOCH_KEPT, state) for state in self.states[:-1]]:
+            if matches(end, state, TOLERANCE):
+                return mistake
+        if all(any(matches(end.get(name), one[name], TOLERANCE) for one in (best, last)) for name in best):
+            return EPOCHS_MIXED
+        return None
+
+    def expect_best(self, answer: Answer, as_before: bool = False) -> None:
+        modes: list[bool] = []
+        seen: list[State] = []
 
         def validate(given: nn.Module) -> float:
             # It goes by the steps made, so an extra call for a debugging print changes nothing.
-            self.modes.append(any(module.training for module in given.modules()))
-            epoch = min(len(steps) // len(self.batches), len(self.losses))
-            return self.losses[max(epoch - 1, 0)]
+            modes.append(any(module.training for module in given.modules()))
+            epochs = min(len(run.steps) // len(self.batches), len(self.losses))
+            if epochs == self.best + 1 and not seen:
+                seen.append(state_of(given))
+            return [self.untrained, *self.losses][epochs]
 
-        return model, answer(model, optimizer, copies(self.batches), validate, len(self.losses))
+        optimizer = sgd(self.draw, self.rate, self.model)
+        with recorded(self.model) as run:
+            history = answer(self.model, optimizer, copies(self.batches), validate, len(self.losses))
 
-    def states(self, stale: bool = False, goes_back: bool = False) -> list[State]:
-        """The model after each epoch."""
-        model = copy.deepcopy(self.model).train()
-        optimizer = sgd(self.rate, model)
-        found = []
-        for epoch in range(len(self.losses)):
-            total: list[Tensor] = []
-            for x, y in self.batches:
-                new = gradients(cross_entropy(model(x), y), optimizer)
-                total = added(total if stale else [], new)
-                update(optimizer, total)
-            found.append(state_of(model))
-            if goes_back:
-                model.load_state_dict(found[self.losses.index(min(self.losses[: epoch + 1]))])
-        return found
+        made, wanted = len(run.steps), len(self.right.steps)
+        evidence = f"{self.given} `optimizer.step()` was called {times(made)}; it should be called {times(wanted)}."
+        expect(made == wanted, evidence, UPDATES_MISCOUNTED)
+        expect(not any(modes), "`validate` got a model that was in training mode.", VALIDATED_IN_TRAINING)
+        mistakes = {LOSSES_MISREPORTED: history} if isinstance(history, list) else {}
+        expect_close(history, self.losses, given=self.given, tolerance=1e-6, mistakes=mistakes)
+        if seen and not identical(run.end, seen[0]) and matches(run.end, seen[0], 0.01):
+            what = "the model after the run"
+            expect_close(run.end, seen[0], what, tolerance=0, given=self.given, mistakes={VALUES_ROUNDED: run.end})
+
+        def name() -> Mistake | None:
+            # A model that never learned also ends as it began.
+            learned = matches(run.steps[-1].gradients, self.right.steps[-1].gradients, 0.01)
+            choice = self._wrong_choice(run.end) if learned else None
+            return choice or (new_fault(first_difference(run, self.right)) if as_before else None)
+
+        expect_state(run, self.states[self.best], self.given, name)
+
+
+def _losses(draw: Draw, *ranks: int) -> list[float]:
+    lowest = draw.number(1.1, 2)
+    return [round(lowest + rank / 4, 2) for rank in ranks]
 
 
 @still_works(PARTS, "epochs of one batch that get better and better")
 def simple_run(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, [8], ranks=[2, 1, 0])
-    model, history = problem.run(answer)
-    expect_state(model, problem.states()[-1], problem.given)
-    expect_close(history, problem.losses)
-    expect(not any(problem.modes), "`validate` got a model that was in training mode.")
+    _Problem(draw, [8], _losses(draw, 2, 1, 0)).expect_best(answer, as_before=True)
+
+
+@still_works(PARTS, "a single epoch, with a high loss and a model with frozen and unused parameters")
+def single_epoch(answer: Answer, draw: Draw) -> None:
+    _Problem(draw, [draw.size(7, 11)], [1234.56789]).expect_best(answer, as_before=True)
 
 
 @updates.case("epochs of several batches")
 def several_batches(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, [8, 9, 7], ranks=[1, 0])
-    model, history = problem.run(answer)
-    mistakes = {EARLIER_BATCHES_COUNT: lambda: problem.states(stale=True)[-1]}
-    expect_state(model, problem.states()[-1], problem.given, mistakes)
-    expect_close(history, problem.losses)
-
-
-def _expect_best(answer: Answer, draw: Draw, ranks: list[int]) -> None:
-    problem = _Problem(draw, [8], ranks)
-    model, history = problem.run(answer)
-    expect_close(history, problem.losses, given=problem.given)
-    states = problem.states()
-    best, last = states[ranks.index(0)], states[-1]
-    mixed = last | {name: best[name] for name, _ in problem.model.named_parameters()}
-    mistakes = {
-        LAST_EPOCH_KEPT: last,
-        EPOCHS_MIXED: mixed,
-        TRAINING_GOES_BACK: lambda: problem.states(goes_back=True)[ranks.index(0)],
-    }
-    expect_state(model, best, problem.given, mistakes)
+    _Problem(draw, sorted(draw.sizes(3, 7, 11), reverse=True), _losses(draw, 1, 0)).expect_best(answer)
 
 
 @choice.case("a run that is best in the middle")
 def best_in_the_middle(answer: Answer, draw: Draw) -> None:
-    # The best epoch follows a bad one. The last epoch beats the one before it, but not the best.
-    _expect_best(answer, draw, [2, 3, 0, 4, 1])
+    # The best epoch follows a bad one, and wins by very little. The last beats the one before it, but not the best.
+    _Problem(draw, [draw.size(7, 11)], [0.00002, 0.5, 0.0, 0.75, 0.25]).expect_best(answer)
 
 
 @choice.case("a run that is best after its first epoch")
 def best_at_first(answer: Answer, draw: Draw) -> None:
-    _expect_best(answer, draw, [0, 1])
+    _Problem(draw, [draw.size(7, 11)], _losses(draw, 0, 1), untrained=1.0).expect_best(answer)
+
+
+@choice.case("two epochs with the same loss")
+def tie(answer: Answer, draw: Draw) -> None:
+    model = draw.module(nn.Sequential(nn.Flatten(), nn.Linear(PIXELS, classes_in(draw))))
+    history = answer(model, sgd(draw, 0.1, model), labelled(draw, 3), lambda _: 1.5, 2)
+    expect_close(history, [1.5, 1.5], given="Both epochs had the validation loss 1.5.")

@@ -5,9 +5,8 @@ batch that switches units off.
 """
 
 import copy
-from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,40 +15,30 @@ from torch import Tensor, nn
 from autograder.checking import (
     Answer,
     Draw,
-    Exercise,
     Mistake,
     expect,
     expect_close,
     expect_follows_device,
     expect_no_hooks_left,
     matches,
+    new_exercise,
 )
 from autograder.lessons import mistakes as shared
 from autograder.lessons.clinic.common import (
     PIXELS,
-    TOLERANCE,
     WIDTH,
-    State,
     copies,
     damaged,
+    descend,
+    expect_skipped,
     expect_state,
-    gradients,
     images,
+    new_fault,
     sgd,
     still_works,
 )
-from autograder.lessons.oracles import state_of, update
+from autograder.lessons.clinic.updates import TOLERANCE, Run, first_difference, recorded
 
-ONE_TARGET = replace(
-    shared.ALL_PAIRS_LOSS,
-    headline="Every pair is pulled towards the same distance.",
-    why="Your weights are exactly what comes out if each pair has the mean target of its batch, and not its own.",
-)
-GOOD_BATCH_SKIPPED = Mistake(
-    "good-batch-skipped",
-    "A batch was skipped although it was not damaged.",
-    "A skip is silent, so it can hide a fault in the program.",
-)
 GOOD_BATCH_POISONS = Mistake(
     "good-batch-gives-nan",
     "A batch that was not damaged put NaN into the weights.",
@@ -60,13 +49,18 @@ CLOSE_PAIRS_STAY = replace(
     headline="Two points that are very close are pushed apart too weakly.",
     why="This happens when an epsilon is too large. Under a square root, 1e-4 turns a distance of 0 into 0.01.",
 )
+DISTANCE_TOO_LONG = replace(
+    shared.EPSILON_TOO_LARGE,
+    headline="Two points that are very close are pulled together too strongly.",
+    why="This happens when a large epsilon is added to the distance or to each coordinate. It may add at most 0.001.",
+)
 SKIP_HAS_EFFECT = Mistake(
     "hook-outlives-skip",
     "A skipped batch still has an effect afterwards.",
     "The numbers are exactly what comes out if the units that it switched off never come on again.",
 )
 
-own_targets = Exercise(
+own_targets = new_exercise(
     "learn_distances",
     part=1,
     hints=[
@@ -75,7 +69,7 @@ own_targets = Exercise(
         "Lesson 4: a column minus a flat tensor broadcasts to a square, which compares each with all.",
     ],
 )
-equal_images = Exercise(
+equal_images = new_exercise(
     "learn_distances",
     part=2,
     hints=[
@@ -84,7 +78,7 @@ equal_images = Exercise(
         "Lesson 3: the slope of a square root is infinite at 0. Put an epsilon under it, or use a built-in norm.",
     ],
 )
-after_a_skip = Exercise(
+after_a_skip = new_exercise(
     "learn_distances",
     part=3,
     hints=[
@@ -103,155 +97,232 @@ class _Pairs(NamedTuple):
     keep: Tensor
 
 
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _loss(first: Tensor, second: Tensor, target: Tensor) -> Tensor:
+    return ((first - second).norm(dim=1) - target).square().mean()
+
+
+# Changes to the loss that the gradient alone would not explain.
+_OTHER_LOSSES: dict[str, Loss] = {
+    "the squared distance stands in for the distance": lambda a, b, t: ((a - b).square().sum(1) - t).square().mean(),
+    "the distance is a sum of absolute values": lambda a, b, t: ((a - b).abs().sum(1) - t).square().mean(),
+    "the distance has a mean in place of a sum": lambda a, b, t: _loss(a / a.shape[1] ** 0.5, b / a.shape[1] ** 0.5, t),
+    "the whole batch has one distance": lambda a, b, t: ((a - b).norm() - t).square().mean(),
+    "the errors are not squared": lambda a, b, t: ((a - b).norm(dim=1) - t).abs().mean(),
+    "no gradient flows through `model(a)`": lambda a, b, t: _loss(a.detach(), b, t),
+    "no gradient flows through `model(b)`": lambda a, b, t: _loss(a, b.detach(), t),
+}
+
+
+class _Model(nn.Module):
+    """In an awkward case the layer is a Tanh, which needs its own output for the backward pass."""
+
+    def __init__(self, draw: Draw) -> None:
+        super().__init__()
+        self.hidden = nn.Sequential(nn.Linear(PIXELS, WIDTH), nn.Tanh())
+        self.out = nn.Linear(WIDTH, 4)
+        self.place = int(draw.awkward)
+        self.passes: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
+        """The oracle passes `keep`, and then no hook runs."""
+        values = x.flatten(1)
+        for place, module in enumerate(self.hidden):
+            if place != self.place:
+                values = module(values)
+            elif keep is not None:
+                values = module.forward(values) * keep
+            else:
+                plain, values = module.forward(values).detach(), module(values)
+                self.passes.append((x, plain, values.detach()))
+        return self.out(values)
+
+
+class _Scales(nn.Module):
+    """In each of its parameters, some of the gradient stays finite whatever the images hold."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scales, self.shift = nn.Parameter(torch.ones(PIXELS + 1)), nn.Parameter(-torch.ones(()))
+        self.layer = nn.Tanh()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x.flatten(1) * self.scales[:PIXELS] + self.shift.relu())
+
+
 class _Problem:
     """Batch number n switches off unit n, and all its pairs have one target."""
 
-    def __init__(self, draw: Draw, count: int) -> None:
-        layers = OrderedDict(flat=nn.Flatten(), layer=nn.Linear(PIXELS, WIDTH), tanh=nn.Tanh(), out=nn.Linear(WIDTH, 4))
-        self.model = draw.module(nn.Sequential(layers))
-        self.rate = draw.number(0.05, 0.1) / 100
+    def __init__(self, draw: Draw, sizes: list[int]) -> None:
+        self.draw = draw
+        self.model = draw.module(_Model(draw))
+        self.layer = self.model.hidden[self.model.place]
+        self.rate = draw.number(0.05, 0.1) / 10_000
         self.bad: list[int] = []
         self.batches = []
-        for number, size in enumerate(draw.sizes(count, low=6, high=10)):
+        for number, size in enumerate(sizes):
             a, b = images(draw, size), images(draw, size)
             keep = a.new_ones(WIDTH)
-            keep[number] = 0
-            self.batches.append(_Pairs(a, b, a.new_full((size,), draw.number(8, 12)), keep))
+            keep[number], keep[-1] = 0, 0.5 if draw.awkward else 1
+            self.batches.append(_Pairs(a, b, a.new_full((size,), draw.number(80, 120)), keep))
         with torch.no_grad():
             # Large distances, so that an epsilon makes no difference. Only `close_points` judges its size.
-            self.model[3].get_parameter("weight").mul_(40)
+            self.model.out.weight.mul_(400)
 
-    def damage(self, draw: Draw, number: int, side: str) -> None:
+    def damage(self, number: int, side: str) -> None:
+        """One pixel of one image is enough."""
         batch = self.batches[number]
-        self.batches[number] = batch._replace(**{side: damaged(draw, getattr(batch, side))})
+        row = self.draw.integer(1, len(batch.a) - 2)
+        self.batches[number] = batch._replace(**{side: damaged(self.draw, getattr(batch, side), [row])})
         self.bad.append(number)
 
-    def oracle(self, mean_target: bool = False, masks_stay: bool = False) -> State:
-        model = copy.deepcopy(self.model)
-        optimizer = sgd(self.rate, model)
-        left_on = torch.ones_like(self.batches[0].keep)
-        for number, (a, b, target, keep) in enumerate(self.batches):
-            if number in self.bad:
-                left_on = left_on * keep if masks_stay else left_on
-                continue
-            gaps = _points(model, a, keep * left_on) - _points(model, b, keep * left_on)
-            loss = (gaps.norm(dim=1) - (target.mean() if mean_target else target)).square().mean()
-            update(optimizer, gradients(loss, optimizer))
-        return state_of(model)
+    def oracle(self, model: _Model, loss: Loss = _loss) -> Run:
+        optimizer = sgd(self.draw, self.rate, model)
+        with recorded(model) as run:
+            for number, (a, b, target, keep) in enumerate(self.batches):
+                if number not in self.bad:
+                    descend(optimizer, loss(model(a, keep), model(b, keep), target))
+        return run
 
-    def run(self, answer: Answer, model: nn.Sequential) -> object:
-        return answer(model, model[1], sgd(self.rate, model), copies(self.batches))
+    def call(self, answer: Answer) -> object:
+        return answer(self.model, self.layer, sgd(self.draw, self.rate, self.model), copies(self.batches))
 
-    def expect_training(self, answer: Answer, given: str, mistakes: dict[Mistake, object] | None = None) -> None:
-        model = copy.deepcopy(self.model)
-        result = self.run(answer, model)
-        expect_close(result, self.bad, given=given)
-        expect_state(model, self.oracle(), given, mistakes)
+    def _wrong_mask(self) -> str:
+        for x, plain, output in self.model.passes:
+            for number, (a, b, _, keep) in enumerate(self.batches):
+                is_its_own = any(torch.equal(x[:1], side[:1]) for side in (a, b))
+                if is_its_own and number not in self.bad and not matches(output, plain * keep):
+                    seen = "not multiplied by" if matches(output, plain) else "not its own output times that batch's"
+                    return f"In a forward pass of batch {number}, the output of `layer` was {seen} `keep`."
+        return ""
 
+    def expect_training(self, answer: Answer, given: str, as_before: bool = False) -> None:
+        twin = copy.deepcopy(self.model)
+        right = self.oracle(twin)
+        with recorded(self.model) as run:
+            result = self.call(answer)
+        if not (self.bad or as_before):
+            for name, values in run.end.items():
+                expect(not values.isnan().any(), f"{given} After the run, `{name}` holds NaN.", GOOD_BATCH_POISONS)
+        expect_skipped(result, self.bad, given)
 
-def _points(model: nn.Sequential, x: Tensor, keep: Tensor) -> Tensor:
-    """The model's output with some units switched off. It calls no module, so no hook runs."""
-    first, first_bias, second, second_bias = model.parameters()
-    return ((x.flatten(1) @ first.T + first_bias) * keep).tanh() @ second.T + second_bias
+        def name_new_fault() -> Mistake:
+            if mask := self._wrong_mask():
+                return new_fault(mask)
+            for words, loss in _OTHER_LOSSES.items():
+                twin.load_state_dict(right.start)
+                if matches(run.end, self.oracle(twin, loss).end, TOLERANCE):
+                    return new_fault(f"Your weights are exactly what comes out if {words}.")
+            return new_fault(first_difference(run, right))
+
+        expect_state(run, right.end, given, name_new_fault if as_before else None)
 
 
 @still_works(PARTS, "clean batches in which all pairs have one target")
 def clean_batches(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 2)
-    model = copy.deepcopy(problem.model)
-    model[1].register_forward_hook(lambda *_: None)
-    with expect_no_hooks_left(model):
-        result = problem.run(answer, model)
-    expect_state(model, problem.oracle(), "There were two clean batches.")
-    expect_close(result, [])
+    problem = _Problem(draw, draw.sizes(2, 6, 10))
+    problem.layer.register_forward_hook(lambda *_: None)
+    with expect_no_hooks_left(problem.model):
+        problem.expect_training(answer, "There were two clean batches.", as_before=True)
 
 
 @still_works(PARTS, "damaged batches that keep all units on")
 def harmless_skips(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 4)
+    problem = _Problem(draw, [*draw.sizes(3, 6, 10), 1])
     for number, side in [(1, "a"), (2, "b")]:
-        problem.damage(draw, number, side)
+        problem.damage(number, side)
         problem.batches[number].keep.fill_(1)
-    problem.expect_training(answer, "Of the batches 0 to 3, batches 1 and 2 were damaged.")
+    given = "`layer` was a Tanh. Of the batches 0 to 3, batch 1 had one NaN pixel in `a`, and batch 2 had one in `b`."
+    problem.expect_training(answer, f"{given} Batch 3 had one pair.", as_before=True)
+    model, (a, b, target, keep) = draw.module(_Scales()), problem.batches[1]
+    result = answer(model, model.layer, sgd(draw, 0.1, model), [(a, b, target, keep.new_ones(PIXELS))])
+    expect_skipped(result, [0], "The only batch was damaged. In this model, a part of its gradient was finite.")
+    problem.batches = []
+    expect_skipped(problem.call(answer), [], "There were no batches.")
 
 
 @still_works(PARTS, "it runs on the device of its inputs")
 def follows_device(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 1)
+    batch = _Problem(draw, [6]).batches[0]
+    model = nn.Sequential(nn.Flatten(), nn.Linear(PIXELS, WIDTH))
 
     def call(device: torch.device) -> object:
-        problem.batches = [_Pairs(*(tensor.to(device) for tensor in batch)) for batch in problem.batches]
-        return problem.run(answer, problem.model.to(device))
+        batches = [tuple(tensor.contiguous().to(device) for tensor in batch)]
+        return answer(model.to(device), model[1], sgd(draw, 0.1, model), batches)
 
     expect_follows_device(call)
 
 
 @own_targets.case("batches in which the targets differ")
 def mixed_targets(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 2)
+    problem = _Problem(draw, [draw.batch(6, 10), draw.batch(6, 10)])
     for batch in problem.batches:
-        batch.target[draw.shuffled(range(len(batch.target)))[:3]] = 0
-    mistakes: dict[Mistake, object] = {ONE_TARGET: partial(problem.oracle, mean_target=True)}
-    problem.expect_training(answer, "There were two clean batches.", mistakes)
+        batch.target[draw.shuffled(range(1, len(batch.target)))[:3]] = 0
+    problem.expect_training(answer, "There were two clean batches.")
 
 
 @equal_images.case("only damaged batches are skipped")
 def paired_with_itself(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 1)
-    (batch,) = problem.batches
-    batch.target.zero_()
-    twins = draw.shuffled(range(len(batch.a)))[:2]
-    batch.b[twins] = batch.a[twins]
-    model = copy.deepcopy(problem.model)
-    result = problem.run(answer, model)
-    given = "There was one batch. It had no NaN pixel, and every target was 0."
-    expect(not matches(result, [0]), f"{given} The result is [0]; it should be [].", GOOD_BATCH_SKIPPED)
-    for name, parameter in model.named_parameters():
-        expect(not parameter.isnan().any(), f"{given} After the run, `{name}` holds NaN.", GOOD_BATCH_POISONS)
-    expect_state(model, problem.oracle(), f"{given} Two of its pairs were the same image twice.")
-    expect_close(result, [], given=given)
+    problem = _Problem(draw, [draw.size(6, 10), 2])
+    for batch in problem.batches:
+        batch.target.zero_()
+        twins = draw.shuffled(range(len(batch.a)))[:2]
+        batch.b[twins] = batch.a[twins]
+    problem.expect_training(answer, "There were two batches. They had no NaN pixel, and every target was 0.")
+
+
+def _share(answer: Answer, draw: Draw, target: float) -> float:
+    """The length of the answer's update for two pairs at the distance 0.002, as a share of the right length."""
+    problem = _Problem(draw, [1])
+    a, b, _, keep = problem.batches[0]
+    a, b = a.repeat(2, 1, 1, 1), b.repeat(2, 1, 1, 1)
+    problem.batches, problem.rate = [_Pairs(a, b, a.new_full((2,), target), keep)], 0.1
+    model = problem.model
+    with torch.no_grad():
+        model.out.bias.zero_()
+        model.out.weight.mul_(0.002 / (model(a, keep) - model(b, keep))[0].norm())
+    right = problem.oracle(copy.deepcopy(model))
+    with recorded(model) as run:
+        problem.call(answer)
+    yours, wanted = (one.steps[0].gradients.get("out.weight") if one.steps else None for one in (run, right))
+    return 0.0 if yours is None or wanted is None else (yours.norm() / wanted.norm()).item()
 
 
 @equal_images.case("a small distance is right too")
 def close_points(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 1)
-    a, b, target, keep = problem.batches[0]
-    a, b = a[:1].repeat(2, 1, 1, 1), b[:1].repeat(2, 1, 1, 1)
-    problem.batches, problem.rate = [_Pairs(a, b, torch.ones_like(target[:2]), keep)], 0.1
-    weight = problem.model.get_parameter("out.weight")
-    with torch.no_grad():
-        problem.model.get_parameter("out.bias").zero_()
-        weight.mul_(0.002 / (_points(problem.model, a, keep) - _points(problem.model, b, keep))[0].norm())
-    model = copy.deepcopy(problem.model)
-    problem.run(answer, model)
-    moved = (model.get_parameter("out.weight") - weight).norm().item()
-    share = moved / (problem.oracle()["out.weight"] - weight).norm().item()
-    # The largest epsilon allowed, 1e-6, gives a share of 0.89. 1e-5 gives 0.53.
-    evidence = f"Each pair had the distance 0.002 and the target 1. The update had {share:.0%} of the right length."
-    expect(not share < 0.75, evidence, CLOSE_PAIRS_STAY)
+    evidence = "Each pair had the distance 0.002 and the target {}. The gradient had {:.0%} of the right length."
+    # The largest epsilon allowed under the root, 1e-6, gives a share of 0.89. 2e-6 gives 0.82.
+    share = _share(answer, draw, target=1)
+    expect(not share < 0.85, evidence.format(1, share), CLOSE_PAIRS_STAY)
+    # The largest that may be added to the distance, 0.001, gives 1.5.
+    share = _share(answer, draw, target=0)
+    expect(not share > 1.6, evidence.format(0, share), DISTANCE_TOO_LONG)
 
 
 @after_a_skip.case("training goes on as usual after a damaged batch")
 def training_after_a_skip(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 3)
-    problem.damage(draw, 1, "a")
-    mistakes: dict[Mistake, object] = {SKIP_HAS_EFFECT: partial(problem.oracle, masks_stay=True)}
-    problem.expect_training(answer, "Of the batches 0, 1 and 2, batch 1 was damaged.", mistakes)
+    problem = _Problem(draw, draw.sizes(4, 6, 10))
+    problem.damage(0, "a")
+    problem.damage(2, "a")
+    problem.expect_training(answer, "Of the batches 0 to 3, batches 0 and 2 were damaged.")
 
 
 @after_a_skip.case("the model works as usual after a run that ends on a damaged batch")
 def model_after_a_skip(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 1)
-    problem.damage(draw, 0, "b")
-    model, x, keep = copy.deepcopy(problem.model), images(draw, 3), problem.batches[0].keep
-    model[1].register_forward_hook(lambda *_: None)
+    problem = _Problem(draw, [draw.size(6, 10)])
+    problem.damage(0, "b")
+    model, x, keep = problem.model, images(draw, 3), problem.batches[0].keep
+    before, masked = model(x), model(x, keep)
+    problem.layer.register_forward_hook(lambda *_: None)
     with expect_no_hooks_left(model):
-        problem.run(answer, model)
+        problem.call(answer)
         expect_close(
             model(x),
-            problem.model(x),
+            before,
             "the model's output after the run",
-            mistakes={SKIP_HAS_EFFECT: _points(problem.model, x, keep)},
+            mistakes={SKIP_HAS_EFFECT: masked},
             tolerance=TOLERANCE,
             given="The only batch was damaged.",
         )

@@ -1,32 +1,27 @@
 """fine_tune. Fault 1 needs a backbone that `init` affects, fault 2 one that has modes, fault 3 one with gradients."""
 
 import copy
-from collections import OrderedDict
+from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.optim import SGD
 
-from autograder.checking import Answer, Draw, Exercise, Mistake, expect, expect_close, fail, matches
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, matches, new_exercise
+from autograder.lessons.awkward import SteadyDropout
 from autograder.lessons.clinic.common import (
-    CLASSES,
-    TOLERANCE,
     WIDTH,
-    State,
+    classes_in,
     copies,
+    descend,
     expect_state,
-    gradients,
     labelled,
-    sgd,
+    new_fault,
     still_works,
 )
-from autograder.lessons.oracles import state_of, update
+from autograder.lessons.clinic.updates import TOLERANCE, Run, first_difference, recorded
 
-BACKBONE_RESET = Mistake(
-    "backbone-initialised",
-    "A layer of the backbone has lost what it had learned.",
-    "Its new values are not the result of training: they have nothing to do with its old ones.",
-)
 BUFFERS_MOVED = Mistake(
     "backbone-statistics-drift",
     "The backbone's parameters stay, but other tensors in it follow the new data.",
@@ -37,13 +32,17 @@ FEATURES_DIFFER = Mistake(
     "The backbone ends as it began, but a layer in it ran in training mode.",
     "In that mode the layer gives other outputs, so the head learned from the wrong features.",
 )
-BACKBONE_DRIFTS = Mistake(
-    "frozen-weights-move",
-    "The backbone's parameters move a little further with every update.",
-    "They move in the same direction each time, and that direction does not depend on the batches.",
+BACKBONE_PUT_BACK = Mistake(
+    "backbone-put-back",
+    "The backbone ends as it began, but it had other weights while the head trained.",
+    "So the head learned from features that the backbone no longer gives. Putting it back only hides the symptom.",
 )
+_INIT_MISSED = new_fault("`init` must get the head itself and every module below it, of any type and at any depth.")
+_BACKBONE_TRAINS = new_fault("The backbone must not change. Look at what is frozen, and at what the optimizer holds.")
+_DECAYS = new_fault("The description gives SGD a rate and a momentum, and no other setting.")
+_WRONG_LOSSES = new_fault("The updates are right. Return one Python float for each batch, from before its update.")
 
-start = Exercise(
+start = new_exercise(
     "fine_tune",
     part=1,
     hints=[
@@ -52,7 +51,7 @@ start = Exercise(
         "Lesson 6: `apply` visits everything below the module that you call it on, frozen or not.",
     ],
 )
-statistics = Exercise(
+statistics = new_exercise(
     "fine_tune",
     part=2,
     hints=[
@@ -61,7 +60,7 @@ statistics = Exercise(
         "Lesson 2: `train()` and `eval()` reach every submodule, and the later call wins.",
     ],
 )
-drift = Exercise(
+drift = new_exercise(
     "fine_tune",
     part=3,
     hints=[
@@ -76,118 +75,140 @@ PARTS = [start, statistics, drift]
 _HIDDEN = 4
 
 
+class _Model(nn.Module):
+    def __init__(self, backbone: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.head, self.backbone = head, backbone
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.backbone(x))
+
+
 class _Problem:
     """The backbone is a convolution, which `init` leaves alone, and then `extra`, one level further down."""
 
-    def __init__(self, draw: Draw, *extra: nn.Module, training: bool = False, old_gradients: bool = False) -> None:
+    def __init__(self, draw: Draw, *extra: nn.Module, sizes: Sequence[int] = (), bare_head: bool = False) -> None:
+        classes = classes_in(draw)
         backbone = nn.Sequential(nn.Conv2d(1, WIDTH, 8), nn.Flatten(), nn.Sequential(*extra, nn.Tanh()))
-        first = nn.Sequential(nn.Linear(WIDTH, _HIDDEN), nn.BatchNorm1d(_HIDDEN), nn.Tanh())
-        head = nn.Sequential(first, nn.Linear(_HIDDEN, CLASSES))
-        self.model = draw.module(nn.Sequential(OrderedDict(backbone=backbone, head=head))).train(training)
-        self.batches = labelled(draw, 9, 8, 10)
+        head: nn.Module = nn.Linear(WIDTH if bare_head else _HIDDEN, classes)
+        if not bare_head:
+            first = nn.Sequential(nn.Linear(WIDTH, _HIDDEN), nn.BatchNorm1d(_HIDDEN), nn.Tanh(), SteadyDropout(0.25))
+            head = nn.Sequential(first, head)
+        self.model = draw.module(_Model(backbone, head)).eval()
+        self.batches = labelled(draw, *(sizes or draw.sizes(2, 7, 11)))
         self.rate = draw.number(0.05, 0.1)
-        self._fresh = draw.normal(CLASSES, WIDTH)
-        self.old_gradients = {
-            name: draw.uniform(*parameter.shape, low=0.5, high=1.0)
-            for name, parameter in self.model.named_parameters()
-            if old_gradients or name.startswith("head.")
-        }
+        self._fresh = draw.normal(classes, WIDTH)
+        self._visited: list[nn.Module] = []
+        _leave_gradients(draw, head)
 
-    def init(self, module: nn.Module) -> None:
+    def _init(self, module: nn.Module) -> None:
         """It uses no random numbers, so the order of the calls does not matter."""
+        self._visited.append(module)
         if isinstance(module, nn.Linear):
             with torch.no_grad():
                 module.weight.copy_(self._fresh[: module.out_features, : module.in_features])
                 module.bias.fill_(0.1)
 
-    def _head(self) -> tuple[State, list[float]]:
-        model = copy.deepcopy(self.model)
-        backbone, head = model[0].eval(), model[1].train()
+    def _oracle(self) -> tuple[Run, list[float]]:
+        with torch.no_grad():
+            was_training = self.model.backbone.training
+            features = [self.model.backbone.eval()(x) for x, _ in self.batches]
+            self.model.backbone.train(was_training)
+        head = copy.deepcopy(self.model.head).train()
         for module in head.modules():
-            self.init(module)
-        optimizer = sgd(self.rate, head)
-        losses = []
-        for x, y in self.batches:
-            loss = cross_entropy(head(backbone(x).detach()), y)
-            update(optimizer, gradients(loss, optimizer))
-            losses.append(loss.item())
-        return state_of(head), losses
+            self._init(module)
+        optimizer, losses = SGD(head.parameters(), lr=self.rate, momentum=0.9), []
+        with recorded(head) as run:
+            for x, (_, y) in zip(features, self.batches, strict=True):
+                descend(optimizer, loss := cross_entropy(head(x), y))
+                losses.append(loss.item())
+        return run, losses
 
-    def backbone_after_init(self) -> State:
-        return state_of(copy.deepcopy(self.model[0]).apply(self.init))
-
-    def backbone_after_training_mode(self) -> State:
-        backbone = copy.deepcopy(self.model[0]).train()
-        for x, _ in self.batches:
-            backbone(x)
-        return state_of(backbone)
-
-    def backbone_after_old_gradients(self) -> State:
-        backbone = copy.deepcopy(self.model[0])
-        optimizer = sgd(self.rate, backbone)
-        for _ in self.batches:
-            update(optimizer, [self.old_gradients[name] for name, _ in backbone.named_parameters("backbone")])
-        return state_of(backbone)
-
-    def expect_fine_tuning(self, answer: Answer, given: str, mistakes: dict[Mistake, object] | None = None) -> None:
-        model = copy.deepcopy(self.model)
-        for name, gradient in self.old_gradients.items():
-            model.get_parameter(name).grad = gradient.clone()
-        visited: list[nn.Module] = []
+    def expect_fine_tuning(self, answer: Answer, given: str, as_before: bool = False) -> None:
+        model, (right, losses) = self.model, self._oracle()
         in_training: list[str] = []
-
-        def init(module: nn.Module) -> None:
-            visited.append(module)
-            self.init(module)
 
         def note_mode(module: nn.Module, _: object) -> None:
             if module.training:
                 in_training.append(type(module).__name__)
 
-        for module in model[0].modules():
-            if isinstance(module, nn.BatchNorm1d | nn.Dropout):
+        for module in model.backbone.modules():
+            if isinstance(module, nn.BatchNorm1d | nn.Dropout | nn.RReLU):
                 module.register_forward_pre_hook(note_mode)
-        result = answer(model, init, copies(self.batches), self.rate)
-        expect_state(model[0], state_of(self.model[0]), given, mistakes, "the backbone")
-        head, losses = self._head()
-        if not matches(state_of(model[1]), head, TOLERANCE):
-            for name, module in model[1].named_modules(prefix="head"):
-                missed = isinstance(module, nn.Linear) and module not in visited
-                expect(not missed, f"The head has several layers. `init` was never called on `{name}`, a linear layer.")
-            if in_training:
-                fail(f"{given} Its {in_training[0]} layer ran in training mode.", FEATURES_DIFFER)
-        expect_state(model[1], head, f"{given} The backbone ends as it began.", what="the head")
-        expect_close(result, losses, tolerance=TOLERANCE)
+        with recorded(model.backbone) as backbone, recorded(model.head) as head:
+            result = answer(model, self._init, copies(self.batches), self.rate)
+
+        def same_weights(state: dict[str, Tensor]) -> bool:
+            return all(matches(state.get(n), backbone.start.get(n), 0) for n, _ in model.backbone.named_parameters())
+
+        def name_for_backbone() -> Mistake | None:
+            if as_before:
+                return _BACKBONE_TRAINS
+            return BUFFERS_MOVED if in_training and same_weights(backbone.end) else None
+
+        def name_for_head() -> Mistake | None:
+            if as_before:
+                return new_fault(first_difference(head, right))
+            return None if all(same_weights(step.state) for step in backbone.steps) else BACKBONE_PUT_BACK
+
+        expect_state(backbone, backbone.start, given, name_for_backbone, "the backbone")
+        if as_before:
+            for name, module in model.head.named_modules(prefix="head"):
+                evidence = f"`init` was never called on `{name}`, which is a {type(module).__name__}."
+                expect(module in self._visited, evidence, _INIT_MISSED)
+            for step in head.steps:  # A usual value is too small to show in the weights of a short run.
+                decay = step.settings["weight_decay"]
+                expect(not decay, f"The optimizer has the weight decay {decay}.", _DECAYS)
+        if in_training and not matches(head.end, right.end, TOLERANCE):
+            fail(f"{given} Its {in_training[0]} layer ran in training mode.", FEATURES_DIFFER)
+        head.start = right.start  # The updates start from what `init` wrote.
+        expect_state(head, right.end, f"{given} The backbone ends as it began.", name_for_head, "the head")
+        expect_close(result, losses, tolerance=TOLERANCE, mistakes={_WRONG_LOSSES: result} if as_before else {})
+
+
+def _leave_gradients(draw: Draw, module: nn.Module) -> None:
+    for parameter in module.parameters():
+        parameter.grad = draw.uniform(parameter.numel(), low=0.5, high=1.0).view_as(parameter)
 
 
 @still_works(PARTS, "the head starts again and learns, on a backbone of one convolution")
 def simple_backbone(answer: Answer, draw: Draw) -> None:
     given = "The model came in evaluation mode, with old gradients in its head."
-    _Problem(draw).expect_fine_tuning(answer, given)
+    _Problem(draw, sizes=[9, 8, 10]).expect_fine_tuning(answer, given, as_before=True)
+
+
+@still_works(PARTS, "a head of one layer, with a single image and with no batches")
+def smallest_runs(answer: Answer, draw: Draw) -> None:
+    problem = _Problem(draw, sizes=[1], bare_head=True)
+    problem.expect_fine_tuning(answer, "There was one batch of one image.", as_before=True)
+    problem.batches = []
+    problem.expect_fine_tuning(answer, "There were no batches.", as_before=True)
 
 
 @start.case("a backbone with a linear layer")
 def linear_layer(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, nn.Linear(WIDTH, WIDTH))
     given = "The backbone has a convolution and a linear layer."
-    problem.expect_fine_tuning(answer, given, {BACKBONE_RESET: lambda: problem.backbone_after_init()})
+    _Problem(draw, nn.Linear(WIDTH, WIDTH)).expect_fine_tuning(answer, given)
 
 
 @statistics.case("a backbone with BatchNorm")
 def batch_norm(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, nn.BatchNorm1d(WIDTH))
     given = "The backbone has a convolution and a BatchNorm layer."
-    problem.expect_fine_tuning(answer, given, {BUFFERS_MOVED: lambda: problem.backbone_after_training_mode()})
+    _Problem(draw, nn.BatchNorm1d(WIDTH)).expect_fine_tuning(answer, given)
 
 
-@statistics.case("a backbone with Dropout")
+@statistics.case("a backbone with Dropout and other random layers")
 def dropout(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, nn.Dropout(0.5), training=True)
-    problem.expect_fine_tuning(answer, "The backbone has a convolution and a Dropout layer.")
+    problem = _Problem(draw, nn.Dropout(0.5), nn.RReLU(0.1, 0.9), sizes=[draw.size(7, 11)])
+    with torch.no_grad():
+        problem.model.backbone.get_parameter("0.bias")[:2] = -1.5  # RReLU is random only for negative inputs.
+    problem.model.train()
+    problem.expect_fine_tuning(answer, "The backbone has a convolution, a Dropout layer and an RReLU layer.")
 
 
 @drift.case("a model that comes straight from training")
 def straight_from_training(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, training=True, old_gradients=True)
-    given = "The model came straight from a training loop."
-    problem.expect_fine_tuning(answer, given, {BACKBONE_DRIFTS: lambda: problem.backbone_after_old_gradients()})
+    problem = _Problem(draw)
+    _leave_gradients(draw, problem.model.train().backbone)
+    problem.model.backbone.get_parameter("0.bias").requires_grad_(False)
+    problem.expect_fine_tuning(answer, "The model came straight from a training loop.")

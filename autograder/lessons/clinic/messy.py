@@ -4,58 +4,55 @@ Fault 1 needs a damaged batch and buffers. Fault 2 needs a missing label. Fault 
 """
 
 import copy
-from collections.abc import Callable
-from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from autograder.checking import (
     Answer,
     Draw,
-    Exercise,
     Mistake,
-    OneOf,
-    expect_close,
     expect_follows_device,
     expect_unchanged,
+    matches,
+    new_exercise,
 )
 from autograder.lessons.clinic.common import (
-    State,
+    PIXELS,
+    Batch,
+    classes_in,
     classifier,
     copies,
     damaged,
+    descend,
+    expect_skipped,
     expect_state,
-    gradients,
     labelled,
+    new_fault,
     sgd,
     still_works,
 )
-from autograder.lessons.oracles import state_of, update
+from autograder.lessons.clinic.updates import TOLERANCE, Run, first_difference, recorded
 
 DAMAGE_STAYS = Mistake(
     "buffers-poisoned",
     "The damaged batch made no update, and yet it left NaN in the model.",
     "All the parameters are right, so nothing looks wrong while the model trains.",
 )
-LEARNS_ZERO = Mistake(
-    "missing-label-is-zero",
-    "The model is learning that images with no label show the digit 0.",
-    "Your weights are exactly what comes out if those images count as examples of that digit.",
+SKIP_CHANGES_BUFFERS = Mistake(
+    "skip-changes-buffers",
+    "The model does not end as it would without the damaged batches.",
+    "All the parameters are right. Every buffer, also a counter, must keep the value that it had just before the "
+    "damaged batch. A reset, a value in place of NaN, or an older copy is not that value.",
 )
-UPDATE_TOO_SMALL = Mistake(
-    "mean-counts-missing-labels",
-    "The gradient has the right direction, but it is too short.",
-    "Your weights are exactly what comes out if the images with no label count in the mean, each with a loss of 0.",
-)
-LIMIT_HOLDS_ONCE = Mistake(
-    "clips-only-once",
-    "Only the first update keeps to the limit.",
-    "Your weights are exactly what comes out if the later gradients keep their full length.",
+LABEL_AS_INDEX = Mistake(
+    "missing-label-as-index",
+    "The label -1 was used as a class.",
+    "It stands for no class, so `gather`, `one_hot` and a plain `cross_entropy` all refuse it.",
 )
 
-damage = Exercise(
+damage = new_exercise(
     "train_on_messy_data",
     part=1,
     hints=[
@@ -66,7 +63,7 @@ damage = Exercise(
         "find the damage before that pass.",
     ],
 )
-labels = Exercise(
+labels = new_exercise(
     "train_on_messy_data",
     part=2,
     hints=[
@@ -74,8 +71,9 @@ labels = Exercise(
         "Make a batch of two images, one with no label. Print what each of them adds to the loss.",
         "Lesson 4: a safe index only stops the error in `gather`. The value that it picks must still be masked out.",
     ],
+    errors={LABEL_AS_INDEX: "(Target|index) -1 is out of bounds|Class values must be non-negative"},
 )
-limit = Exercise(
+limit = new_exercise(
     "train_on_messy_data",
     part=3,
     hints=[
@@ -88,111 +86,135 @@ PARTS = [damage, labels, limit]
 
 _NO_LABEL = -1
 _NO_LIMIT = 1000.0
-Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-def _right_loss(scores: Tensor, y: Tensor) -> Tensor:
-    return cross_entropy(scores, y, ignore_index=_NO_LABEL)
+class _Brightness(nn.Module):
+    """A layer with a buffer that is no BatchNorm."""
 
+    total: Tensor
 
-def _as_zeros(scores: Tensor, y: Tensor) -> Tensor:
-    return cross_entropy(scores, y.clamp(min=0), reduction="sum") / (y != _NO_LABEL).sum()
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
 
-
-def _as_zeros_in_the_mean(scores: Tensor, y: Tensor) -> Tensor:
-    return cross_entropy(scores, y.clamp(min=0))
-
-
-def _mean_over_all(scores: Tensor, y: Tensor) -> Tensor:
-    return cross_entropy(scores, y, ignore_index=_NO_LABEL, reduction="sum") / len(y)
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            self.total += x.detach().mean()
+        return x
 
 
 class _Problem:
-    def __init__(self, draw: Draw, count: int, bad: tuple[int, ...] = (), batch_norm: bool = False) -> None:
-        self.model = classifier(draw, batch_norm)
-        batches = labelled(draw, *draw.sizes(count, low=7, high=12))
-        self.batches = [(damaged(draw, x) if number in bad else x, y) for number, (x, y) in enumerate(batches)]
+    def __init__(self, draw: Draw, sizes: list[int], bad: tuple[int, ...] = (), batch_norm: bool = False) -> None:
+        self.draw = draw
+        self.model = classifier(draw, batch_norm, small=len(sizes) > 3)
+        self.batches = [
+            (damaged(draw, x, range(len(x))) if number in bad else x, y)
+            for number, (x, y) in enumerate(labelled(draw, *sizes))
+        ]
         self.bad = list(bad)
         self.rate = draw.number(0.05, 0.1)
         self.max_norm = _NO_LIMIT
 
-    def set_low_limit(self, draw: Draw) -> None:
+    def set_low_limit(self) -> None:
         """Every gradient is longer than this. The higher rate keeps the updates well above the tolerance."""
-        self.max_norm, self.rate = draw.number(0.05, 0.1), draw.number(0.5, 0.8)
+        self.max_norm, self.rate = self.draw.number(0.05, 0.1), self.draw.number(0.5, 0.8)
 
-    def oracle(self, loss: Loss = _right_loss, clips_once: bool = False, sees_damage: bool = False) -> State:
-        model = copy.deepcopy(self.model).train()
-        optimizer = sgd(self.rate, model)
-        for number, (x, y) in enumerate(self.batches):
-            if number in self.bad:
-                if sees_damage:
-                    model(x)
-                continue
-            found = gradients(loss(model(x), y), optimizer)
-            length = torch.cat([gradient.flatten() for gradient in found]).norm().item()
-            scale = 1.0 if clips_once and number else min(1.0, self.max_norm / length)
-            update(optimizer, [gradient * scale for gradient in found])
-        return state_of(model)
+    def _oracle(self, model: nn.Module, batches: list[Batch]) -> Run:
+        optimizer = sgd(self.draw, self.rate, model.train())
+        with recorded(model) as run:
+            for number, (x, y) in enumerate(batches):
+                if number not in self.bad:
+                    descend(optimizer, cross_entropy(model(x), y, ignore_index=_NO_LABEL), self.max_norm)
+        return run
 
-    def expect_training(self, answer: Answer, given: str, mistakes: dict[Mistake, object] | None = None) -> None:
-        model, batches = copy.deepcopy(self.model), copies(self.batches)
-        with expect_unchanged(batches=batches):
-            result = answer(model, sgd(self.rate, model), batches, self.max_norm)
-        expect_close(result, self.bad, given=given)
-        expect_state(model, self.oracle(), given, mistakes)
+    def expect_training(self, answer: Answer, given: str, as_before: bool = False) -> None:
+        twin, batches = copy.deepcopy(self.model), copies(self.batches)
+        right = self._oracle(twin, self.batches)
+        with expect_unchanged(batches=batches), recorded(self.model) as run:
+            result = answer(self.model, sgd(self.draw, self.rate, self.model), batches, self.max_norm)
+        expect_skipped(result, self.bad, given)
+
+        def name_new_fault() -> Mistake:
+            for label in (0, classes_in(self.draw) - 1):
+                twin.load_state_dict(right.start)
+                without = [(x, y.masked_fill(y == label, _NO_LABEL)) for x, y in self.batches]
+                if all((y >= 0).any() for _, y in without) and matches(
+                    run.end, self._oracle(twin, without).end, TOLERANCE
+                ):
+                    return new_fault(
+                        f"The images with the label {label} give no gradient. Every labelled image should."
+                    )
+            where = first_difference(run, right)
+            if "gradient" in where and self.max_norm < _NO_LIMIT:
+                where += " It is clipped once, between `backward()` and `step()`, by its norm over all parameters."
+            return new_fault(where)
+
+        def name_damage() -> Mistake | None:
+            weights = [name for name, _ in twin.named_parameters()]
+            if not (self.bad and all(matches(run.end.get(name), right.end[name], TOLERANCE) for name in weights)):
+                return None
+            wrong = [one for name, one in run.end.items() if not matches(one, right.end.get(name), TOLERANCE)]
+            poisoned = [bool(one.isnan().any()) for one in wrong if one.is_floating_point()]
+            return DAMAGE_STAYS if poisoned and all(poisoned) else SKIP_CHANGES_BUFFERS
+
+        expect_state(run, right.end, given, name_new_fault if as_before else name_damage)
 
 
 @still_works(PARTS, "clean batches")
 def clean_batches(answer: Answer, draw: Draw) -> None:
     given = "The model came in evaluation mode, and there were two clean batches."
-    _Problem(draw, 2, batch_norm=True).expect_training(answer, given)
+    _Problem(draw, draw.sizes(2, 7, 11), batch_norm=True).expect_training(answer, given, as_before=True)
 
 
 @still_works(PARTS, "a damaged batch, with a model of linear layers")
 def damage_without_buffers(answer: Answer, draw: Draw) -> None:
-    _Problem(draw, 3, bad=(1,)).expect_training(answer, "Of the batches 0, 1 and 2, batch 1 was damaged.")
+    given = "Of the batches 0, 1 and 2, batch 1 was damaged. Batch 2 had one image."
+    problem = _Problem(draw, [*draw.sizes(2, 7, 11), 1], bad=(1,))
+    problem.expect_training(answer, given, as_before=True)
+    expect_skipped(answer(problem.model, sgd(draw, 0.1, problem.model), [], 1.0), [], "There were no batches.")
 
 
-@still_works(PARTS, "one batch with a low `max_norm`")
+@still_works(PARTS, "one batch with a low `max_norm` and a very low score")
 def one_long_gradient(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 1)
-    problem.set_low_limit(draw)
-    problem.expect_training(answer, f"There was one batch, and `max_norm` was {problem.max_norm}.")
+    problem = _Problem(draw, [draw.size(7, 11)])
+    problem.set_low_limit()
+    with torch.no_grad():
+        problem.model.get_parameter("1.head.bias")[0] = -120  # Its probability rounds to 0.
+    given = f"There was one clean batch, `max_norm` was {problem.max_norm}, and class 0 had scores near -120."
+    problem.expect_training(answer, given, as_before=True)
 
 
 @still_works(PARTS, "it runs on the device of its inputs")
 def follows_device(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 1)
+    model, batches = nn.Sequential(nn.Flatten(), nn.Linear(PIXELS, classes_in(draw))), labelled(draw, 7)
 
     def call(device: torch.device) -> object:
-        model = problem.model.to(device)
-        return answer(model, sgd(0.1, model), [(x.to(device), y.to(device)) for x, y in problem.batches], 1.0)
+        optimizer = sgd(draw, 0.1, model.to(device))
+        return answer(model, optimizer, [(x.contiguous().to(device), y.to(device)) for x, y in batches], 1.0)
 
     expect_follows_device(call)
 
 
 @damage.case("damaged batches, with a model that has BatchNorm")
 def damage_with_buffers(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 6, bad=(0, 2, 3, 5), batch_norm=True)
-    given = "Of the batches 0 to 5, only 1 and 4 were not damaged."
-    problem.expect_training(answer, given, {DAMAGE_STAYS: partial(problem.oracle, sees_damage=True)})
+    problem = _Problem(draw, draw.sizes(6, 7, 14), bad=(0, 2, 3, 5), batch_norm=True)
+    problem.model.insert(0, draw.module(nn.Sequential(nn.BatchNorm2d(1, affine=False), _Brightness())).eval())
+    problem.expect_training(answer, "Of the batches 0 to 5, only 1 and 4 were not damaged.")
 
 
 @labels.case("batches in which some images have no label")
 def missing_labels(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 2)
-    for _, y in problem.batches:
-        y[draw.shuffled(range(2, len(y)))[: draw.integer(3, 4)]] = _NO_LABEL
-    mistakes: dict[Mistake, object] = {
-        LEARNS_ZERO: OneOf(partial(problem.oracle, _as_zeros), partial(problem.oracle, _as_zeros_in_the_mean)),
-        UPDATE_TOO_SMALL: partial(problem.oracle, _mean_over_all),
-    }
-    problem.expect_training(answer, "There were two batches, each with some labels missing.", mistakes)
+    problem = _Problem(draw, draw.sizes(2, 7, 11))
+    (_, some), (_, one) = problem.batches
+    some[draw.shuffled(range(2, len(some)))[: draw.integer(3, 4)]] = _NO_LABEL
+    one[:1], one[2:] = _NO_LABEL, _NO_LABEL
+    problem.expect_training(
+        answer, "There were two batches. Some labels of the first were missing, and all but one of the second."
+    )
 
 
 @limit.case("several batches with a low `max_norm`")
 def several_long_gradients(answer: Answer, draw: Draw) -> None:
-    problem = _Problem(draw, 3)
-    problem.set_low_limit(draw)
-    given = f"There were three batches, and `max_norm` was {problem.max_norm}."
-    problem.expect_training(answer, given, {LIMIT_HOLDS_ONCE: partial(problem.oracle, clips_once=True)})
+    problem = _Problem(draw, draw.sizes(3, 7, 11))
+    problem.set_low_limit()
+    problem.expect_training(answer, f"There were three batches, and `max_norm` was {problem.max_norm}.")
