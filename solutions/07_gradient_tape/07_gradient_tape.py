@@ -145,7 +145,7 @@ except ValueError as error:
 #
 # - Return the gradient of `loss_fn(y, output)` with respect to `x`, as a TensorFlow tensor with the shape of `x`.
 # - `x` is a plain tensor, and `output` is the model's output for it, in inference mode.
-# - The model does not change.
+# - `loss_fn` returns one number. The model does not change: not its weights, and not which layers are frozen.
 #
 # Example: a model that doubles its input, `x = [[1.]]`, `y = [[0.]]` and a squared error give `[[8.]]`.
 
@@ -205,7 +205,7 @@ for place in ["inside", "after"]:
 # - The penalty is the mean, over the samples, of `(length of the slope - 1) ** 2`. Use the Euclidean length.
 # - The loss is the mean score plus `weight` times the penalty.
 # - Return `(loss, gradients)`: a scalar tensor, and the list of its gradients for `critic.trainable_variables`.
-# - `x` is a plain tensor. The critic does not change.
+# - `x` is a plain tensor. The critic does not change. It acts the same in both modes, and no slope is 0.
 #
 # Example: a critic with the single weight 3 and no bias, `x = [[2.]]` and `weight=10` give the loss
 # 6 + 10 · (3 − 1)² = 46, and the gradient 2 + 10 · 2 · (3 − 1) = 42.
@@ -395,11 +395,11 @@ for label in ["first model and optimizer: ", "second model and optimizer:"]:
 # The cure is a function that makes a new traced step for each model and its optimizer.
 
 # %% [markdown] exercise="make_train_step" points=4 minutes=15 difficulty="medium" core=true
-# Return a new `tf.function`, `step(x, y)`. Each call of `step` does this:
+# Return a new `tf.function`, `step(x, y)`. `model` is already built. Each call of `step` does this:
 #
 # - It runs `model` on `x` once, in training mode.
 # - The total loss is `loss_fn(y, output)` plus all of `model.losses`. That list may be empty.
-# - It makes one update with `optimizer`, from that total.
+# - It makes one update with `optimizer`, from that total. A frozen layer (`trainable = False`) does not change.
 # - It adds the total to `loss_metric`, a `keras.metrics.Mean`, weighted by the batch size. Batch sizes may differ.
 # - It returns the total, from before the update.
 #
@@ -447,7 +447,7 @@ print(f"{accuracy.result():.2f}")
 # - It runs `model` on `x` in inference mode, and changes nothing in the model.
 # - It adds `loss_fn(y, output)` plus all of `model.losses` to `loss_metric`, weighted by the batch size. Keras's own
 #   `val_loss` includes the penalties too.
-# - It gives the labels and the output to `accuracy_metric`, so that every sample counts the same.
+# - It gives the labels and the output, as they are, to `accuracy_metric`, so that every sample counts the same.
 #
 # `step` need not return anything. Batch sizes may differ, and `model.losses` may be empty.
 #
@@ -517,12 +517,13 @@ print("Keras 2's name, reset_states, still exists:", hasattr(keras.metrics.Mean(
 
 # %% [markdown] exercise="fit_loop" points=3 minutes=10 difficulty="medium" core=true
 # Write the loop around two working steps. `metrics` is a dict from names to the Keras metrics that those steps update.
-# `train_data` and `val_data` are datasets of `(x, y)` batches.
+# `train_data` and `val_data` are datasets of `(x, y)` batches. Each has a `len`, and gives the same batches in every
+# pass. `epochs` is at least 1.
 #
 # - In each of the `epochs` epochs, call `train_step(x, y)` on every training batch. Then call `val_step(x, y)` on every
 #   validation batch.
 # - Return the history: a dict with the same names as `metrics`. Each holds a list with one Python `float` for each
-#   epoch, the metric's result for **that epoch alone**.
+#   epoch, the metric's result for **that epoch alone**, not rounded.
 # - The metrics may hold values from before your function is called. Those must not count.
 #
 # Example: with `epochs=2`, the result may be `{"loss": [4.0, 2.0], "val_loss": [3.5, 2.5]}`.
@@ -680,9 +681,9 @@ print(f"Keras:   {keras.losses.MeanSquaredError()(targets, estimates):.0f}")
 # One model does two tasks. It returns `logits` of shape (N, classes) and `estimates` of shape (N, 1), in that order.
 # `labels` holds class numbers and `targets` holds floats; both have shape (N,). Write one eager training step.
 #
-# - Run the model in training mode. It has no penalties.
+# - Run the model in training mode, once or more often. It has no penalties, and its logits are not large.
 # - `class_loss` is the mean cross-entropy. `value_loss` is the mean squared error of each estimate from its own target.
-# - Make one update from `task_weights[0] * class_loss + task_weights[1] * value_loss`.
+# - Make one update from `task_weights[0] * class_loss + task_weights[1] * value_loss`. A frozen layer does not change.
 # - Return `(class_loss, value_loss)`: two scalar tensors, unweighted and from before the update.
 #
 # Example: the logits `[[1., 3.]]` with the label 1, and the estimate `[[2.]]` with the target 5, return 0.127 and 9,
@@ -740,10 +741,12 @@ plot_conflict(a, b, new_a, new_b)
 
 # %% [markdown] exercise="project_conflicts" points=4 minutes=20 difficulty="hard" core=false
 # Do the surgery for a real model, whose weights are spread over a list of `variables` with different shapes. Calling
-# `task_losses()` computes two scalar losses and returns them. Both depend on every variable.
+# `task_losses()` computes two scalar losses and returns them. Both depend on every variable, and their
+# gradients are ordinary tensors. You may call it more than once.
 #
 # - $a$ and $b$ are the gradients of the two losses. Each is **one** long vector, over all the variables together.
-# - If $a \cdot b < 0$, the result is $a' + b'$. Otherwise it is $a + b$. A gradient may be all zeros.
+# - If $a \cdot b < 0$, the result is $a' + b'$. Otherwise it is $a + b$. A gradient may be small, or all zeros.
+#   You need no epsilon in a divisor, but one of up to 1e-8 is fine.
 # - Return the result as a list of tensors, one for each variable and with its shape. Do not change the variables.
 #
 # Example: two scalar variables, with $a = (3, 0)$ and $b = (-1, 1)$, give two scalar tensors: 1.5 and 2.5.
@@ -831,12 +834,15 @@ print(f"{tape.gradient(score, g):.0f}")
 # Write one eager round of GAN training, as in lesson 1. The fakes are the generator's output for `noise`. Call both
 # models in training mode. Below, `softplus` is `tf.nn.softplus` and `mean` is `tf.reduce_mean`.
 #
+# `real` and `noise` may have different numbers of rows, and a score may be as large as 100. Neither model has batch
+# normalisation, penalties or frozen layers.
+#
 # 1. Update the discriminator once with `d_optimizer`, from this loss:
 #    `mean(softplus(-real_scores)) + mean(softplus(fake_scores))`
 # 2. Then update the generator once with `g_optimizer`, from this loss, scored by the **updated** discriminator:
 #    `mean(softplus(-fake_scores))`
 #
-# Both models are still trainable afterwards. Return nothing.
+# Both models are still trainable afterwards. You need not return anything.
 #
 # Example: after two calls, `g_optimizer.iterations` and `d_optimizer.iterations` are both 2.
 
@@ -897,10 +903,11 @@ print(f"the variance that was averaged in: Keras {keras_variance:.1f}, PyTorch {
 # PyTorch by N − 1. So two layers that start equal have different variances after a step of training.
 
 # %% [markdown] exercise="torch_twin" points=4 minutes=20 difficulty="hard" core=false
-# `model` is a `keras.Sequential` for inputs of shape (N, D). Each of `model.layers` is one of these:
+# `model` is a `keras.Sequential` for inputs of shape (N, D), with no frozen layer. Each of `model.layers` is one of
+# these:
 #
 # - a `keras.layers.Dense`, with or without a bias (`layer.use_bias`), whose activation is `linear`, `relu` or `tanh`;
-# - a `keras.layers.BatchNormalization`, with any `epsilon` and `momentum`.
+# - a `keras.layers.BatchNormalization`, with any `epsilon` and `momentum`, and its other options at their defaults.
 #
 # Return its twin: an `nn.Sequential` on the CPU, with an `nn.Linear` or an `nn.BatchNorm1d` for each layer, and the
 # activations that it needs.

@@ -1,6 +1,7 @@
 """Answers to 07_gradient_tape whose verdict is known. They were written to test the checks.
 
 Most wrong answers differ from a right one in a single place. A function with a `slip` argument holds them all.
+Mistakes that have a program in the lesson's hidden_checks.py are not repeated here.
 """
 
 from functools import partial
@@ -13,14 +14,7 @@ from autograder.proving import Answers
 from autograder.tensorflow_setup import keras, tf
 
 answers = Answers()
-
-
-def add_slips(exercise, function, slips):
-    """`slips` gives, for each value of `slip`, the mistake that it must get."""
-    for slip, mistake in slips.items():
-        answer = partial(function, slip=slip)
-        answer.__name__ = f"{exercise} that {slip}"
-        answers.wrong(exercise, mistake)(answer)
+SAME_LENGTH = "The lists always have the same length, so `strict` changes nothing."
 
 
 def apply(optimizer, tape, loss, variables):
@@ -54,38 +48,40 @@ def input_gradient(model, loss_fn, x, y, slip):
             output = model.predict(x, verbose=0)
         if slip == "watches late":
             tape.watch(x)
-        if slip != "finishes outside":
+        if slip not in ("finishes outside", "has its own loss"):
             loss = loss_fn(output, y) if slip == "swaps" else loss_fn(y, output)
-        if slip == "adds the penalties":
-            loss += sum(model.losses)
+        if slip == "has its own loss":
+            loss = tf.reduce_mean((y - output) ** 2)
     if slip == "finishes outside":
         loss = loss_fn(y, output)
     if slip == "asks backwards":
         return tape.gradient(x, loss)
-    model.trainable = slip != "freezes"
+    if slip in ("freezes", "thaws"):
+        model.trainable = False
+        model.trainable = slip == "thaws"
     gradient = tape.gradient(output if slip == "forgets the loss" else loss, x)
     return {"returns NumPy": np.asarray, "returns nothing": lambda _: None}.get(slip, lambda g: g)(gradient)
 
 
-add_slips(
-    "input_gradient",
-    input_gradient,
-    {
-        "never watches": "input-not-watched",
-        "watches late": "input-not-watched",
-        "watches the weights": "watched-a-variable",
-        "finishes outside": "outside-the-tape",
-        "swaps": "arguments-swapped",
-        "forgets the loss": "gradient-of-output",
-        "trains": "in-training-mode",
-        "uses predict": "used-predict",
-        "adds the penalties": "penalties-added",
-        "freezes": "input-changed",
-        "asks backwards": None,
-        "returns NumPy": None,
-        "returns nothing": None,
-    },
-)
+for slip, mistake in {
+    "never watches": "input-not-watched",
+    "watches late": "input-not-watched",
+    "watches the weights": "watched-a-variable",
+    "finishes outside": "outside-the-tape",
+    "swaps": "arguments-swapped",
+    "forgets the loss": "gradient-of-output",
+    "trains": "in-training-mode",
+    "uses predict": "used-predict",
+    "has its own loss": "loss-fn-not-used",
+    "thaws": "input-changed",
+    "freezes": "input-changed",
+    "asks backwards": None,
+    "returns NumPy": "not-a-tensorflow-tensor",
+    "returns nothing": None,
+}.items():
+    answers.wrong("input_gradient", mistake)(partial(input_gradient, slip=slip))
+
+answers.equivalent("input_gradient", "-> loss = loss_fn(y, model(x))", reason="Inference is the default mode.")
 
 
 # gradient_penalty
@@ -118,33 +114,22 @@ def gradient_penalty(critic, x, weight, slip):
             if slip != "never watches":
                 (outer if slip == "watches on the outer tape" else inner).watch(x)
             scores = critic(x)
-            target = tf.reduce_mean(scores) if slip == "starts from the mean" else scores
-        slopes = inner.gradient(target, x)
-        lengths = tf.norm(slopes, axis={"takes one norm": None, "takes the columns": 0}.get(slip, 1))
-        lengths = {"has no root": lengths**2, "goes through NumPy": lengths.numpy()}.get(slip, lengths)
-        penalty = tf.reduce_mean((lengths - 1) ** 2)
-        loss = tf.reduce_mean(scores) + (1 if slip == "forgets the weight" else weight) * penalty
+        lengths = tf.norm(inner.gradient(scores, x), axis=1)
+        penalty = (lengths - 1) ** 2 if slip == "takes no mean" else tf.reduce_mean((lengths - 1) ** 2)
+        loss = tf.reduce_mean(scores) + weight * penalty
     if slip == "finishes outside":
         loss = tf.reduce_mean(scores) + weight * penalty
     return loss, (inner if slip == "asks the inner tape again" else outer).gradient(loss, critic.trainable_variables)
 
 
-add_slips(
-    "gradient_penalty",
-    gradient_penalty,
-    {
-        "never watches": "input-not-watched",
-        "starts from the mean": "slopes-of-the-mean",
-        "takes one norm": "one-norm-for-the-batch",
-        "asks the inner tape again": "tape-used-twice",
-        "finishes outside": "outside-the-tape",
-        "watches on the outer tape": "used-none",
-        "takes the columns": "norm-of-columns",
-        "has no root": "squared-length",
-        "goes through NumPy": "penalty-has-no-gradient",
-        "forgets the weight": None,
-    },
-)
+for slip, mistake in {
+    "never watches": "input-not-watched",
+    "asks the inner tape again": "tape-used-twice",
+    "finishes outside": "outside-the-tape",
+    "watches on the outer tape": "used-none",
+    "takes no mean": "loss-not-scalar",
+}.items():
+    answers.wrong("gradient_penalty", mistake)(partial(gradient_penalty, slip=slip))
 
 
 @answers.wrong("gradient_penalty", "penalty-has-no-gradient")
@@ -192,13 +177,13 @@ def uses_no_tape_and_a_static_size(model, optimizer, loss_fn, loss_metric):
     return step
 
 
-@answers.right("make_train_step")
+@answers.wrong("make_train_step", "frozen-layer-trains")
 def hands_over_all_the_variables(model, optimizer, loss_fn, loss_metric):
     @tf.function
     def step(x, y):
         with tf.GradientTape() as tape:
             total = loss_fn(y, model(x, training=True)) + sum(model.losses)
-        apply(optimizer, tape, total, model.variables)  # Keras warns about the moving statistics, and skips them.
+        apply(optimizer, tape, total, model.variables)  # Keras skips the moving statistics, but not a frozen layer.
         loss_metric.update_state(total, sample_weight=x.shape[0])
         return total
 
@@ -221,7 +206,9 @@ def make_train_step(model, optimizer, loss_fn, loss_metric, slip):
             if slip == "uses add_n":
                 total = loss + tf.add_n(model.losses)
             else:
-                total = loss + {"reads penalties first": early, "has no penalties": 0}.get(slip, sum(model.losses))
+                mean = sum(model.losses) / max(len(model.losses), 1) if slip == "averages the penalties" else 0
+                wrong = {"reads penalties first": early, "has no penalties": 0, "averages the penalties": mean}
+                total = loss + wrong.get(slip, sum(model.losses))
         if slip == "adds penalties outside":
             total = loss + tf.reduce_sum(model.losses)
         if slip == "swaps the pairs":
@@ -232,36 +219,48 @@ def make_train_step(model, optimizer, loss_fn, loss_metric, slip):
             apply(optimizer, tape, loss if slip == "differentiates the bare loss" else total, model.trainable_variables)
         if slip == "resets the metric":
             loss_metric.reset_state()
-        size = {"has no weight": None, "loses the size": x.shape[0]}.get(slip, tf.shape(x)[0])
+        size = {"has no weight": None, "loses the size": x.shape[0], "counts values": tf.size(x)}.get(
+            slip, tf.shape(x)[0]
+        )
         loss_metric.update_state(loss if slip == "records the bare loss" else total, sample_weight=size)
+        if slip == "runs the model again":
+            model(x, training=True)
+        if slip == "returns the metric":
+            return loss_metric.result()
         return total.numpy() if slip == "calls numpy" else loss if slip == "returns the bare loss" else total
 
     return step if slip == "is not traced" else tf.function(step, reduce_retracing=slip == "loses the size")
 
 
-add_slips(
-    "make_train_step",
-    make_train_step,
-    {
-        "is not traced": "not-traced",
-        "omits the flag": "not-in-training-mode",
-        "swaps": "arguments-swapped",
-        "has no penalties": "penalties-left-out",
-        "reads penalties first": "penalties-too-early",
-        "differentiates the bare loss": "penalties-off-the-tape",
-        "adds penalties outside": "outside-the-tape",
-        "uses add_n": "empty-add-n",
-        "never updates": "no-update",
-        "has no weight": "metric-not-weighted",
-        "loses the size": "metric-not-weighted",
-        "resets the metric": "metric-reset-in-step",
-        "records the bare loss": "metric-without-penalties",
-        "calls numpy": "value-while-tracing",
-        "keeps the model in a global": "wrong-model-trains",
-        "swaps the pairs": "pairs-swapped",
-        "names no variables": None,
-        "returns the bare loss": None,
-    },
+for slip, mistake in {
+    "is not traced": "not-traced",
+    "omits the flag": "not-in-training-mode",
+    "swaps": "arguments-swapped",
+    "has no penalties": "penalties-left-out",
+    "reads penalties first": "penalties-too-early",
+    "differentiates the bare loss": "penalties-off-the-tape",
+    "adds penalties outside": "outside-the-tape",
+    "uses add_n": "empty-add-n",
+    "never updates": "no-update",
+    "has no weight": "metric-not-weighted",
+    "loses the size": "metric-not-weighted",
+    "resets the metric": "metric-reset-in-step",
+    "records the bare loss": "metric-without-penalties",
+    "calls numpy": "value-while-tracing",
+    "keeps the model in a global": "wrong-model-trains",
+    "swaps the pairs": "pairs-swapped",
+    "names no variables": "variables-not-given",
+    "returns the bare loss": "returns-bare-loss",
+    "returns the metric": "returns-running-mean",
+    "averages the penalties": "penalties-averaged",
+    "counts values": "metric-wrong-weight",
+    "runs the model again": "model-ran-twice",
+}.items():
+    answers.wrong("make_train_step", mistake)(partial(make_train_step, slip=slip))
+
+answers.equivalent("make_train_step", "swap optimizer.apply_gradients", reason="The total is computed before both.")
+answers.equivalent(
+    "make_train_step", "-> zip(gradients, model.trainable_variables)", "strict=False", reason=SAME_LENGTH
 )
 
 
@@ -299,38 +298,45 @@ def calls_the_model_twice(model, loss_fn, loss_metric, accuracy_metric):
 
 
 def make_val_step(model, loss_fn, loss_metric, accuracy_metric, slip):
-    model.trainable = slip != "freezes"
+    if slip == "freezes":
+        model.trainable = False
 
     @tf.function
     def step(x, y):
         output, size = model(x, training=slip == "trains"), tf.shape(x)[0]
-        total = loss_fn(y, output) + (0 if slip == "has no penalties" else sum(model.losses))
+        total = loss_fn(y, output) + sum(model.losses[: {"has no penalties": 0, "adds one penalty": 1}.get(slip)])
         total *= float(size) if slip == "multiplies" else 1.0
         loss_metric.update_state(total, sample_weight=None if slip in ("has no weight", "multiplies") else size)
         if slip == "resets the accuracy":
             accuracy_metric.reset_state()
         if slip != "forgets the accuracy":
             wrong = {"swaps for the accuracy": (output, y), "takes the argmax": (y, tf.argmax(output, 1))}
-            accuracy_metric.update_state(*wrong.get(slip, (y, output)))
+            accuracy_metric.update_state(
+                *wrong.get(slip, (y, tf.nn.softmax(output) if slip == "adds a softmax" else output))
+            )
 
     return step
 
 
-add_slips(
-    "make_val_step",
-    make_val_step,
-    {
-        "trains": "in-training-mode",
-        "has no penalties": "penalties-left-out",
-        "has no weight": "metric-not-weighted",
-        "freezes": "input-changed",
-        "multiplies": "metric-multiplied",
-        "swaps for the accuracy": "arguments-swapped",
-        "takes the argmax": "accuracy-of-classes",
-        "forgets the accuracy": "metric-not-updated",
-        "resets the accuracy": "metric-reset-in-step",
-    },
+for slip, mistake in {
+    "trains": "in-training-mode",
+    "has no penalties": "penalties-left-out",
+    "has no weight": "metric-not-weighted",
+    "freezes": "input-changed",
+    "multiplies": "metric-multiplied",
+    "swaps for the accuracy": "arguments-swapped",
+    "takes the argmax": "accuracy-of-classes",
+    "adds a softmax": "accuracy-of-classes",
+    "adds one penalty": "some-penalties-missing",
+    "forgets the accuracy": "metric-not-updated",
+    "resets the accuracy": "metric-reset-in-step",
+}.items():
+    answers.wrong("make_val_step", mistake)(partial(make_val_step, slip=slip))
+
+answers.equivalent(
+    "make_val_step", "output = model(x, training=False) -> output = model(x)", reason="Inference is the default mode."
 )
+answers.equivalent("make_val_step", "swap loss_metric", reason="The metrics do not depend on each other.")
 
 
 # fit_loop
@@ -383,38 +389,37 @@ def fit_loop(train_step, val_step, metrics, train_data, val_data, epochs, slip):
         for step, data in phases[::-1] if slip == "validates first" else phases:
             if slip == "resets before each phase":
                 reset()
-            for x, y in data:
+            for x, y in data.take(len(train_data)) if slip == "counts only the training batches" else data:
                 if slip == "resets for each batch":
                     reset()
                 step(x, y)
         for name, metric in metrics.items():
-            convert = {"keeps tensors": tf.identity, "keeps float32": np.float32}.get(slip, float)
-            history[name].append(convert(metric.result()))
+            value = {"keeps tensors": tf.identity, "keeps float32": np.float32}.get(slip, float)(metric.result())
+            history[name].append(round(value, 4) if slip == "rounds" else value)
         if slip == "resets at the end":
             reset()
     return history
 
 
-add_slips(
-    "fit_loop",
-    fit_loop,
-    {
-        "never resets": "metrics-not-reset",
-        "resets only one": "metrics-not-reset",
-        "uses the old name": "reset-states",
-        "resets at the end": "old-values-kept",
-        "resets before each phase": "read-after-reset",
-        "resets for each batch": "reset-every-batch",
-        "validates first": "validates-first",
-        "makes iterators once": "data-used-up",
-        "keeps tensors": "result-is-tensor",
-        "counts from 1": "wrong-epoch-count",
-        "returns in the loop": "wrong-epoch-count",
-        "validates on the training data": "wrong-data",
-        "has one list": "one-list-for-all",
-        "keeps float32": None,
-    },
-)
+for slip, mistake in {
+    "never resets": "metrics-not-reset",
+    "resets only one": "metrics-not-reset",
+    "uses the old name": "reset-states",
+    "resets at the end": "old-values-kept",
+    "resets before each phase": "read-after-reset",
+    "resets for each batch": "reset-every-batch",
+    "validates first": "validates-first",
+    "makes iterators once": "data-used-up",
+    "keeps tensors": "result-is-tensor",
+    "counts from 1": "wrong-epoch-count",
+    "returns in the loop": "wrong-epoch-count",
+    "validates on the training data": "wrong-data",
+    "has one list": "one-list-for-all",
+    "keeps float32": "numpy-numbers",
+    "rounds": "results-rounded",
+    "counts only the training batches": "batches-skipped",
+}.items():
+    answers.wrong("fit_loop", mistake)(partial(fit_loop, slip=slip))
 
 
 # trace_once
@@ -450,10 +455,13 @@ def trace_once(model, features, slip):
             noise = keras.random.normal(tf.shape(x), seed=1)
         elif slip == "has uniform noise":
             noise = tf.random.uniform(tf.shape(x))
+        elif slip == "has truncated noise":
+            noise = tf.random.truncated_normal(tf.shape(x))
         else:
             noise = tf.random.normal(
                 {"has a static shape": x.shape, "draws one row": [features]}.get(slip, tf.shape(x))
             )
+        noise *= {"multiplies by x": x, "scales twice": level}.get(slip, 1.0)
         return model(x) + level * noise if slip == "adds noise to the output" else model(x + level * noise)
 
     signature = [tf.TensorSpec([None, features]), tf.TensorSpec([1] if slip == "takes the level as a vector" else [])]
@@ -473,24 +481,29 @@ def trace_once(model, features, slip):
     }.get(slip, tf.function(predict, input_signature=signature))
 
 
-add_slips(
-    "trace_once",
-    trace_once,
-    {
-        "is eager": "not-traced",
-        "has no signature": "retraces-on-numbers",
-        "converts only the level": "retraces-on-shapes",
-        "wraps in every call": "retraces-always",
-        "reads the level from outside": "level-frozen",
-        "uses NumPy's noise": "noise-frozen",
-        "has an integer seed": "noise-frozen",
-        "draws one row": "noise-shared",
-        "has a static shape": "static-shape",
-        "has uniform noise": None,
-        "adds noise to the output": "noise-on-output",
-        "takes the level as a vector": "signature-does-not-fit",
-    },
+for slip, mistake in {
+    "is eager": "not-traced",
+    "has no signature": "retraces-on-numbers",
+    "converts only the level": "retraces-on-shapes",
+    "wraps in every call": "retraces-always",
+    "reads the level from outside": "level-frozen",
+    "uses NumPy's noise": "noise-frozen",
+    "has an integer seed": "noise-frozen",
+    "draws one row": "noise-shared",
+    "has a static shape": "static-shape",
+    "has uniform noise": "noise-not-standard-normal",
+    "has truncated noise": "noise-not-standard-normal",
+    "multiplies by x": "noise-multiplied",
+    "scales twice": "level-misused",
+    "adds noise to the output": "noise-on-output",
+    "takes the level as a vector": "signature-does-not-fit",
+}.items():
+    answers.wrong("trace_once", mistake)(partial(trace_once, slip=slip))
+
+answers.equivalent(
+    "trace_once", "-> model(x + level * tf.random.normal(tf.shape(x)))", reason="Inference is the default mode."
 )
+answers.equivalent("trace_once", "-> x - level", reason="Normal noise is symmetric.")
 
 
 # multitask_step
@@ -521,38 +534,28 @@ def goes_through_probabilities(model, optimizer, x, labels, targets, task_weight
 
 
 def multitask_step(model, optimizer, x, labels, targets, task_weights, slip):
-    first, second = {"ignores the weights": (1, 1), "swaps the weights": task_weights[::-1]}.get(slip, task_weights)
-    with tf.GradientTape() as tape:
+    with tf.GradientTape(persistent=True) as tape:
         logits, estimates = model(x, training=slip != "omits the flag")
-        loss_fn = keras.losses.SparseCategoricalCrossentropy(from_logits=slip != "forgets from_logits")
-        class_loss = loss_fn(labels, tf.nn.softmax(logits) if slip == "adds a softmax" else logits)
-        errors = (estimates if slip == "broadcasts" else estimates[:, 0]) - targets
-        value_loss = (tf.reduce_sum if slip == "sums the errors" else tf.reduce_mean)(errors**2)
-        total = first * class_loss + second * value_loss
-    if slip == "weights outside":
-        total = first * class_loss + second * value_loss
-    apply(optimizer, tape, total, model.trainable_variables)
-    if slip == "returns them backwards":
-        return value_loss, class_loss
-    return (first * class_loss, second * value_loss) if slip == "returns weighted losses" else (class_loss, value_loss)
+        class_loss = keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+        class_loss = class_loss if slip == "takes no mean" else tf.reduce_mean(class_loss)
+        value_loss = tf.reduce_mean((estimates[:, 0] - targets) ** 2)
+        terms = [task_weights[0] * class_loss, task_weights[1] * value_loss]
+    variables = model.weights if slip == "trains all the weights" else model.trainable_variables
+    for loss in {"updates for each task": terms, "adds outside": [sum(terms)]}.get(slip, [terms]):
+        apply(optimizer, tape, loss, variables)
+    return class_loss, value_loss
 
 
-add_slips(
-    "multitask_step",
-    multitask_step,
-    {
-        "broadcasts": "all-pairs",
-        "forgets from_logits": "logits-as-probabilities",
-        "adds a softmax": "softmax-twice",
-        "ignores the weights": "task-weights-ignored",
-        "swaps the weights": "task-weights-swapped",
-        "returns weighted losses": "returns-weighted-losses",
-        "weights outside": "outside-the-tape",
-        "omits the flag": "not-in-training-mode",
-        "returns them backwards": "losses-swapped",
-        "sums the errors": None,
-    },
-)
+for slip, mistake in {
+    "adds outside": "outside-the-tape",
+    "omits the flag": "not-in-training-mode",
+    "takes no mean": "loss-not-scalar",
+    "trains all the weights": "frozen-layer-trains",
+    "updates for each task": "several-updates",
+}.items():
+    answers.wrong("multitask_step", mistake)(partial(multitask_step, slip=slip))
+
+answers.equivalent("multitask_step", "-> zip(gradients, model.trainable_variables)", "strict=False", reason=SAME_LENGTH)
 
 
 # project_conflicts
@@ -573,9 +576,7 @@ def flattens_and_has_no_branch(task_losses, variables):
         losses = task_losses()
     a, b = flat(first.gradient(losses[0], variables)), flat(second.gradient(losses[1], variables))
     overlap = tf.minimum(tf.tensordot(a, b, 1), 0)
-    return shaped(
-        a + b - overlap * (a / (tf.reduce_sum(a * a) + 1e-12) + b / (tf.reduce_sum(b * b) + 1e-12)), variables
-    )
+    return shaped(a + b - overlap * (a / (tf.reduce_sum(a * a) + 1e-8) + b / (tf.reduce_sum(b * b) + 1e-8)), variables)
 
 
 @answers.right("project_conflicts")
@@ -596,50 +597,31 @@ def returns_float64(task_losses, variables):
 
 
 def project_conflicts(task_losses, variables, slip):
-    def without(a, b):
-        overlap = tf.reduce_sum(a * b)
-        if slip == "clips and divides":
-            return a - tf.minimum(overlap, 0) / tf.reduce_sum(b * b) * b
-        if slip == "only adds" or (overlap >= 0 and slip != "has no condition"):
-            return a
-        return (
-            a
-            - overlap
-            / tf.norm(a if slip == "swaps the divisors" else b) ** (1 if slip == "forgets the square" else 2)
-            * b
-        )
-
     with tf.GradientTape(persistent=slip != "has an ordinary tape") as tape:
         losses = task_losses()
     losses = task_losses() if slip == "calls after the tape" else losses
-    a, b = (tape.gradient(loss, variables) for loss in losses)
-    if slip == "takes each variable alone":
-        return [without(p, q) + without(q, p) for p, q in zip(a, b, strict=True)]
-    a, b = flat(a), flat(b)
-    new_a = without(a, b)
-    if slip == "overwrites a but keeps the dot product":
-        overlap = tf.minimum(tf.reduce_sum(a * b), 0)
-        return shaped(new_a + b - overlap * tf.math.divide_no_nan(new_a, tf.reduce_sum(new_a**2)), variables)
-    total = new_a + without(b, new_a if slip == "overwrites a" else a)
-    return shaped(total / 2 if slip == "takes the mean" else total, variables)
+    a, b = (flat(tape.gradient(loss, variables)) for loss in losses)
+    overlap = tf.minimum(tf.reduce_sum(a * b), 0)
+    return shaped(a + b - overlap * (a / tf.reduce_sum(a * a) + b / tf.reduce_sum(b * b)), variables)
 
 
-add_slips(
+for slip, mistake in {
+    "has an ordinary tape": "tape-used-twice",
+    "clips and divides": "divides-by-zero",
+    "calls after the tape": "used-none",
+}.items():
+    answers.wrong("project_conflicts", mistake)(partial(project_conflicts, slip=slip))
+
+answers.equivalent(
+    "project_conflicts", "-> zip(second, first", "-> overlap = dot(b, a)", reason="A dot product is symmetric."
+)
+answers.equivalent(
     "project_conflicts",
-    project_conflicts,
-    {
-        "has an ordinary tape": "tape-used-twice",
-        "only adds": "never-projects",
-        "has no condition": "always-projects",
-        "takes each variable alone": "projects-per-variable",
-        "overwrites a": "projects-only-one",
-        "forgets the square": "norm-not-squared",
-        "clips and divides": "divides-by-zero",
-        "overwrites a but keeps the dot product": "uses-changed-gradient",
-        "swaps the divisors": "divisors-swapped",
-        "calls after the tape": "used-none",
-        "takes the mean": None,
-    },
+    "-> zip(first, second)",
+    "zip(first, second, strict=False)",
+    "-> zip(a, b)",
+    "zip(a, b, strict=False)",
+    reason=SAME_LENGTH,
 )
 
 
@@ -689,17 +671,19 @@ def gan_step(generator, discriminator, g_optimizer, d_optimizer, real, noise, sl
             fake = early_fake if slip == "makes fakes off the tape" else generator(noise, training=training)
             scores = discriminator(fake, training=training)
             d_loss = mean_softplus(-discriminator(real, training=training)) + mean_softplus(scores)
-            g_loss = -mean_softplus(scores) if slip == "has the minus outside" else mean_softplus(-scores)
-            g_loss = mean_softplus(scores) if slip == "forgets the minus" else g_loss
-            d_loss = d_loss / 2 if slip == "halves a loss" else d_loss
+            g_loss = mean_softplus(-scores)
+            if slip == "takes the logarithm":
+                real_scores = discriminator(real, training=True)
+                d_loss = mean_softplus(-real_scores) - tf.reduce_mean(tf.math.log(1 - tf.sigmoid(scores)))
+            if slip == "takes one mean":
+                d_loss = tf.reduce_mean(tf.nn.softplus(-discriminator(real, training=True)) + tf.nn.softplus(scores))
         return tape, {discriminator.name: d_loss, generator.name: g_loss}
 
-    optimizers = {"shares": [d_optimizer] * 2, "swaps": [g_optimizer, d_optimizer]}.get(
-        slip, [d_optimizer, g_optimizer]
-    )
-    turns = list(zip([discriminator, generator], optimizers, strict=True))
     tape = None
-    for model, optimizer in turns[::-1] if slip == "starts with the generator" else turns:
+    for model, optimizer in [
+        (discriminator, d_optimizer),
+        (generator, d_optimizer if slip == "shares" else g_optimizer),
+    ]:
         if tape is None or slip not in ("records once", "asks one tape twice"):
             tape, losses = record()
         apply(optimizer, tape, losses[model.name], model.trainable_variables)
@@ -707,24 +691,20 @@ def gan_step(generator, discriminator, g_optimizer, d_optimizer, real, noise, sl
             discriminator.trainable = False
 
 
-add_slips(
-    "gan_step",
-    gan_step,
-    {
-        "shares": "optimizer-shared",
-        "swaps": "optimizers-swapped",
-        "freezes for good": "left-frozen",
-        "freezes first": "left-frozen",
-        "records once": "old-scores",
-        "asks one tape twice": "tape-used-twice",
-        "starts with the generator": "generator-first",
-        "makes fakes off the tape": "outside-the-tape",
-        "omits the flag": "not-in-training-mode",
-        "forgets the minus": "generator-lowers-scores",
-        "has the minus outside": "minus-outside-softplus",
-        "halves a loss": None,
-    },
-)
+for slip, mistake in {
+    "shares": "optimizer-shared",
+    "freezes for good": "left-frozen",
+    "freezes first": "left-frozen",
+    "records once": "old-scores",
+    "asks one tape twice": "tape-used-twice",
+    "makes fakes off the tape": "outside-the-tape",
+    "omits the flag": "not-in-training-mode",
+    "takes the logarithm": "softplus-overflows",
+    "takes one mean": "batch-sizes-assumed-equal",
+}.items():
+    answers.wrong("gan_step", mistake)(partial(gan_step, slip=slip))
+
+answers.equivalent("gan_step", "-> zip(gradients, model.trainable_variables)", "strict=False", reason=SAME_LENGTH)
 
 
 # torch_twin
@@ -762,7 +742,9 @@ def assigns_new_parameters(model, slip=None):
             if layer.activation is not keras.activations.linear and slip != "has no activations":
                 modules.append(nn.ReLU() if layer.activation is keras.activations.relu else nn.Tanh())
         else:
-            norm = nn.BatchNorm1d(len(arrays[0]), eps=1e-5 if slip == "keeps the default eps" else layer.epsilon)
+            norm = nn.BatchNorm1d(
+                len(arrays[0]), eps={"keeps the default eps": 1e-5, "fixes eps": 1e-3}.get(slip, layer.epsilon)
+            )
             if slip != "keeps the default momentum":
                 norm.momentum = layer.momentum if slip == "copies the momentum" else 1 - layer.momentum
             if slip != "copies only statistics":
@@ -775,20 +757,24 @@ def assigns_new_parameters(model, slip=None):
     return nn.Sequential(*modules).requires_grad_(slip != "is frozen")
 
 
-add_slips(
-    "torch_twin",
-    assigns_new_parameters,
-    {
-        "copies the kernel": "kernel-not-transposed",
-        "reshapes": "kernel-not-transposed",
-        "has no activations": "activations-lost",
-        "keeps the default eps": "default-epsilon",
-        "copies only parameters": "statistics-not-copied",
-        "copies the momentum": "momentum-not-flipped",
-        "keeps the default momentum": "default-momentum",
-        "copies only statistics": "gamma-beta-not-copied",
-        "misspells running_var": "statistics-not-copied",
-        "always has a bias": "extra-bias",
-        "is frozen": None,
-    },
+for slip, mistake in {
+    "copies the kernel": "kernel-not-transposed",
+    "reshapes": "kernel-not-transposed",
+    "has no activations": "activations-lost",
+    "keeps the default eps": "default-epsilon",
+    "copies only parameters": "statistics-not-copied",
+    "copies the momentum": "momentum-not-flipped",
+    "keeps the default momentum": "default-momentum",
+    "copies only statistics": "gamma-beta-not-copied",
+    "misspells running_var": "statistics-not-copied",
+    "always has a bias": "extra-bias",
+    "fixes eps": "epsilon-not-copied",
+    "is frozen": "twin-frozen",
+}.items():
+    answers.wrong("torch_twin", mistake)(partial(assigns_new_parameters, slip=slip))
+
+answers.equivalent(
+    "torch_twin", "swap places, values[0]", reason="The list holds the module, whose weights are copied later."
 )
+answers.equivalent("torch_twin", "-> len(values[1])", reason="gamma and beta have the same length.")
+answers.equivalent("torch_twin", "-> for place, value in zip(places, values):", "strict=False", reason=SAME_LENGTH)

@@ -1,13 +1,15 @@
 """The loop over epochs. It is handed working steps, real metrics and real datasets."""
 
-from collections.abc import Collection
+from collections.abc import Iterator
 from functools import partial
-from itertools import combinations
+from statistics import fmean
 from typing import Any
 
-from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, expect_type, fail
+import numpy as np
+
+from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, expect_type, fail, matches
 from autograder.lessons import mistakes as shared
-from autograder.lessons.gradient_tape.exercise import TapeExercise
+from autograder.lessons.gradient_tape.exercise import tape_exercise
 from autograder.tensorflow_setup import keras, tf
 
 NEVER_RESET = Mistake(
@@ -63,10 +65,50 @@ ONE_LIST = Mistake(
     "All the names in the history share one list.",
     "`dict.fromkeys(names, [])` and `[[]] * n` repeat the same list. Make a new list for each name.",
 )
+NUMPY_NUMBERS = Mistake(
+    "numpy-numbers",
+    "The history holds NumPy values, not Python floats.",
+    "`.numpy()` gives a NumPy `float32`, which cannot be saved as JSON. Use `float(...)`.",
+)
+ROUNDED = Mistake(
+    "results-rounded",
+    "The numbers in the history are rounded.",
+    "A small loss then loses most of its digits. Store the result as it is, and round only when you print.",
+)
+OTHER_NAMES = Mistake(
+    "history-names",
+    "The history does not have the same names as `metrics`.",
+    "Use the keys of the dict `metrics`, and no others. A metric's own `name` is something else.",
+)
+NOT_LISTS = Mistake(
+    "history-not-lists",
+    "A name in the history does not hold a list.",
+    "Start with an empty list for each name, and append to it in each epoch.",
+)
+NOT_ONE_PER_EPOCH = Mistake(
+    "not-one-value-per-epoch",
+    "The history does not have one value for each epoch.",
+    "Make the lists once, before the loop. Append once in each epoch, after both loops over the batches.",
+)
+BATCH_SWAPPED = Mistake(
+    "batch-swapped",
+    "A step did not get a batch's `x` and `y`, in that order.",
+    "Unpack each batch with `for x, y in ...`, and pass both on as they are.",
+)
+BATCHES_SKIPPED = Mistake(
+    "batches-skipped",
+    "A step did not get every batch once in every epoch.",
+    "Each epoch needs a whole `for` loop over each dataset. They can differ in length, and end with a short batch.",
+)
+PHASES_MIXED = Mistake(
+    "phases-mixed",
+    "Validation starts before the epoch's training has ended.",
+    "Write two loops, one after the other. Do not `zip` the datasets, or put one loop inside the other.",
+)
 
-fit_loop = TapeExercise(
+fit_loop = tape_exercise(
     "fit_loop",
-    errors={OLD_NAME: "has no attribute 'reset_states'"},
+    errors={OLD_NAME: "has no attribute 'reset_states'", BATCH_SWAPPED: "missing 1 required positional argument: 'y'"},
     hints=[
         "An epoch has four parts: reset, train, validate, record.",
         "`for x, y in train_data` gives one batch at a time, and starts again in each epoch.",
@@ -74,100 +116,137 @@ fit_loop = TapeExercise(
     ],
 )
 
-_OLD_VALUE = 50.0
+_OLD_VALUE, _TOLERANCE = 50.0, 2e-6
 
 
 class _Run:
-    """Steps that note their batches. Their "loss" depends on the batch and on the number of updates so far."""
+    """Steps that note their batches. Their "loss" depends on the batch and on the number of updates so far.
 
-    def __init__(self, draw: Draw, names: list[str], used: bool) -> None:
-        self.names, self.used, self.epochs = names, used, 2 if used else 3
+    `owners` gives the step that updates each metric. In an awkward case the metrics have been used, the losses are
+    small, the datasets differ in length, and each ends with a short batch.
+    """
+
+    def __init__(self, draw: Draw, owners: dict[str, str]) -> None:
+        self.owners, self.awkward, self.epochs = owners, draw.awkward, 2 if draw.awkward else 3
         self.batches = {
-            kind: [draw.number(low, low + 1), draw.number(low + 3, low + 4)] for kind, low in [("train", 1), ("val", 6)]
+            kind: [draw.number(low, low + 1) for low in lows]
+            for kind, lows in [("train", [1, 4]), ("val", [6, 9, 15] if draw.awkward else [6, 9])]
         }
-        self.metrics = {name: keras.metrics.Mean() for name in names}
+        self.metrics = {name: keras.metrics.Mean() for name in owners}
         self.seen: list[str] = []
-        for metric in self.metrics.values() if used else ():
+        self.got: list[float] = []
+        self.old = [_OLD_VALUE] * draw.awkward
+        for metric in self.metrics.values() if self.old else ():
             metric.update_state(_OLD_VALUE)
 
-    def owned_by(self, kind: str) -> list[str]:
-        return self.names[:1] if kind == "train" else self.names[1:]
-
     def value(self, name: str, batch: float, updates: int) -> float:
-        return batch + self.names.index(name) + 20 / (1 + updates)
+        trend = 20 / (1 + updates) if self.owners[name] == "train" else updates
+        return (batch + list(self.owners).index(name) + trend) / (700 if self.awkward else 1)
 
     @tf.autograph.experimental.do_not_convert
     def step(self, kind: str, x: Any, y: Any) -> Any:
         if not tf.executing_eagerly():  # The answer has put the step in a graph of its own.
             return tf.py_function(partial(self.step, kind), [x, y], tf.float32)
-        expect(float(x[0]) == -float(y[0]) > 0, f"`{kind}_step` should get a batch's `x` first and its `y` second.")
-        batch = round(float(x[0]), 2)
+        first, second = (float(np.ravel(part)[0]) for part in (x, y))
+        expect(first == -second > 0, f"`{kind}_step` should get `x` first and `y` second.", BATCH_SWAPPED)
+        batch = round(first, 2)
         other = "val" if kind == "train" else "train"
         expect(batch not in self.batches[other], f"`{kind}_step` got a batch of `{other}_data`.", WRONG_DATA)
-        for name in self.owned_by(kind):
-            self.metrics[name].update_state(self.value(name, batch, self.seen.count("train")))
+        for name, owner in self.owners.items():
+            if owner == kind:
+                self.metrics[name].update_state(self.value(name, batch, self.seen.count("train")))
         self.seen.append(kind)
-        return tf.constant(self.value(self.names[0], batch, 0))
+        self.got.append(batch)
+        return tf.constant(100 + batch)  # No metric ever holds this.
 
     def dataset(self, kind: str) -> Any:
+        x = np.array(self.batches[kind], np.float32)[:, None]
+        x = x.repeat(2, 0)[:-1] if self.awkward else x
         with tf.device("/CPU:0"):
-            x = [[batch] for batch in self.batches[kind]]
-            data = tf.data.Dataset.from_tensor_slices((x, [[-batch] for batch in self.batches[kind]]))
+            data = tf.data.Dataset.from_tensor_slices((x, -x))
             # Otherwise each pass optimises the pipeline and starts threads to tune it, all for two batches.
             options = tf.data.Options()
             options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
-            return data.with_options(options)
+            return (data.batch(2) if self.awkward else data).with_options(options)
 
-    def history(self, slip: Mistake | None = None, among: Collection[str] = ()) -> dict[str, list[float]]:
-        """The history if `slip` happens to the metrics `among`."""
-        history: dict[str, list[float]] = {name: [] for name in self.names}
-        for kind in self.batches:
-            for name in self.owned_by(kind):
-                hit = slip if name in among else None
-                held = [_OLD_VALUE] if self.used and hit in (NEVER_RESET, OLD_VALUES_KEPT) else []
-                for epoch in range(self.epochs):
-                    updates = [2 * epoch, 2 * epoch + 1] if kind == "train" else [2 * epoch + 2] * 2
-                    held += [self.value(name, *pair) for pair in zip(self.batches[kind], updates, strict=True)]
-                    held = held[-1:] if hit is RESET_EVERY_BATCH else [0.0] if hit is READ_AFTER_RESET else held
-                    history[name].append(sum(held) / len(held))
-                    held = held if hit is NEVER_RESET else []
-        return history
+    def values(self, name: str, epoch: int) -> list[float]:
+        """What the steps give the metric in that epoch."""
+        kind, steps = self.owners[name], len(self.batches["train"])
+        batches = enumerate(self.batches[kind])
+        return [self.value(name, batch, epoch * steps + (i if kind == "train" else steps)) for i, batch in batches]
+
+    def causes(self, name: str, epoch: int, found: object) -> Iterator[Mistake]:
+        """Tells from a wrong result what the metric held when it was read."""
+        so_far = [value for one in range(epoch + 1) for value in self.values(name, one)]
+        for mistake, held in [
+            (RESET_EVERY_BATCH, so_far[-1:]),
+            (NEVER_RESET if epoch else OLD_VALUES_KEPT, self.old + so_far),
+            (NEVER_RESET, so_far),
+            (READ_AFTER_RESET, [0.0]),
+        ]:
+            if matches(found, fmean(held)):
+                yield mistake
+
+    def expect_steps(self, lengths: set[int]) -> None:
+        epoch = [kind for kind, batches in self.batches.items() for _ in batches]
+        done, right = len(self.seen) // len(epoch), epoch * self.epochs
+        if done != self.epochs and self.seen == epoch * done and lengths == {done}:
+            fail(f"`epochs` is {self.epochs}, and your loop ran {done}.", WRONG_EPOCH_COUNT)
+        given = (
+            f"There are {self.epochs} epochs, with {len(self.batches['train'])} training batches and "
+            f"{len(self.batches['val'])} validation batches."
+        )
+        is_whole = sorted(self.got) == sorted((self.batches["train"] + self.batches["val"]) * self.epochs)
+        known = {VALIDATES_FIRST: epoch[::-1] * self.epochs, DATA_USED_UP: epoch}
+        if self.seen not in (right, *known.values()):
+            if self.seen[:2] == ["train", "val"] and self.seen.count("train") == right.count("train"):
+                known = {PHASES_MIXED: self.seen}
+            elif not is_whole:
+                known = {BATCHES_SKIPPED: self.seen}
+        expect_close(self.seen, right, "the order of the steps", mistakes=known, given=given)
+        expect(is_whole, f"{given} One batch came too often, and another too seldom.", BATCHES_SKIPPED)
+
+
+def _expect_form(history: dict, run: _Run) -> None:
+    evidence = f"The names are {list(history)}; they should be {list(run.owners)}."
+    expect(set(history) == set(run.owners), evidence, OTHER_NAMES)
+    for name, values in history.items():
+        place = f"history[{name!r}]"
+        expect(isinstance(values, list), f"`{place}` is of type {type(values).__name__}.", NOT_LISTS)
+        evidence = f"After {run.epochs} epochs, the length of `{place}` is {len(values)}."
+        expect(len(values) == run.epochs, evidence, NOT_ONE_PER_EPOCH)
+        for value in values:
+            expect(not tf.is_tensor(value), f"`{place}` holds a tensor.", RESULT_IS_TENSOR)
+            is_numpy = isinstance(value, np.ndarray | np.generic) and not isinstance(value, float)
+            expect(not is_numpy, f"`{place}` holds a value of type `{type(value).__name__}`.", NUMPY_NUMBERS)
 
 
 def _expect_history(answer: Answer, run: _Run) -> None:
     steps = partial(run.step, "train"), partial(run.step, "val")
     history = answer(*steps, dict(run.metrics), run.dataset("train"), run.dataset("val"), run.epochs)
     history = expect_type(history, dict)
-
     lists = [values for values in history.values() if isinstance(values, list)]
     expect(len(set(map(id, lists))) == len(lists), "A value that is added under one name shows under all.", ONE_LIST)
-    epoch = ["train", "train", "val", "val"]
-    done = len(run.seen) // len(epoch)
-    if done != run.epochs and run.seen == epoch * done and {len(values) for values in lists} == {done}:
-        fail(f"`epochs` is {run.epochs}, and your loop ran {done}.", WRONG_EPOCH_COUNT)
-    known = {VALIDATES_FIRST: epoch[::-1] * run.epochs, DATA_USED_UP: epoch}
-    given = f"There are {run.epochs} epochs, with two training batches and two validation batches."
-    expect_close(run.seen, epoch * run.epochs, "the order of the steps", mistakes=known, given=given)
-    for name, values in history.items():
-        if isinstance(values, list) and values:
-            expect(not tf.is_tensor(values[0]), f"`history[{name!r}][0]` is a tensor.", RESULT_IS_TENSOR)
+    run.expect_steps({len(values) for values in lists})
+    _expect_form(history, run)
 
-    groups = [group for size in range(len(run.names)) for group in combinations(run.names, size + 1)]
-    slips = [NEVER_RESET, RESET_EVERY_BATCH, READ_AFTER_RESET] + [OLD_VALUES_KEPT] * run.used
-    mistakes = {slip: OneOf(*(partial(run.history, slip, group) for group in groups)) for slip in slips}
-    # Resetting all the metrics before each batch also empties the training metrics during validation.
-    wiped = run.history(RESET_EVERY_BATCH, run.names) | {run.names[0]: [0.0] * run.epochs}
-    mistakes[RESET_EVERY_BATCH] = OneOf(mistakes[RESET_EVERY_BATCH], wiped)
-    expect_close(history, run.history(), "the history", mistakes=mistakes)
-    plain = all(isinstance(value, float) for values in history.values() for value in values)
-    expect(plain, "The history holds NumPy's `float32` numbers; they should be Python floats.")
+    right = {name: [fmean(run.values(name, epoch)) for epoch in range(run.epochs)] for name in run.owners}
+    places = [(name, epoch, history[name][epoch]) for name in right for epoch in range(run.epochs)]
+    causes = [set(run.causes(name, i, found)) for name, i, found in places if not matches(found, right[name][i])]
+    rounded = ({name: [round(value, digits) for value in right[name]] for name in right} for digits in range(7))
+    known: dict[Mistake, object] = {ROUNDED: OneOf(*rounded)}
+    if causes and all(causes):
+        # A reset for every batch also leaves some metrics empty, and no reset at all also keeps the old values.
+        order = (RESET_EVERY_BATCH, NEVER_RESET, OLD_VALUES_KEPT, READ_AFTER_RESET)
+        known = {next(one for one in order if any(one in found for found in causes)): history}
+    expect_close(history, right, "the history", mistakes=known, tolerance=_TOLERANCE)
 
 
 @fit_loop.case("each epoch trains, then validates, and records its own means")
 def epochs_stand_alone(answer: Answer, draw: Draw) -> None:
-    _expect_history(answer, _Run(draw, ["loss", "val_loss", "val_error"], used=False))
+    _expect_history(answer, _Run(draw, {"loss": "train", "val_loss": "val", "val_error": "val"}))
 
 
 @fit_loop.case("it works with any names, and with metrics that have been used before")
 def used_metrics(answer: Answer, draw: Draw) -> None:
-    _expect_history(answer, _Run(draw, ["error", "test_error"], used=True))
+    _expect_history(answer, _Run(draw, {"test_error": "val", "value_loss": "train"}))

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from autograder.checking import Answer, Draw, Exercise, Mistake
+from autograder.checking import Answer, Draw, Exercise, Mistake, new_exercise
 from autograder.checking.exercise import Case
 from autograder.checking.raised import explain
 from autograder.checking.verdict import CaseFailed, Finding
@@ -24,9 +24,6 @@ _LIMIT = 400
 
 
 class TapeExercise(Exercise):
-    def __init__(self, name: str, hints: Sequence[str], errors: Mapping[Mistake, str] | None = None) -> None:
-        super().__init__(name, hints, {**COMMON_ERRORS, **(errors or {})}, around=known_tensorflow_state)
-
     def run_case(self, case: Case, answer: Answer, draw: Draw) -> None:
         try:
             case.run(answer, draw)
@@ -34,6 +31,11 @@ class TapeExercise(Exercise):
             if _cause(error) == "NotImplementedError":
                 raise NotImplementedError from None
             raise CaseFailed(_explain(error, self)) from None
+
+
+def tape_exercise(name: str, hints: Sequence[str], errors: Mapping[Mistake, str] | None = None) -> Exercise:
+    errors = {**COMMON_ERRORS, **(errors or {})}
+    return new_exercise(name, hints, errors, kind=TapeExercise, around=known_tensorflow_state)
 
 
 def _cause(error: Exception) -> str:

@@ -1,22 +1,21 @@
 """Two models that take turns, each with its own optimizer."""
 
-from functools import partial
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, matches
-from autograder.lessons import mistakes as shared
-from autograder.lessons.gradient_tape.exercise import TapeExercise
-from autograder.lessons.gradient_tape.mistakes import NO_UPDATE
+from autograder.lessons.gradient_tape.exercise import tape_exercise
 from autograder.lessons.gradient_tape.networks import (
-    TwoLayers,
+    Network,
     Weights,
     expect_mode,
-    far_apart,
+    expect_updates,
+    gradients_of,
     normal,
-    sgd,
     to_tf,
+    to_torch,
     weights_of,
 )
 from autograder.tensorflow_setup import keras
@@ -27,40 +26,31 @@ ONE_OPTIMIZER = Mistake(
     "A Keras optimizer belongs to the variables of its first update. Use `d_optimizer` for the discriminator's "
     "variables only, and `g_optimizer` for the generator's only.",
 )
-OPTIMIZERS_SWAPPED = Mistake(
-    "optimizers-swapped",
-    "Each model was updated by the other one's optimizer.",
-    "The two have different learning rates. `d_optimizer` is the discriminator's.",
-)
 LEFT_FROZEN = Mistake(
     "left-frozen",
     "A model is still frozen when it should train.",
     "With `trainable = False`, its `trainable_variables` is empty. You need no freezing: a step "
     "changes only the variables that you hand to the optimizer.",
 )
-OLD_SCORES = shared.OLD_SCORES.because(
-    "A tape remembers the old weights, and gives no error. Score the fakes again after that update, on a new tape."
+OTHER_NOISE = Mistake(
+    "other-noise",
+    "The generator ran on something other than `noise`.",
+    "Both updates use the fakes that come from the `noise` that you were given.",
 )
-GENERATOR_FIRST = Mistake(
-    "generator-first",
-    "The generator was updated before the discriminator.",
-    "The discriminator then learnt from the fakes of the new generator. Update the discriminator first.",
+SOFTPLUS_OVERFLOWS = Mistake(
+    "softplus-overflows",
+    "Large scores turn the weights into NaN.",
+    "In float32, `exp(100)` is infinite and `1 - sigmoid(100)` is 0. `tf.nn.softplus` computes the same loss safely.",
 )
-GENERATOR_HELPS = Mistake(
-    "generator-lowers-scores",
-    "The generator is trained to get low scores.",
-    "It wants high scores for its fakes, so its loss has a minus sign in front of `fake_scores`.",
-)
-MINUS_OUTSIDE = Mistake(
-    "minus-outside-softplus",
-    "The generator's loss has its minus sign outside the softplus.",
-    "That loss is nearly flat when the fakes get low scores, just when the generator has most to learn. Put the "
-    "minus sign in front of `fake_scores`.",
+SIZES_ASSUMED_EQUAL = Mistake(
+    "batch-sizes-assumed-equal",
+    "Your code combines tensors whose sizes differ.",
+    "`real` and `noise` need not have the same number of rows. Take the mean of each term by itself, and then add.",
 )
 
-gan_step = TapeExercise(
+gan_step = tape_exercise(
     "gan_step",
-    errors={ONE_OPTIMIZER: "Unknown variable"},
+    errors={ONE_OPTIMIZER: "Unknown variable", SIZES_ASSUMED_EQUAL: "Incompatible shapes|must have the same shape"},
     hints=[
         "Write two ordinary training steps, one after the other. Each has its own tape, loss, variables and optimizer.",
         "You need neither `trainable = False` nor `tf.stop_gradient`. Ask each tape only for one model's variables.",
@@ -69,65 +59,61 @@ gan_step = TapeExercise(
 )
 
 
-class _Game:
-    def __init__(self, draw: Draw) -> None:
-        self.generator, self.discriminator = TwoLayers(draw, 2, 3, "g_"), TwoLayers(draw, 3, 1, "d_")
-        self.rates = draw.number(0.7, 0.9), draw.number(0.3, 0.5)
-        self.rounds = [(normal(draw, rows, 3) + 1, normal(draw, rows, 2)) for rows in draw.sizes(2, low=4)]
+class _Player:
+    """A model with its optimizer, and the weights that it should have."""
 
-    def d_loss(self, real: Tensor, fake: Tensor, d: Weights) -> Tensor:
-        return softplus(-self.discriminator(d, real)).mean() + softplus(self.discriminator(d, fake)).mean()
+    def __init__(self, name: str, net: Network, rate: float) -> None:
+        self.name, self.net, self.rate = name, net, rate
+        self.model, self.optimizer = net.in_keras(), keras.optimizers.SGD(rate)
+        self.weights = net.weights
 
-    def g_loss(self, noise: Tensor, d: Weights, g: Weights, slip: Mistake | None = None) -> Tensor:
-        scores = self.discriminator(d, self.generator(g, noise))
-        if slip is MINUS_OUTSIDE:
-            return -softplus(scores).mean()
-        return softplus(scores if slip is GENERATOR_HELPS else -scores).mean()
+    def __call__(self, x: Tensor, weights: Weights | None = None) -> Tensor:
+        return self.net(weights or self.weights, x, training=True)
 
-    def oracle(self, rounds: int, slip: Mistake | None = None) -> Weights:
-        g, d = self.generator.weights, self.discriminator.weights
-        g_rate, d_rate = self.rates[::-1] if slip is OPTIMIZERS_SWAPPED else self.rates
-        for real, noise in self.rounds[:rounds]:
-            early = sgd(g, partial(self.g_loss, noise, d), g_rate) if slip in (OLD_SCORES, GENERATOR_FIRST) else {}
-            fake = self.generator(early if slip is GENERATOR_FIRST else g, noise)
-            d = sgd(d, partial(self.d_loss, real, fake), d_rate)
-            g = early or sgd(g, partial(self.g_loss, noise, d, slip=slip), g_rate)
-        return d | g
+    def expect_update(self, loss: Callable[[Weights], Tensor], what: str, given: str) -> None:
+        start, gradients = self.weights, gradients_of(loss, self.weights)
+        self.weights = {name: start[name] - self.rate * gradients[name] for name in start}
+        expect_close(weights_of(self.model), self.weights, f"{self.name} after {what}", given=given, start=start)
 
 
-def _draw_game(draw: Draw) -> _Game:
-    """Two of the mistakes can give nearly the right weights."""
-    while True:
-        game = _Game(draw)
-        right = game.oracle(1)
-        if all(far_apart(right, game.oracle(1, slip), 0.005) for slip in (OLD_SCORES, MINUS_OUTSIDE)):
-            return game
+def _call(answer: Answer, g: _Player, d: _Player, real: Tensor, noise: Tensor, count: int) -> None:
+    g.net.calls.clear()
+    try:
+        answer(g.model, d.model, g.optimizer, d.optimizer, to_tf(real), to_tf(noise))
+    except ValueError as error:
+        frozen = not (g.model.trainable_variables and d.model.trainable_variables)
+        expect(not (frozen and "(expected 2, got 0)" in str(error)), "An optimizer got no variables.", LEFT_FROZEN)
+        raise
+    for one in (g, d):
+        expect(len(one.model.trainable_variables) == 4, f"After your call, {one.name} is frozen.", LEFT_FROZEN)
+        expect_mode(one.net.calls, training=True, what=one.name)
+    for one in (g, d):
+        expect_updates(one.optimizer, count, not matches(weights_of(one.model), one.net.weights, 0), one.name)
+    for x in (to_torch(call.x) for call in g.net.calls if call.eager):
+        is_noise = x.shape != noise.shape or matches(x, noise)
+        expect(is_noise, "The generator's input had the shape of `noise`, but other values.", OTHER_NOISE)
+
+
+def _expect_round(g: _Player, d: _Player, real: Tensor, noise: Tensor, what: str, given: str = "") -> None:
+    d.expect_update(lambda w: softplus(-d(real, w)).mean() + softplus(d(g(noise), w)).mean(), what, given)
+    g.expect_update(lambda w: softplus(-d(g(noise, w))).mean(), what, f"{given} The discriminator's update is right.")
 
 
 @gan_step.case("each call updates the discriminator and then the generator, each on its own loss")
 def two_rounds(answer: Answer, draw: Draw) -> None:
-    game = _draw_game(draw)
-    models = {"generator": game.generator.in_keras(), "discriminator": game.discriminator.in_keras()}
-    optimizers = [keras.optimizers.SGD(rate) for rate in game.rates]
-    for rounds, (real, noise) in enumerate(game.rounds, 1):
-        try:
-            answer(*models.values(), *optimizers, to_tf(real), to_tf(noise))
-        except ValueError as error:
-            frozen = not all(model.trainable_variables for model in models.values())
-            expect(not (frozen and "(expected 2, got 0)" in str(error)), "An optimizer got no variables.", LEFT_FROZEN)
-            raise
-        for (name, model), network in zip(models.items(), (game.generator, game.discriminator), strict=True):
-            expect(len(model.trainable_variables) == 4, f"After your call, the {name} is frozen.", LEFT_FROZEN)
-            expect_mode(network.calls, training=True, what=f"the {name}")
-        for (name, model), network in zip(models.items(), (game.generator, game.discriminator), strict=True):
-            expect(not matches(weights_of(model), network.weights, 0), f"The {name} is as it was.", NO_UPDATE)
-        d, right = weights_of(models["discriminator"]), game.oracle(rounds)
-        d_is_right = matches(d, {name: right[name] for name in d})
-        slips = (OLD_SCORES, GENERATOR_FIRST, OPTIMIZERS_SWAPPED, GENERATOR_HELPS, MINUS_OUTSIDE)
-        expect_close(
-            d | weights_of(models["generator"]),
-            right,
-            f"the models after {'one call' if rounds == 1 else 'two calls'}",
-            mistakes={slip: partial(game.oracle, rounds, slip) for slip in slips},
-            given="The discriminator's update is " + ("right, but the generator's is not." if d_is_right else "wrong."),
-        )
+    (inputs, features), rows = draw.sizes(2, high=3), draw.size(7, 9)
+    g = _Player("the generator", Network(draw, inputs, features, ["dropout"]), draw.number(1.1, 1.3))
+    d = _Player("the discriminator", Network(draw, features, 1, ["dropout"]), draw.number(0.3, 0.5))
+    real, noise = normal(draw, rows, features) + 1, normal(draw, rows, inputs)
+    _call(answer, g, d, real, noise, 1)
+    _expect_round(g, d, real, noise, "one call")
+
+    # The second round is the awkward one. A case of its own would have to build both models again.
+    real, noise = normal(draw, rows, features) + 1, normal(draw, draw.size(4, 6), inputs)
+    d.weights["last/bias"] = d.weights["last/bias"] + 100
+    d.model.get_layer("last").bias.assign(d.weights["last/bias"].numpy())
+    _call(answer, g, d, real, noise, 2)
+    given = f"In the second call, `real` has {rows} rows, `noise` has {len(noise)}, and the scores are near 100."
+    weights = [weight for one in (g, d) for weight in weights_of(one.model).values()]
+    expect(all(weight.isfinite().all() for weight in weights), given, SOFTPLUS_OVERFLOWS)
+    _expect_round(g, d, real, noise, "two calls", given)

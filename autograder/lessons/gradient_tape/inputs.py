@@ -1,28 +1,25 @@
 """Gradients with respect to an input: once, and then the gradient of that gradient."""
 
 from functools import partial
-from itertools import combinations
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, matches
-from autograder.checking.gradients import finite_differences
-from autograder.lessons.gradient_tape.exercise import TapeExercise
-from autograder.lessons.gradient_tape.mistakes import ARGUMENTS_SWAPPED, MODEL_CHANGED, NONE_ERRORS, OUTSIDE_THE_TAPE
+from autograder.lessons.gradient_tape.exercise import tape_exercise
+from autograder.lessons.gradient_tape.mistakes import ARGUMENTS_SWAPPED, LOSS_FN_NOT_USED, NONE_ERRORS, OUTSIDE_THE_TAPE
 from autograder.lessons.gradient_tape.networks import (
-    OutputPenalty,
-    TwoLayers,
+    Network,
     Weights,
     expect_mode,
-    far_apart,
     gradients_of,
     items,
+    network,
     normal,
+    to_loss,
     to_tf,
     to_torch,
-    weights_of,
 )
 from autograder.lessons.gradient_tape.state import tape_is_open
 from autograder.tensorflow_setup import tf
@@ -43,13 +40,8 @@ USED_PREDICT = Mistake(
     "You ran the model with `model.predict`.",
     "That returns a NumPy array, and a tape cannot follow NumPy. Call the model itself, as in `model(x)`.",
 )
-PENALTIES_ADDED = Mistake(
-    "penalties-added",
-    "The gradient includes the model's penalties.",
-    "Training adds `model.losses`. This exercise asks for the gradient of `loss_fn` alone.",
-)
 
-input_gradient = TapeExercise(
+input_gradient = tape_exercise(
     "input_gradient",
     hints=[
         "Open a `tf.GradientTape()` in a `with` block, and compute the whole loss inside it.",
@@ -59,95 +51,62 @@ input_gradient = TapeExercise(
 )
 
 
-def _expect_watching(network: TwoLayers, evidence: str) -> None:
-    if network.calls:
-        expect(any(call.on_tape for call in network.calls), f"{evidence} The model ran on no tape.", OUTSIDE_THE_TAPE)
-        expect(any(call.input_watched for call in network.calls), evidence, INPUT_NOT_WATCHED)
+def _expect_watching(net: Network, evidence: str) -> None:
+    if net.calls:
+        expect(any(call.on_tape for call in net.calls), f"{evidence} The model ran on no tape.", OUTSIDE_THE_TAPE)
+        expect(any(call.input_watched for call in net.calls), evidence, INPUT_NOT_WATCHED)
 
 
-@input_gradient.case("the result is the gradient of the loss with respect to x")
-def matches_finite_differences(answer: Answer, draw: Draw) -> None:
-    rows, features, outputs = draw.sizes(3, high=4)
-    network, loss_on_tape = TwoLayers(draw, features, outputs), []
-    x, y = normal(draw, rows, features), normal(draw, rows, outputs)
+def _expect_input_gradient(answer: Answer, draw: Draw, *axes: int) -> None:
+    features, outputs = draw.size(2, 5), 1 if draw.awkward else draw.size(2, 5)
+    net, loss_on_tape = network(draw, features, outputs), []
+    x, y = normal(draw, *axes, features), normal(draw, *axes, outputs)
 
     @tf.autograph.experimental.do_not_convert
     def loss_fn(y_true: Any, y_pred: Any) -> Any:
         loss_on_tape.append(tape_is_open())
         return tf.reduce_mean(tf.square(y_true - 2 * y_pred))
 
-    model = network.in_keras(OutputPenalty())
+    model = net.in_keras(*axes[1:])
     result = answer(model, loss_fn, to_tf(x), to_tf(y))
     if result is None:
         expect(model.predict_function is None, "The result is None.", USED_PREDICT)
-        _expect_watching(network, "The result is None.")
+        _expect_watching(net, "The result is None.")
         if loss_on_tape and not any(loss_on_tape):
             fail("The result is None. `loss_fn` ran after the `with` block had ended.", OUTSIDE_THE_TAPE)
         fail(
             "The result is None. Either a `return` is missing, or the tape found no path. `tape.gradient` takes "
             "the loss first and `x` second, and it cannot follow NumPy or Python numbers."
         )
-
-    exact = {name: weight.double() for name, weight in network.weights.items()}
+    found = to_torch(result)
+    expect_mode(net.calls, training=False)
+    net.expect_same_weights(model, "the model")
 
     def slope(loss: Any) -> Tensor:
-        return finite_differences(lambda point: loss(network(exact, point)), x).float()
+        return gradients_of(lambda leaves: loss(net(net.weights, leaves["x"])), {"x": x})["x"]
 
-    def bare(output: Tensor) -> Tensor:
-        return (y - 2 * output).square().mean()
-
-    expect_close(
-        to_torch(result),
-        slope(bare),
-        mistakes={
-            PENALTIES_ADDED: partial(slope, lambda out: bare(out) + OutputPenalty.STRENGTH * out.square().mean()),
-            ARGUMENTS_SWAPPED: partial(slope, lambda output: (output - 2 * y).square().mean()),
-            GRADIENT_OF_OUTPUT: partial(slope, torch.sum),
-        },
-        tolerance=1e-3,
-    )
+    mistakes = {
+        ARGUMENTS_SWAPPED: partial(slope, lambda output: (output - 2 * y).square().mean()),
+        GRADIENT_OF_OUTPUT: partial(slope, torch.sum),
+    }
+    if not loss_on_tape:
+        of_output = matches(found, mistakes[GRADIENT_OF_OUTPUT](), 1e-3)
+        fail("`loss_fn` was never called.", GRADIENT_OF_OUTPUT if of_output else LOSS_FN_NOT_USED)
+    expect_close(found, slope(lambda output: (y - 2 * output).square().mean()), mistakes=mistakes, tolerance=3e-4)
+    net.expect_same_flags(model)
 
 
-@input_gradient.case("the model runs in inference mode and does not change")
+@input_gradient.case("the result is the gradient of the loss with respect to x")
+def gradient_for_x(answer: Answer, draw: Draw) -> None:
+    _expect_input_gradient(answer, draw, draw.batch(3, 4))
+
+
+@input_gradient.case("any model runs in inference mode and does not change, and x may have any shape")
 def model_is_left_alone(answer: Answer, draw: Draw) -> None:
-    network = TwoLayers(draw, 3, 3)
-    model, x, y = network.in_keras(), to_tf(normal(draw, 3, 3)), to_tf(normal(draw, 3, 3))
-    answer(model, lambda y_true, y_pred: tf.reduce_mean(tf.square(y_true - y_pred)), x, y)
-    expect_mode(network.calls, training=False)
-    expect_close(weights_of(model), network.weights, "the model after the call", tolerance=0)
-    expect(len(model.trainable_variables) == 4, "The model was trainable, and now is not.", MODEL_CHANGED)
+    _expect_input_gradient(answer, draw, 1, draw.size(2, 3))
 
 
-PENALTY_HAS_NO_GRADIENT = Mistake(
-    "penalty-has-no-gradient",
-    "The penalty adds nothing to the gradients.",
-    "Yours are the gradients of the mean score alone. The outer tape must record every step of the penalty. So the "
-    "inner tape's `gradient` call belongs inside the outer `with` block, and no step may go through NumPy.",
-)
-ONE_NORM = Mistake(
-    "one-norm-for-the-batch",
-    "You took one norm of the whole batch's gradient.",
-    "Each sample has its own slope. Take the norm along axis 1, and the mean at the end.",
-)
-SLOPES_OF_THE_MEAN = Mistake(
-    "slopes-of-the-mean",
-    "Every slope is divided by the batch size.",
-    "That is what the gradient of the *mean* score gives. The gradient of the *sum* has each sample's own slope "
-    "in its row.",
-)
-NORM_OF_COLUMNS = Mistake(
-    "norm-of-columns",
-    "You took a norm for each feature, not for each sample.",
-    "A sample's slope is a row. `axis` names the axis that disappears, so it must be 1.",
-)
-SQUARED_LENGTH = Mistake(
-    "squared-length",
-    "The penalty uses the squared length of each slope.",
-    "The Euclidean length is the square root of the sum of the squares.",
-)
-_SLIPS = (ONE_NORM, SLOPES_OF_THE_MEAN, NORM_OF_COLUMNS, SQUARED_LENGTH)
-
-gradient_penalty = TapeExercise(
+gradient_penalty = tape_exercise(
     "gradient_penalty",
     errors=NONE_ERRORS,
     hints=[
@@ -160,64 +119,71 @@ gradient_penalty = TapeExercise(
 )
 
 
-def _penalised(critic: TwoLayers, x: Tensor, weight: float, slip: Mistake | None, weights: Weights) -> Tensor:
-    # The slopes in closed form, so that the oracle needs no second derivative from autograd.
+def _slope_lengths(x: Tensor, weights: Weights) -> Tensor:
+    # In closed form, so that the oracle needs no second derivative from autograd.
     hidden = (x @ weights["hidden/kernel"] + weights["hidden/bias"]).tanh()
-    slopes = ((1 - hidden**2) * weights["last/kernel"].T) @ weights["hidden/kernel"].T
-    slopes = slopes / len(x) if slip is SLOPES_OF_THE_MEAN else slopes
-    lengths = slopes.norm(dim=None if slip is ONE_NORM else 0 if slip is NORM_OF_COLUMNS else 1)
-    penalty = ((lengths**2 if slip is SQUARED_LENGTH else lengths) - 1).square().mean()
-    return critic(weights, x).mean() + weight * (penalty.detach() if slip is PENALTY_HAS_NO_GRADIENT else penalty)
+    upstream = weights.get("frozen/scale", 1.0) * weights["last/kernel"].T
+    return (((1 - hidden**2) * upstream) @ weights["hidden/kernel"].T).norm(dim=1)
 
 
-def _critic_problem(draw: Draw) -> tuple[TwoLayers, Tensor, float]:
-    while True:
+class _Critic:
+    """Some slopes are shorter than 1, and some are longer."""
+
+    def __init__(self, draw: Draw) -> None:
         rows, features = draw.sizes(2, low=3)
-        critic, x, weight = TwoLayers(draw, features, 1), normal(draw, rows, features), draw.number(2, 4)
-        losses = [_penalised(critic, x, weight, slip, critic.weights) for slip in (None, *_SLIPS)]
-        if all(far_apart(*pair) for pair in combinations(losses, 2)):
-            return critic, x, weight
+        self.net, self.weight = network(draw, features, 1, without=["batch_norm", "dropout"]), draw.number(2, 4)
+        while True:
+            self.x = 1.5 * normal(draw, rows, features)
+            short, long = _slope_lengths(self.x, self.net.weights).aminmax()
+            if long > 2 * short:
+                break
+        self.net.weights["last/kernel"] *= 1.5 / long
 
+    def score(self, weights: Weights) -> Tensor:
+        return self.net(weights, self.x).mean()
 
-def _call(answer: Answer, critic: TwoLayers, x: Tensor, weight: float) -> tuple[Tensor, Any]:
-    model = critic.in_keras()
-    try:
-        result = answer(model, to_tf(x), weight)
-    except (ValueError, TypeError) as error:
-        if "None" in str(error):
-            _expect_watching(critic, "The gradient with respect to `x` is None, and using it raised an error.")
-        raise
-    loss, gradients = items(result, 2)
-    expect(matches(weights_of(model), critic.weights, 0), "The critic's weights have changed.", MODEL_CHANGED)
-    return to_torch(loss, "the loss"), gradients
+    def penalty(self, weights: Weights) -> Tensor:
+        return (_slope_lengths(self.x, weights) - 1).square().mean()
+
+    def run(self, answer: Answer) -> tuple[Tensor, Any]:
+        model = self.net.in_keras()
+        try:
+            result = answer(model, to_tf(self.x), self.weight)
+        except (ValueError, TypeError) as error:
+            if "None" in str(error):
+                _expect_watching(self.net, "The gradient with respect to `x` is None, and using it raised an error.")
+            raise
+        loss, gradients = items(result, 2)
+        self.net.expect_same_weights(model, "the critic")
+        self.net.expect_same_flags(model)
+        return to_loss(loss, "the loss"), gradients
+
+    def expect_loss(self, loss: Tensor) -> None:
+        score, penalty = self.score(self.net.weights), self.penalty(self.net.weights)
+        given = (
+            f"There are {len(self.x)} samples, and `weight` is {self.weight}. The mean score is {score:.4g}, and the "
+            f"penalty should be {penalty:.4g}."
+        )
+        expect_close(loss, score + self.weight * penalty, "the loss", tolerance=5e-4, given=given)
 
 
 @gradient_penalty.case("the loss is the mean score plus the weighted penalty")
 def penalised_loss(answer: Answer, draw: Draw) -> None:
-    critic, x, weight = _critic_problem(draw)
-    oracle = partial(_penalised, critic, x, weight, weights=critic.weights)
-    mistakes = {slip: partial(oracle, slip) for slip in _SLIPS}
-    score, total = critic(critic.weights, x).mean(), oracle(None)
-    given = (
-        f"There are {len(x)} samples, and `weight` is {weight}. The mean score is {score:.4g}, and the penalty "
-        f"should be {(total - score) / weight:.4g}."
-    )
-    expect_close(_call(answer, critic, x, weight)[0], total, "the loss", mistakes=mistakes, tolerance=5e-4, given=given)
+    critic = _Critic(draw)
+    critic.expect_loss(critic.run(answer)[0])
 
 
 @gradient_penalty.case("the gradients are those of the whole loss, penalty included")
 def second_order(answer: Answer, draw: Draw) -> None:
-    critic, x, weight = _critic_problem(draw)
-    found = items(_call(answer, critic, x, weight)[1], len(critic.weights), "the list of gradients")
+    critic = _Critic(draw)
+    (loss, gradients), names = critic.run(answer), critic.net.trainable
+    found = items(gradients, len(names), "the list of gradients")
     expect(any(gradient is not None for gradient in found), "Every gradient is None.", OUTSIDE_THE_TAPE)
-
-    def oracle(slip: Mistake | None) -> Weights:
-        return gradients_of(partial(_penalised, critic, x, weight, slip), critic.weights)
-
+    right = gradients_of(lambda w: critic.score(w) + critic.weight * critic.penalty(w), critic.net.weights)
     expect_close(
-        {name: to_torch(g, f"the gradient for `{name}`") for name, g in zip(critic.weights, found, strict=True)},
-        oracle(None),
+        {name: to_torch(g, f"the gradient for `{name}`") for name, g in zip(names, found, strict=True)},
+        {name: right[name] for name in names},
         "the gradients",
-        mistakes={slip: partial(oracle, slip) for slip in (PENALTY_HAS_NO_GRADIENT, *_SLIPS)},
         tolerance=1e-3,
     )
+    critic.expect_loss(loss)

@@ -33,7 +33,13 @@ PAIRS_SWAPPED = Mistake(
     "The optimizer got a tensor in the place of a variable.",
     "`apply_gradients` takes pairs with the gradient first and its variable second.",
 )
+NO_MINIMIZE = Mistake(
+    "keras-2-minimize",
+    "`minimize` is a method from Keras 2.",
+    "In Keras 3, ask the tape for the gradients, and hand them to `apply_gradients`.",
+)
 COMMON_ERRORS = {
+    NO_MINIMIZE: "has no attribute 'minimize'",
     OUTSIDE_THE_TAPE: "No gradients provided for any variable",
     TAPE_USED_TWICE: "non-persistent GradientTape can only be used",
     WATCHED_A_VARIABLE: r"Passed in object <(Keras)?Variable.*not tf\.Tensor",
@@ -54,6 +60,10 @@ MODEL_CHANGED = replace(
     INPUT_CHANGED,
     why="The caller still uses it. An optimizer's update, `assign` and `trainable = False` all stay in effect "
     "after you return. This exercise needs none of them.",
+)
+
+THAWED = INPUT_CHANGED.because(
+    "`model.trainable = True` sets the flag of every layer, also of those that were frozen before. Leave it alone."
 )
 
 NOT_TRACED = Mistake(
@@ -81,4 +91,47 @@ ARGUMENTS_SWAPPED = Mistake(
 NO_UPDATE = shared.NO_UPDATE.because(
     "`tape.gradient` only returns the gradients. Hand them to the optimizer's `apply_gradients`, each paired with"
     " its variable."
+)
+OPTIMIZER_NOT_USED = Mistake(
+    "optimizer-not-used",
+    "The weights changed, but not through the optimizer that you were given.",
+    "It may have momentum, or another rule of its own. Hand the gradients to its `apply_gradients`.",
+)
+SEVERAL_UPDATES = Mistake(
+    "several-updates",
+    "An optimizer made more than one update.",
+    "Each call of `apply_gradients` is an update, and moves the optimizer's momentum and its count of steps. Finish "
+    "the whole loss first, and then apply all its gradients in one call.",
+)
+FROZEN_LAYER_TRAINS = Mistake(
+    "frozen-layer-trains",
+    "The update changed a frozen layer.",
+    "`model.variables` and `model.weights` also hold the weights of frozen layers, and a tape can still find "
+    "gradients for them. Use `model.trainable_variables`.",
+)
+LEFT_TENSORFLOW = Mistake(
+    "not-a-tensorflow-tensor",
+    "You returned a NumPy or Python value where a TensorFlow tensor is wanted.",
+    "`.numpy()`, `float(...)`, NumPy's functions and `model.predict` all give such values. Return the tensor itself.",
+)
+LOSS_NOT_SCALAR = Mistake(
+    "loss-not-scalar",
+    "A loss that should be one number has an axis.",
+    "A tape differentiates the sum of its values, with no warning. Reduce every term to the shape `()` before you "
+    "add it: a mean for a loss that has one value for each sample, and `sum` for a list of penalties.",
+)
+LOSS_FN_NOT_USED = Mistake(
+    "loss-fn-not-used",
+    "Your code does not use `loss_fn`.",
+    "The caller chooses the loss. Call `loss_fn(y, output)`, and not a loss of your own.",
+)
+LOSS_AFTER_UPDATE = Mistake(
+    "loss-after-update",
+    "You returned the loss after the update.",
+    "Return the loss that the tape recorded. There is no need to run the model again.",
+)
+OUTPUT_ALTERED = Mistake(
+    "output-altered",
+    "`loss_fn` did not get the model's output as it is.",
+    "`loss_fn` knows what kind of output the model has. Use no softmax, and do not squeeze it.",
 )

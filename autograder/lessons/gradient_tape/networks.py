@@ -3,21 +3,33 @@
 Inputs are drawn as PyTorch tensors and kept on the CPU. TensorFlow copies them to its own device.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from autograder.checking import Draw, expect, fail
+from autograder.checking import Draw, expect, fail, matches
 from autograder.checking.compare import describe, sentence
-from autograder.lessons.gradient_tape.mistakes import IN_TRAINING_MODE, NOT_IN_TRAINING_MODE
+from autograder.lessons.gradient_tape.mistakes import (
+    FROZEN_LAYER_TRAINS,
+    IN_TRAINING_MODE,
+    LEFT_TENSORFLOW,
+    LOSS_NOT_SCALAR,
+    MODEL_CHANGED,
+    NO_UPDATE,
+    NOT_IN_TRAINING_MODE,
+    OPTIMIZER_NOT_USED,
+    SEVERAL_UPDATES,
+    THAWED,
+)
 from autograder.lessons.gradient_tape.state import is_watched, tape_is_open
 from autograder.tensorflow_setup import keras, tf
 
 Weights = dict[str, Tensor]
+Trait = Literal["frozen", "batch_norm", "dropout", "penalties"]
 
 
 def normal(draw: Draw, *shape: int) -> Tensor:
@@ -33,8 +45,15 @@ def to_torch(value: Any, what: str = "the result") -> Tensor:
     if not isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
         advice = " Is a `return` missing?" if value is None and what == "the result" else ""
         kind = {Tensor: "a PyTorch tensor", np.ndarray: "a NumPy array"}.get(type(value)) or describe(value)
-        fail(f"{sentence(what)} is {kind}; it should be a TensorFlow tensor.{advice}")
+        mistake = LEFT_TENSORFLOW if isinstance(value, np.ndarray | np.floating | float) else None
+        fail(f"{sentence(what)} is {kind}; it should be a TensorFlow tensor.{advice}", mistake)
     return torch.from_numpy(np.array(value.numpy())).float()
+
+
+def to_loss(value: Any, what: str) -> Tensor:
+    loss = to_torch(value, what)
+    expect(not loss.dim(), f"{sentence(what)} has shape {tuple(loss.shape)}; it should have shape ().", LOSS_NOT_SCALAR)
+    return loss
 
 
 def items(value: object, count: int, what: str = "the result") -> list[Any]:
@@ -50,10 +69,6 @@ def gradients_of(loss: Callable[[Weights], Tensor], weights: Weights) -> Weights
     leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
     found = torch.autograd.grad(loss(leaves), list(leaves.values()), materialize_grads=True)
     return dict(zip(leaves, found, strict=True))
-
-
-def sgd(weights: Weights, loss: Callable[[Weights], Tensor], rate: float) -> Weights:
-    return {name: weights[name] - rate * gradient for name, gradient in gradients_of(loss, weights).items()}
 
 
 def weights_of(model: Any) -> Weights:
@@ -111,6 +126,7 @@ class Call:
     eager: bool
     on_tape: bool
     input_watched: bool
+    x: Any
 
 
 class Probe(keras.layers.Layer):
@@ -129,7 +145,7 @@ class Probe(keras.layers.Layer):
     def call(self, x: Any, training: bool | None = None) -> Any:
         # A real operation, like any preprocessing: a tape that starts to watch `x` later has missed it.
         x = x * 1.0
-        self.note(Call(bool(training), tf.executing_eagerly(), tape_is_open(), is_watched(x)))
+        self.note(Call(bool(training), tf.executing_eagerly(), tape_is_open(), is_watched(x), x))
         return x
 
 
@@ -146,6 +162,35 @@ class OutputPenalty(keras.layers.Layer):
         return x
 
 
+class SteadyDropout(keras.layers.Layer):
+    """Always drops the same features. So the mode matters, but the number of calls does not."""
+
+    def __init__(self, factors: Tensor) -> None:
+        super().__init__(name="dropout")
+        self.factors = factors.numpy()
+
+    def compute_output_shape(self, input_shape: tuple) -> tuple:
+        return input_shape
+
+    def call(self, x: Any, training: bool | None = None) -> Any:
+        return x * self.factors if training else x
+
+
+class Scale(keras.layers.Layer):
+    """One weight for each feature. It is much quicker to trace than a Dense layer."""
+
+    def __init__(self, weights: Weights, name: str) -> None:
+        super().__init__(name=name)
+        key = f"{name}/scale"
+        self.scale = self.add_weight(shape=tuple(weights[key].shape), initializer=_given(weights, key), name="scale")
+
+    def compute_output_shape(self, input_shape: tuple) -> tuple:
+        return input_shape
+
+    def call(self, x: Any) -> Any:
+        return x * self.scale
+
+
 def sequential(features: int, layers: Sequence[Any], calls: list[Call]) -> Any:
     return keras.Sequential([keras.Input((features,)), Probe(calls), *layers])
 
@@ -158,25 +203,92 @@ def expect_mode(calls: Sequence[Call], training: bool, what: str = "the model") 
         fail(f"{sentence(what)} was called with `training=True`.", IN_TRAINING_MODE)
 
 
-class TwoLayers:
-    """Dense, tanh, Dense. Its layers' names start with `prefix`."""
+def expect_updates(optimizer: Any, count: int, moved: bool, what: str = "the model") -> None:
+    """After `count` calls of a step that makes one update."""
+    expect(moved, f"{sentence(what)} is as it was.", NO_UPDATE)
+    made = int(optimizer.iterations.numpy())
+    evidence = f"The optimizer of {what} has counted {made} updates; it should have counted {count}."
+    expect(made == count, evidence, SEVERAL_UPDATES if made > count else None if made else OPTIMIZER_NOT_USED)
 
-    def __init__(self, draw: Draw, inputs: int, outputs: int, prefix: str = "") -> None:
-        self.inputs, self.hidden, self.last = inputs, f"{prefix}hidden", f"{prefix}last"
-        self.weights = draw_dense(draw, self.hidden, inputs, 4) | draw_dense(draw, self.last, 4, outputs)
+
+class Network:
+    """With no traits it is Dense, tanh, Dense. `outputs` is a size, or a name and a size for each of several heads."""
+
+    MOMENTUM, ON_KERNEL, ON_BIAS = 0.75, 0.1, 0.9
+
+    def __init__(
+        self, draw: Draw, inputs: int, outputs: int | Mapping[str, int], traits: Collection[Trait] = ()
+    ) -> None:
+        self.inputs, self.traits, width = inputs, traits, draw.size(3, 6)
+        self.heads = {"last": outputs} if isinstance(outputs, int) else outputs
+        self.weights = draw_norm(draw, "norm", inputs) if "batch_norm" in traits else {}
+        self.weights |= draw_dense(draw, "hidden", inputs, width)
+        if "frozen" in traits:
+            self.weights["frozen/scale"] = draw.uniform(width, low=0.6, high=1.4).cpu()
+        for name, size in self.heads.items():
+            self.weights |= draw_dense(draw, name, width, size)
+        self.trainable = [name for name in self.weights if not name.startswith(("frozen/", "norm/moving"))]
+        self.kept = (torch.arange(width) % 4 != 1) / 0.75
         self.calls: list[Call] = []
 
-    def in_keras(self, *after: Any) -> Any:
-        layers = [dense_layer(self.weights, self.hidden, "tanh"), dense_layer(self.weights, self.last), *after]
-        return sequential(self.inputs, layers, self.calls)
+    def in_keras(self, *axes: int) -> Any:
+        """`axes` are the sizes that a sample has before its features."""
+        weights, traits, l2 = self.weights, self.traits, keras.regularizers.L2
+        penalties = {"kernel_regularizer": l2(self.ON_KERNEL), "bias_regularizer": l2(self.ON_BIAS)}
+        layers = [Probe(self.calls)]
+        layers += [norm_layer(weights, "norm", momentum=self.MOMENTUM)] if "batch_norm" in traits else []
+        layers += [dense_layer(weights, "hidden", "tanh", **(penalties if "penalties" in traits else {}))]
+        layers += [Scale(weights, "frozen")] if "frozen" in traits else []
+        layers += [SteadyDropout(self.kept)] if "dropout" in traits else []
+        layers += [OutputPenalty()] if "penalties" in traits else []
+        x = hidden = keras.Input((*axes, self.inputs))
+        for layer in layers:
+            hidden = layer(hidden)
+        outputs = [dense_layer(weights, name)(hidden) for name in self.heads]
+        model = keras.Model(x, outputs if len(outputs) > 1 else outputs[0])
+        if "frozen" in traits:
+            model.get_layer("frozen").trainable = False  # After it is built, as in fine-tuning.
+        return model
 
-    def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        return dense(weights, self.last, dense(weights, self.hidden, x).tanh())
+    def features(self, weights: Weights, x: Tensor, training: bool) -> Tensor:
+        x = norm(weights, "norm", x, training) if "batch_norm" in self.traits else x
+        x = dense(weights, "hidden", x).tanh() * weights.get("frozen/scale", 1.0)
+        return x * self.kept if training and "dropout" in self.traits else x
+
+    def __call__(self, weights: Weights, x: Tensor, training: bool = False, head: str = "last") -> Tensor:
+        return dense(weights, head, self.features(weights, x, training))
+
+    def penalties(self, weights: Weights, x: Tensor, training: bool) -> Tensor:
+        """What the trait "penalties" puts in `model.losses`: two on weights, and then one on a layer's output."""
+        on_kernel = self.ON_KERNEL * weights["hidden/kernel"].square().sum()
+        on_bias = self.ON_BIAS * weights["hidden/bias"].square().sum()
+        on_output = OutputPenalty.STRENGTH * self.features(weights, x, training).square().mean()
+        return torch.stack([on_kernel, on_bias, on_output])
+
+    def trained(self, loss: Callable[[Weights], Tensor], rate: float) -> Weights:
+        """The trainable weights after one step of SGD."""
+        gradients = gradients_of(loss, self.weights)
+        return {name: self.weights[name] - rate * gradients[name] for name in self.trainable}
+
+    def trained_in(self, model: Any, optimizer: Any) -> Weights:
+        """The trainable weights of `model`, which should have had one update."""
+        after = weights_of(model)
+        found = {name: after[name] for name in self.trainable}
+        expect_updates(optimizer, 1, any(not torch.equal(found[name], self.weights[name]) for name in found))
+        self.expect_same_flags(model)
+        is_still = matches(after.get("frozen/scale"), self.weights.get("frozen/scale"), 0)
+        expect(is_still, "One layer has `trainable = False`, and its weight has moved.", FROZEN_LAYER_TRAINS)
+        return found
+
+    def expect_same_flags(self, model: Any) -> None:
+        now = len(model.trainable_variables)
+        expect(now >= len(self.trainable), "A layer of the model was trainable, and now is not.", MODEL_CHANGED)
+        expect(now == len(self.trainable), "One layer of the model was frozen, and now is not.", THAWED)
+
+    def expect_same_weights(self, model: Any, what: str) -> None:
+        expect(matches(weights_of(model), self.weights, 0), f"The weights of {what} have changed.", MODEL_CHANGED)
 
 
-def far_apart(first: Tensor | Weights, second: Tensor | Weights, gap: float = 0.02) -> bool:
-    """Cases draw again until the right result and the mistakes' results are this far from each other."""
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return bool(((first - second).abs() > gap * (1 + 0.1 * second.abs())).any())
-    assert isinstance(first, dict) and isinstance(second, dict)
-    return any(far_apart(first[name], second[name], gap) for name in first)
+def network(draw: Draw, inputs: int, outputs: int | Mapping[str, int], *, without: Collection[Trait] = ()) -> Network:
+    """It has every trait in an awkward case, but for those that the exercise's contract rules out."""
+    return Network(draw, inputs, outputs, [one for one in get_args(Trait) if draw.awkward and one not in without])

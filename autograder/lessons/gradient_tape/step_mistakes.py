@@ -17,6 +17,46 @@ PENALTIES_TOO_EARLY = Mistake(
     "The penalty on a layer's output is missing from the loss.",
     "It is in `model.losses` only after the model has run. Read the list after the call, and add all of it.",
 )
+PENALTIES_AVERAGED = Mistake(
+    "penalties-averaged",
+    "You added the mean of the penalties, not their sum.",
+    "Each penalty in `model.losses` already has its own strength. Add them all with `sum`.",
+)
+SOME_PENALTIES = Mistake(
+    "some-penalties-missing",
+    "Only a part of `model.losses` is in the loss.",
+    "The list has one number for each penalty, and a layer can have several. Add them all with `sum`.",
+)
+PENALTIES_MISCOUNTED = Mistake(
+    "penalties-miscounted",
+    "The penalties are added twice, or subtracted.",
+    "The total is `loss_fn(y, output)` plus each number in `model.losses`, once.",
+)
+SCALED_BY_BATCH = Mistake(
+    "scaled-by-batch-size",
+    "The loss, or a part of it, is multiplied or divided by the batch size.",
+    "Add `loss_fn(y, output)` and the penalties as they are. The batch size is only the metric's `sample_weight`.",
+)
+RETURNS_BARE_LOSS = Mistake(
+    "returns-bare-loss",
+    "The step returns the loss without the penalties.",
+    "Return the same total that you differentiate.",
+)
+RETURNS_METRIC = Mistake(
+    "returns-running-mean",
+    "The step returns the metric's result, not this batch's total.",
+    "`loss_metric.result()`, like a call of the metric itself, gives the mean of all the batches so far.",
+)
+RETURNS_NOTHING = Mistake(
+    "step-returns-nothing",
+    "The step returns nothing.",
+    "`step` itself needs a `return`, with the total loss.",
+)
+MODEL_RAN_TWICE = Mistake(
+    "model-ran-twice",
+    "The step runs the model twice.",
+    "Each call in training mode moves batch normalisation's statistics. Call the model once, and keep its output.",
+)
 EMPTY_ADD_N = Mistake(
     "empty-add-n",
     "`tf.add_n` got an empty list.",
@@ -33,6 +73,12 @@ METRIC_NOT_WEIGHTED = Mistake(
     "Then the samples of a short batch count for more than the others. Pass the batch size as `sample_weight`. "
     "`tf.shape(x)[0]` always gives it; `x.shape[0]` can be None in a trace.",
 )
+METRIC_WRONG_WEIGHT = Mistake(
+    "metric-wrong-weight",
+    "The metric did not count the batch as the number of samples that it has.",
+    "Update it once, with the batch size, `tf.shape(x)[0]`, as `sample_weight`. `tf.size` counts all the values, and "
+    "a size that Python remembers does not follow the batch.",
+)
 METRIC_MULTIPLIED = Mistake(
     "metric-multiplied",
     "The metric got the loss times the batch size, as one sample.",
@@ -42,6 +88,11 @@ ACCURACY_OF_CLASSES = Mistake(
     "accuracy-of-classes",
     "`accuracy_metric` did not get the model's output as it is.",
     "It takes the labels and the whole output, and finds the largest value of each row by itself. Use no `argmax`.",
+)
+ACCURACY_WEIGHTED = Mistake(
+    "accuracy-weighted",
+    "The samples do not all count the same in `accuracy_metric`.",
+    "This metric sees every sample, so it needs no `sample_weight`.",
 )
 METRIC_RESET_IN_STEP = Mistake(
     "metric-reset-in-step",
@@ -63,7 +114,13 @@ OUTER_FUNCTION_TRACED = Mistake(
     "`@tf.function` is on the function that makes the step.",
     "A traced function can return only tensors. Decorate the inner function, `step`, and not the outer one.",
 )
+VARIABLES_NOT_GIVEN = Mistake(
+    "variables-not-given",
+    "The optimizer got gradients without their variables.",
+    "A new Keras optimizer knows no weights. Hand it pairs of a gradient and its variable.",
+)
 STEP_ERRORS = {
+    VARIABLES_NOT_GIVEN: "passing `grads` without `variables`",
     EMPTY_ADD_N: "must be an iterable of at least one",
     OUTER_FUNCTION_TRACED: r"found return value of type (F|f)unction",
 }

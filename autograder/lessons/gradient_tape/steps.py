@@ -1,7 +1,10 @@
-"""The traced training step and validation step. Every new batch size costs a trace, so there are few."""
+"""The traced training step and validation step. Every new batch size costs a trace, so there are few.
 
-from collections.abc import Callable, Sequence
-from functools import partial
+A mistake's program would cost traces too, so most mistakes are known here by the number that they give.
+"""
+
+from collections.abc import Callable, Mapping
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -11,25 +14,43 @@ from torch.nn.functional import cross_entropy
 from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, fail, matches
 from autograder.checking.compare import describe
 from autograder.lessons.gradient_tape import networks as nets
-from autograder.lessons.gradient_tape.exercise import TapeExercise
-from autograder.lessons.gradient_tape.mistakes import ARGUMENTS_SWAPPED, MODEL_CHANGED, NO_UPDATE, NOT_TRACED
+from autograder.lessons.gradient_tape.exercise import tape_exercise
+from autograder.lessons.gradient_tape.mistakes import (
+    ARGUMENTS_SWAPPED,
+    LOSS_AFTER_UPDATE,
+    LOSS_FN_NOT_USED,
+    MODEL_CHANGED,
+    NOT_TRACED,
+    OUTPUT_ALTERED,
+)
 from autograder.lessons.gradient_tape.networks import Weights, normal, to_tf, to_torch, weights_of
 from autograder.lessons.gradient_tape.step_mistakes import (
     ACCURACY_OF_CLASSES,
+    ACCURACY_WEIGHTED,
     METRIC_MULTIPLIED,
     METRIC_NOT_UPDATED,
     METRIC_NOT_WEIGHTED,
     METRIC_RESET_IN_STEP,
     METRIC_WITHOUT_PENALTIES,
+    METRIC_WRONG_WEIGHT,
+    MODEL_RAN_TWICE,
+    PENALTIES_AVERAGED,
     PENALTIES_LEFT_OUT,
+    PENALTIES_MISCOUNTED,
     PENALTIES_OFF_THE_TAPE,
     PENALTIES_TOO_EARLY,
+    RETURNS_BARE_LOSS,
+    RETURNS_METRIC,
+    RETURNS_NOTHING,
+    SCALED_BY_BATCH,
+    SOME_PENALTIES,
     STEP_ERRORS,
     WRONG_MODEL,
 )
+from autograder.lessons.mistakes import ALL_PAIRS
 from autograder.tensorflow_setup import keras, tf
 
-make_train_step = TapeExercise(
+make_train_step = tape_exercise(
     "make_train_step",
     errors=STEP_ERRORS,
     hints=[
@@ -39,7 +60,7 @@ make_train_step = TapeExercise(
         "`sample_weight` set to the batch size.",
     ],
 )
-make_val_step = TapeExercise(
+make_val_step = tape_exercise(
     "make_val_step",
     errors=STEP_ERRORS,
     hints=[
@@ -49,35 +70,10 @@ make_val_step = TapeExercise(
     ],
 )
 
-_L2, _ACTIVITY, _MOMENTUM = 0.1, nets.OutputPenalty.STRENGTH, 0.75
-# What a metric already holds when the step first runs. With it, one batch shows how the step weights its loss.
-_EARLIER_LOSS, _EARLIER_SAMPLES = 30.0, 3
-
-
-class _Penalised:
-    """Batch normalisation, then a Dense layer with a penalty on its kernel and another on its output."""
-
-    def __init__(self, draw: Draw) -> None:
-        self.features, self.outputs = draw.sizes(2, low=3, high=5)
-        self.weights = nets.draw_norm(draw, "norm", self.features)
-        self.weights |= nets.draw_dense(draw, "dense", self.features, self.outputs)
-        self.calls: list[nets.Call] = []
-        layers = [
-            nets.norm_layer(self.weights, "norm", momentum=_MOMENTUM),
-            nets.dense_layer(self.weights, "dense", kernel_regularizer=keras.regularizers.L2(_L2)),
-            nets.OutputPenalty(),
-        ]
-        self.model = nets.sequential(self.features, layers, self.calls)
-
-    def output(self, weights: Weights, x: Tensor, training: bool) -> Tensor:
-        return nets.dense(weights, "dense", nets.norm(weights, "norm", x, training))
-
-    def penalties(self, weights: Weights, output: Tensor, slip: Mistake | None) -> Tensor | float:
-        if slip is PENALTIES_LEFT_OUT:
-            return 0.0
-        on_kernel = _L2 * weights["dense/kernel"].square().sum()
-        total = on_kernel if slip is PENALTIES_TOO_EARLY else on_kernel + _ACTIVITY * output.square().mean()
-        return total.detach() if slip is PENALTIES_OFF_THE_TAPE else total
+OUTPUT_SQUEEZED = ALL_PAIRS.because("Here `y` and the output both have shape (N, 1). Do not squeeze either of them.")
+ACCURACY_ALTERED = ACCURACY_OF_CLASSES.because(
+    "It may be any kind of accuracy, and it knows how to read the output. Use no softmax and no rounding."
+)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -86,8 +82,7 @@ def _lopsided(y_true: Any, y_pred: Any) -> Any:
     return tf.reduce_mean(tf.square(y_true - 0.5 * y_pred))
 
 
-def _lopsided_oracle(y: Tensor, output: Tensor, slip: Mistake | None = None) -> Tensor:
-    y, output = (output, y) if slip is ARGUMENTS_SWAPPED else (y, output)
+def _lopsided_oracle(y: Tensor, output: Tensor) -> Tensor:
     return (y - 0.5 * output).square().mean()
 
 
@@ -99,97 +94,135 @@ def _expect_step(step: object) -> Callable[..., Any]:
     return step
 
 
-def _used_mean() -> Any:
-    metric = keras.metrics.Mean()
-    metric.update_state(_EARLIER_LOSS, sample_weight=_EARLIER_SAMPLES)
-    return metric
+class _Tally:
+    """A `Mean` that has been used before, and what each step adds to it."""
+
+    def __init__(self) -> None:
+        self.metric, self.total, self.count = keras.metrics.Mean(), 26.0, 13.0
+        self.metric.total.assign(self.total)
+        self.metric.count.assign(self.count)
+
+    def expect_added(self, loss: Tensor, rows: int, mistakes: Mapping[Mistake, object]) -> None:
+        total, count = float(self.metric.total.numpy()), float(self.metric.count.numpy())
+        added, weight = torch.tensor(total - self.total), count - self.count
+        evidence = f"A batch of {rows} took the count of `loss_metric` from {self.count:g} to {count:g}."
+        expect(weight != 0, evidence, METRIC_NOT_UPDATED)
+        expect(weight > 0, evidence, METRIC_RESET_IN_STEP)
+        expect(weight != 1, evidence, METRIC_MULTIPLIED if matches(added, rows * loss) else METRIC_NOT_WEIGHTED)
+        expect(matches(weight, float(rows)), evidence, METRIC_WRONG_WEIGHT)
+        expect_close(added / rows, loss, "the loss that `loss_metric` got", mistakes=mistakes)
+        self.total, self.count = total, count
 
 
-def _mean(losses: Sequence[Tensor], sizes: Sequence[int]) -> float:
-    total = sum(float(loss) * size for loss, size in zip(losses, sizes, strict=True))
-    return (_EARLIER_LOSS * _EARLIER_SAMPLES + total) / (_EARLIER_SAMPLES + sum(sizes))
+def _plain_mistakes(loss: Tensor, rows: int) -> dict[Mistake, object]:
+    return {SCALED_BY_BATCH: OneOf(loss * rows, loss / rows)}
 
 
-def _expect_loss_metric(metric: Any, losses: list[Tensor], sizes: list[int], others: dict | None = None) -> None:
-    expect_close(
-        float(metric.result()),
-        _mean(losses, sizes),
-        "the result of `loss_metric`",
-        mistakes={
-            METRIC_NOT_UPDATED: _EARLIER_LOSS,
-            # With a relaxed shape, `x.shape[0]` is None only from the second batch size on.
-            METRIC_NOT_WEIGHTED: OneOf(_mean(losses, [1] * len(sizes)), _mean(losses, [*sizes[:-1], 1])),
-            METRIC_MULTIPLIED: lambda: _mean([a * b for a, b in zip(losses, sizes, strict=True)], [1] * len(sizes)),
-            METRIC_RESET_IN_STEP: float(losses[-1]),
-            **(others or {}),
-        },
-        given=f"The metric began with {_EARLIER_SAMPLES} samples of loss {_EARLIER_LOSS:g}. The batch sizes: {sizes}.",
-    )
+class _Batch:
+    """For a network with every trait. Each mistake in the total gives a number of its own."""
 
+    def __init__(self, draw: Draw, training: bool) -> None:
+        (features, outputs), self.rows, self.training = draw.sizes(2, high=4), draw.size(7, 9), training
+        while True:
+            self.net = net = nets.network(draw, features, outputs)
+            self.x, self.y = normal(draw, self.rows, features), 3 + normal(draw, self.rows, outputs)
+            self.right, wrong = self.total(net.weights), self._wrong_totals()
+            groups = combinations([[self.right], *wrong.values()], 2)
+            if all(abs(float(a - b)) > 0.005 for first, second in groups for a in first for b in second):
+                break
+        self.mistakes = {mistake: OneOf(*totals) for mistake, totals in wrong.items()}
 
-@make_train_step.case("a step trains in training mode, on the loss plus the penalties, and records that total")
-def one_whole_step(answer: Answer, draw: Draw) -> None:
-    net, rate, metric, rows = _Penalised(draw), draw.number(0.3, 0.6), _used_mean(), draw.integer(6, 9)
-    x, y = normal(draw, rows, net.features), 3 + normal(draw, rows, net.outputs)
-    optimizer = keras.optimizers.SGD(rate)  # Not yet built, like a learner's.
-    result = _expect_step(answer(net.model, optimizer, _lopsided, metric))(to_tf(x), to_tf(y))
-    nets.expect_mode([call for call in net.calls if not call.eager], training=True)
+    def bare(self, weights: Weights) -> Tensor:
+        return _lopsided_oracle(self.y, self.net(weights, self.x, self.training))
 
-    def total(slip: Mistake | None, weights: Weights = net.weights) -> Tensor:
-        output = net.output(weights, x, training=True)
-        return _lopsided_oracle(y, output, slip) + net.penalties(weights, output, slip)
+    def total(self, weights: Weights) -> Tensor:
+        return self.bare(weights) + self.net.penalties(weights, self.x, self.training).sum()
 
-    def trained(slip: Mistake | None) -> Weights:
-        batch = {"norm/moving_mean": x.mean(0), "norm/moving_variance": x.var(0, correction=0)}
-        moving = {name: torch.lerp(value, net.weights[name], _MOMENTUM) for name, value in batch.items()}
-        return nets.sgd(net.weights, partial(total, slip), rate) | moving
-
-    loss, after = to_torch(result, "the result of `step`"), weights_of(net.model)
-    # If the update used the right total, then only the returned value can be wrong.
-    slips = [] if matches(after, trained(None)) else [ARGUMENTS_SWAPPED, PENALTIES_LEFT_OUT, PENALTIES_TOO_EARLY]
-    expect_close(loss, total(None), "the result of `step`", mistakes={slip: partial(total, slip) for slip in slips})
-    expect(not matches(after["dense/kernel"], net.weights["dense/kernel"], 0), "The kernel is as it was.", NO_UPDATE)
-    expect_close(
-        after,
-        trained(None),
-        "the model after one step",
-        mistakes={PENALTIES_OFF_THE_TAPE: partial(trained, PENALTIES_OFF_THE_TAPE)},
-    )
-    bare = {METRIC_WITHOUT_PENALTIES: lambda: _mean([total(PENALTIES_LEFT_OUT)], [rows])}
-    _expect_loss_metric(metric, [total(None)], [rows], bare)
+    def _wrong_totals(self) -> dict[Mistake, list[Tensor]]:
+        weights, rows = self.net.weights, self.rows
+        bare, each = self.bare(weights), self.net.penalties(weights, self.x, self.training)
+        added = each.sum()
+        return {
+            ARGUMENTS_SWAPPED: [_lopsided_oracle(self.net(weights, self.x, self.training), self.y) + added],
+            PENALTIES_LEFT_OUT: [bare],
+            PENALTIES_TOO_EARLY: [bare + each[:2].sum()],
+            PENALTIES_AVERAGED: [bare + each.mean()],
+            SOME_PENALTIES: [*(bare + each), *(bare + added - each[:2])],
+            PENALTIES_MISCOUNTED: [bare + 2 * added, bare - added],
+            SCALED_BY_BATCH: [bare + added / rows, bare + added * rows],
+        }
 
 
 def _plain_model(weights: Weights) -> Any:
     return keras.Sequential([keras.Input(weights["dense/kernel"].shape[:1]), nets.dense_layer(weights, "dense")])
 
 
+def _returned(result: Any) -> Tensor:
+    expect(result is not None, "The result of `step` is None.", RETURNS_NOTHING)
+    return nets.to_loss(result, "the result of `step`")
+
+
 @make_train_step.case("each step keeps its own model, and works with no penalties and with any batch size")
 def several_steps(answer: Answer, draw: Draw) -> None:
-    weights, rate, (large, small) = {"dense/kernel": normal(draw, 2, 1)}, draw.number(0.2, 0.4), (7, 2)
-    model, metric, losses = _plain_model(weights), _used_mean(), []
-    optimizer = keras.optimizers.SGD(rate, momentum=0.5)
+    weights, rate = {"dense/kernel": normal(draw, 2, 1)}, draw.number(0.2, 0.4)
+    model, tally, optimizer = _plain_model(weights), _Tally(), keras.optimizers.SGD(rate, momentum=0.5)
     optimizer.build(model.trainable_variables)  # Making its variables in the step would cost another trace.
-    step = _expect_step(answer(model, optimizer, _lopsided, metric))
+    step = _expect_step(answer(model, optimizer, _lopsided, tally.metric))
     # Never called, so never traced. It must not take the place of the first.
     other = _plain_model(weights)
-    answer(other, keras.optimizers.SGD(1.0), _lopsided, keras.metrics.Mean())
+    second = answer(other, keras.optimizers.SGD(1.0), _lopsided, keras.metrics.Mean())
+    expect(second is not step, "Two calls, for two models, returned the same step.", WRONG_MODEL)
 
     given = "The check made two steps for two models, and called only the first step."
-    kernel, velocity, sizes = weights["dense/kernel"], torch.zeros(2, 1), [large, large, small]
-    for rows in sizes:
+    kernel, velocity, large = weights["dense/kernel"], torch.zeros(2, 1), draw.size(6, 9)
+    for count, rows in enumerate([large, large, draw.size(3, 5)], 1):
         x, y = normal(draw, rows, 2), 3 + normal(draw, rows, 1)
         try:
-            step(to_tf(x), to_tf(y))
+            returned = _returned(step(to_tf(x), to_tf(y)))
         except ValueError as error:
             foreign = f"path={other.weights[0].path}" in str(error) and "Unknown variable" in str(error)
             expect(not foreign, f"{given} Its optimizer got the second model's kernel.", WRONG_MODEL)
             raise
-        losses.append(_lopsided_oracle(y, x @ kernel))
+        expect(matches(weights_of(other), weights, 0), f"{given} The second model has moved.", WRONG_MODEL)
+        before, after, loss = kernel, to_torch(model.weights[0]), _lopsided_oracle(y, x @ kernel)
+        nets.expect_updates(optimizer, count, not torch.equal(after, weights["dense/kernel"]))
         velocity = 0.5 * velocity + x.T @ (0.5 * x @ kernel - y) / rows
         kernel = kernel - rate * velocity
-    expect(matches(weights_of(other), weights, 0), f"{given} The second model has moved.", WRONG_MODEL)
-    expect_close(weights_of(model), {"dense/kernel": kernel}, "the first model", given=given)
-    _expect_loss_metric(metric, losses, sizes)
+
+        mistakes = _plain_mistakes(loss, rows) | {ARGUMENTS_SWAPPED: _lopsided_oracle(x @ before, y)}
+        mistakes[LOSS_FN_NOT_USED] = (y - x @ before).square().mean()
+        mistakes[OUTPUT_SQUEEZED] = _lopsided_oracle(y, (x @ before)[:, 0])
+        returns = {RETURNS_METRIC: to_torch(tally.metric.result()), LOSS_AFTER_UPDATE: _lopsided_oracle(y, x @ kernel)}
+        expect_close(returned, loss, "the result of `step`", mistakes=mistakes | returns)
+        expect_close(after, kernel, f"the kernel after step {count}", start=before)
+        tally.expect_added(loss, rows, mistakes)
+
+
+@make_train_step.case("a step trains in training mode, on the loss plus the penalties, and records that total")
+def one_whole_step(answer: Answer, draw: Draw) -> None:
+    batch, rate, tally = _Batch(draw, training=True), draw.number(0.3, 0.6), _Tally()
+    net, model = batch.net, batch.net.in_keras()
+    optimizer = keras.optimizers.SGD(rate)  # Not yet built, like a learner's.
+    step = _expect_step(answer(model, optimizer, _lopsided, tally.metric))
+    returned = _returned(step(to_tf(batch.x), to_tf(batch.y)))
+    nets.expect_mode([call for call in net.calls if not call.eager], training=True)
+
+    after, right, bare = net.trained_in(model, optimizer), net.trained(batch.total, rate), batch.bare(net.weights)
+    # If the update used the right total, then only the returned value can be wrong.
+    mistakes: Mapping[Mistake, object] = {RETURNS_BARE_LOSS: bare} if matches(after, right) else batch.mistakes
+    expect_close(returned, batch.right, "the result of `step`", mistakes=mistakes)
+    off_the_tape = {PENALTIES_OFF_THE_TAPE: lambda: net.trained(batch.bare, rate)}
+    expect_close(after, right, "the model after one step", mistakes=off_the_tape, start=net.weights)
+
+    old, mean = net.weights["norm/moving_mean"], batch.x.mean(0)
+    expect_close(
+        weights_of(model)["norm/moving_mean"],
+        mean.lerp(old, net.MOMENTUM),
+        "the moving mean after one step",
+        mistakes={MODEL_RAN_TWICE: mean.lerp(old, net.MOMENTUM**2)},
+        start=old,
+    )
+    tally.expect_added(batch.right, batch.rows, {METRIC_WITHOUT_PENALTIES: bare})
 
 
 class _Accuracy(keras.metrics.SparseCategoricalAccuracy):
@@ -198,6 +231,7 @@ class _Accuracy(keras.metrics.SparseCategoricalAccuracy):
     def __init__(self, counts: bool) -> None:
         super().__init__()
         self.counts = counts  # Counting is slow to trace, so only the case that reads the result has it.
+        self.output_sum = self.add_variable(shape=(), initializer="zeros")
 
     @tf.autograph.experimental.do_not_convert
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
@@ -209,32 +243,21 @@ class _Accuracy(keras.metrics.SparseCategoricalAccuracy):
             fail(evidence, ARGUMENTS_SWAPPED if swapped else ACCURACY_OF_CLASSES)
         if self.counts:
             super().update_state(y_true, y_pred, sample_weight)
+        else:
+            self.output_sum.assign(tf.reduce_sum(tf.cast(y_pred, tf.float32)))
 
 
-@make_val_step.case("a step runs in inference mode, changes no weight, and records the loss plus the penalties")
-def validates(answer: Answer, draw: Draw) -> None:
-    net, metric, rows = _Penalised(draw), _used_mean(), draw.integer(6, 9)
-    x, y = normal(draw, rows, net.features), 3 + normal(draw, rows, net.outputs)
-    _expect_step(answer(net.model, _lopsided, metric, _Accuracy(counts=False)))(to_tf(x), to_tf(y))
-    expect(len(net.model.trainable_variables) == 4, "The model was trainable, and now is not.", MODEL_CHANGED)
-    nets.expect_mode([call for call in net.calls if not call.eager], training=False)
-    expect_close(weights_of(net.model), net.weights, "the model after the step", tolerance=0)
-
-    def total(slip: Mistake | None) -> Tensor:
-        output = net.output(net.weights, x, training=False)
-        return _lopsided_oracle(y, output, slip) + net.penalties(net.weights, output, slip)
-
-    slips = (ARGUMENTS_SWAPPED, PENALTIES_LEFT_OUT, PENALTIES_TOO_EARLY)
-    _expect_loss_metric(metric, [total(None)], [rows], {s: lambda s=s: _mean([total(s)], [rows]) for s in slips})
+@tf.autograph.experimental.do_not_convert
+def _cross_entropy(y_true: Any, y_pred: Any) -> Any:
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(y_true, tf.int64), y_pred))
 
 
 @make_val_step.case("both metrics are means over all the samples, whatever the batch sizes")
 def means_over_samples(answer: Answer, draw: Draw) -> None:
     weights = {"dense/kernel": normal(draw, 2, 3) / 4 + torch.tensor([[1.0, 0.0, -1.0], [0.0, 1.0, -1.0]])}
-    metric, accuracy = _used_mean(), _Accuracy(counts=True)
-    loss_fn = tf.autograph.experimental.do_not_convert(_cross_entropy)
-    step = _expect_step(answer(_plain_model(weights), loss_fn, metric, accuracy))
-    sizes, hits, losses = [draw.integer(7, 9), 2], [draw.integer(4, 6), 0], []
+    tally, accuracy = _Tally(), _Accuracy(counts=True)
+    step = _expect_step(answer(_plain_model(weights), _cross_entropy, tally.metric, accuracy))
+    sizes, hits = [draw.size(7, 9), draw.size(4, 5)], [draw.integer(4, 6), 0]
     for rows, right in zip(sizes, hits, strict=True):
         x = normal(draw, rows, 2)
         while (x @ weights["dense/kernel"]).sort().values.diff().min() < 1e-3:
@@ -242,8 +265,9 @@ def means_over_samples(answer: Answer, draw: Draw) -> None:
         logits = x @ weights["dense/kernel"]
         y = torch.cat([logits.argmax(1)[:right], logits.argmin(1)[right:]])
         step(to_tf(x), to_tf(y))
-        losses.append(cross_entropy(logits, y))
-    _expect_loss_metric(metric, losses, sizes)
+        loss = cross_entropy(logits, y)
+        twice = {OUTPUT_ALTERED: cross_entropy(logits.softmax(1), y)}
+        tally.expect_added(loss, rows, _plain_mistakes(loss, rows) | twice)
     counted = float(accuracy.count)
     evidence = f"After batches of {sizes[0]} and {sizes[1]}, `accuracy_metric` has counted {counted:g} samples."
     expect(counted > 0, evidence, METRIC_NOT_UPDATED)
@@ -252,9 +276,22 @@ def means_over_samples(answer: Answer, draw: Draw) -> None:
         float(accuracy.result()),
         hits[0] / sum(sizes),
         "the result of `accuracy_metric`",
-        given=f"The model is right on {hits[0]} of {sizes[0]} samples, and then on 0 of 2.",
+        mistakes={ACCURACY_WEIGHTED: OneOf(hits[0] / sizes[0] / 2, hits[0] * sizes[0] / sum(n * n for n in sizes))},
+        given=f"The model is right on {hits[0]} of {sizes[0]} samples, and then on 0 of {sizes[1]}.",
     )
 
 
-def _cross_entropy(y_true: Any, y_pred: Any) -> Any:
-    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y_true, y_pred))
+@make_val_step.case("a step runs in inference mode, changes no weight, and records the loss plus the penalties")
+def validates(answer: Answer, draw: Draw) -> None:
+    batch, tally, accuracy = _Batch(draw, training=False), _Tally(), _Accuracy(counts=False)
+    net, model = batch.net, batch.net.in_keras()
+    _expect_step(answer(model, _lopsided, tally.metric, accuracy))(to_tf(batch.x), to_tf(batch.y))
+    # First, because a frozen model also loses the penalties on its weights.
+    expect(model.trainable_variables, "The model was trainable, and now is not.", MODEL_CHANGED)
+    nets.expect_mode([call for call in net.calls if not call.eager], training=False)
+    net.expect_same_weights(model, "the model")
+    tally.expect_added(batch.right, batch.rows, batch.mistakes)
+    net.expect_same_flags(model)
+    if not matches(got := to_torch(accuracy.output_sum), right := net(net.weights, batch.x).sum(), 1e-3):
+        evidence = f"The output's values add up to {right:.4g}. Those that `accuracy_metric` got add up to {got:.4g}."
+        fail(evidence, ACCURACY_ALTERED if got else None)
