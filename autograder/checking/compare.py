@@ -101,6 +101,8 @@ def _sequences(actual: list, expected: list, what: str, tolerance: float | None)
 def _tensors(actual: Tensor, expected: Tensor, what: str, tolerance: float | None) -> Finding | None:
     if actual.layout != torch.strided or actual.is_meta or actual.is_complex():
         return Finding(f"{sentence(what)} is a sparse, meta or complex tensor; it should be an ordinary one.")
+    if (actual.dtype, actual.device) == (expected.dtype, expected.device) and torch.equal(actual, expected):
+        return None  # The usual case, and many times faster.
     yours, right = actual.detach().cpu(), expected.detach().cpu()
     if yours.shape != right.shape:
         text = f"{sentence(what)} has shape {tuple(yours.shape)}; it should have shape {tuple(right.shape)}."

@@ -1,6 +1,7 @@
 """The statements that a case makes. Each returns quietly or ends the case with a finding."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import FunctionType
@@ -75,6 +76,20 @@ def _is(actual: object, signature: object, tolerance: float | None) -> bool:
     except (RuntimeError, IndexError):
         return False  # On this input the mistake gives an error, so it did not give this result.
     return matches(actual, result, tolerance)
+
+
+@contextmanager
+def otherwise(mistake: Mistake | Callable[[], Mistake | None] | None) -> Iterator[None]:
+    """Names a failure in the block that has no name yet. A function is called only then, and may give None.
+
+    Use it after the answer has passed on an input that differs in one thing, so that this thing must be the cause.
+    """
+    try:
+        yield
+    except CaseFailed as failure:
+        if not failure.finding.mistake:
+            failure.finding = replace(failure.finding, mistake=mistake() if callable(mistake) else mistake)
+        raise
 
 
 def expect_raises(kind: type[E], call: Callable[[], object], what: str, mistake: Mistake | None = None) -> E:

@@ -47,6 +47,11 @@ def but(changes: Mapping[Any, str]) -> Edit:
     return Edit(changes)
 
 
+def each(old: str, *new: str) -> list[Edit]:
+    """One `but` for each replacement of `old`. `<>` in a replacement stands for the old text."""
+    return [but({old: one.replace("<>", old)}) for one in new]
+
+
 class LessonSource:
     """The set-up, answer and starter cells of a lesson. They are read at once, and run when first needed."""
 

@@ -123,3 +123,130 @@ SUM_NOT_MEAN = Mistake(
     "You have a sum where a mean is wanted.",
     "A sum grows with the batch size, and so does its gradient.",
 )
+GRADIENTS_SWITCHED_OFF = Mistake(
+    "gradients-switched-off",
+    "The model cannot train after your code has run.",
+    "`torch.set_grad_enabled(False)` stays in effect after you return. `with torch.no_grad():` ends by itself.",
+)
+OLD_VALUES_USED = Mistake(
+    "old-values-used",
+    "The new values depend on the old ones.",
+    "`mul_` and `add_` combine `value` with what is there. `fill_` replaces it.",
+)
+ARGS_AS_TENSOR = Mistake(
+    "args-as-tensor",
+    "Your code used a tuple as if it were a tensor.",
+    "A hook gets the inputs as a tuple, even if there is only one. The tensor is `args[0]`.",
+)
+SQUEEZED_TOO_MUCH = Mistake(
+    "squeezed-too-much",
+    "The values are right, but an axis that happens to have size 1 is gone.",
+    "`squeeze()` with no argument removes every axis of size 1, even the batch axis of a batch of one. "
+    "Say which axis to remove.",
+)
+HOOK_ARGUMENTS = Mistake(
+    "hook-arguments",
+    "Your hook takes the wrong number of arguments.",
+    "A pre-hook gets `(module, args)`, and a forward hook gets `(module, args, output)`.",
+)
+ERROR_SWALLOWED = Mistake(
+    "error-swallowed",
+    "The error did not reach the caller.",
+    "`apply` lets an error in `fn` through. If you catch it, the model is left half changed and nobody knows.",
+)
+RIGHT_ONLY_IF_CONTIGUOUS = Mistake(
+    "right-only-if-contiguous",
+    "Your result is right only when the input is contiguous.",
+    "`as_strided` and `stride()` are about memory, where a transposed or sliced tensor has another order."
+    " `gather` and `reshape` count positions in the tensor as you see it.",
+)
+MASK_INVERTED = Mistake(
+    "mask-inverted",
+    "You used the mask the wrong way round.",
+    "Only the padding counts now. `masked_fill` writes where the mask is True; multiplying keeps those places.",
+)
+EXTRA_AXIS = Mistake(
+    "extra-axis",
+    "The values are right, but an axis of size 1 is left over.",
+    "The result of `gather` has the shape of the index. Remove the extra axis with `squeeze(dim)`, or it "
+    "will broadcast in later code.",
+)
+GRADIENT_RESCALED = Mistake(
+    "gradient-rescaled",
+    "The gradient is multiplied or divided by the batch size.",
+    "`loss_fn` has already combined the samples. Call `backward()` on its result as it is.",
+)
+GENERATOR_LOWERS_SCORES = Mistake(
+    "generator-lowers-scores",
+    "The generator is trained to get low scores.",
+    "It wants its fakes to look real, so their scores go into `softplus` with a minus.",
+)
+DISCRIMINATOR_LOSS_HALVED = Mistake(
+    "discriminator-loss-halved",
+    "The discriminator's loss is half of what it should be.",
+    "Some GANs average the real and the fake term. This exercise adds them.",
+)
+OTHER_GAN_LOSS = Mistake(
+    "other-gan-loss",
+    "A loss is not the one that the exercise gives.",
+    "GANs are trained with many losses, and they give different gradients. Use the two formulas as they "
+    "stand, on the raw scores.",
+)
+OPTIMIZER_NOT_USED = Mistake(
+    "optimizer-not-used",
+    "The weights changed, but not through the optimizer that you were given.",
+    "That optimizer holds the learning rate and remembers earlier steps. Do not make a new one, and do "
+    "not update the weights by hand.",
+)
+LOSS_FN_NOT_USED = Mistake(
+    "loss-fn-not-used",
+    "Your code does not use `loss_fn`.",
+    "The caller chooses the loss, so it is not always the mean squared error.",
+)
+LOSS_AFTER_UPDATE = Mistake(
+    "loss-after-update",
+    "You returned the loss after the update.",
+    "Return the loss that you called `backward()` on. It needs no second forward pass.",
+)
+OUTPUT_ALTERED = Mistake(
+    "output-altered",
+    "`loss_fn` did not get the model's output as it is.",
+    "The output already fits `loss_fn` and `y`. After `squeeze()`, for example, the shapes (N,) and (N, "
+    "1) broadcast to (N, N), and each output is compared with every target.",
+)
+RAN_IN_OTHER_MODE = Mistake(
+    "ran-in-other-mode",
+    "A module ran in another mode than the one that it was given in.",
+    "`eval()` changes what Dropout and BatchNorm do, and it stays in effect for the next call.",
+)
+GRADIENTS_LEFT = Mistake(
+    "gradients-left",
+    "Your code changed a `.grad` that it should leave alone.",
+    "`backward()` adds to every `.grad`, and `zero_grad()` throws away what was there. Both spoil the "
+    "caller's next update. `torch.autograd.grad` returns gradients and stores none.",
+)
+SHORT_NAMES = Mistake(
+    "short-names",
+    "Your names have only their last part.",
+    "`named_modules()` gives the whole dotted name.",
+)
+ANOMALY_MODE = Mistake(
+    "anomaly-mode",
+    "Anomaly mode stopped the backward pass at a NaN.",
+    "It raises an error that names an operation, not a layer, and it ignores infinity. Use hooks instead.",
+)
+CLIPPED_IN_PIECES = Mistake(
+    "clipped-in-pieces",
+    "Each value or each parameter is clipped by itself.",
+    "That changes the update's direction. Clip the norm of all the gradients together.",
+)
+CLIPPED_BY_GROUP = Mistake(
+    "clipped-by-group",
+    "The parameter groups are not clipped together.",
+    "The limit is for the whole gradient. Give the parameters of all the groups to one call of `clip_grad_norm_`.",
+)
+LOSS_ARGUMENTS_SWAPPED = Mistake(
+    "loss-arguments-swapped",
+    "The arguments of `loss_fn` are in the wrong order.",
+    "The model's output comes first, and the target second. For most losses the order matters.",
+)

@@ -896,7 +896,7 @@ with tempfile.TemporaryDirectory() as folder:
 # - After each epoch, write a checkpoint to `path` with `torch.save`. Plain `torch.load(path)` must be able to read it.
 # - If `path` exists at the start, load it into the given objects, and run only the epochs that are left.
 # - `run_epoch` trains the model on the CPU, and draws from PyTorch's CPU generator and no other. The model comes in
-#   training mode, and must stay in it. `make_scheduler` may build any of PyTorch's schedulers.
+#   training mode, and must stay in it. `make_scheduler` may build any PyTorch scheduler that has a `last_epoch`.
 # - If the process is killed at any moment of a save, a whole checkpoint must be at `path`: the one before, or the new
 #   one. During the first save there may be no file yet.
 # - The folder of `path` exists. Any other folder, such as the system's temporary one, may be on another disk, and a

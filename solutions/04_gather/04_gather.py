@@ -6,6 +6,9 @@
 #
 # Run the cells in order with **Shift+Enter**. Where you see **Predict**, decide on your answer before you run the
 # next cell. Do the core exercises first; the stretch exercises go deeper.
+#
+# The checks use awkward inputs, as real programs do: any size that an exercise allows, tensors that are not contiguous
+# (transposed ones, for example), and models and optimizers of any build.
 
 # %% setup=true
 import torch

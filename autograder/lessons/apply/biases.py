@@ -18,6 +18,7 @@ from autograder.checking import (
     shares_memory,
 )
 from autograder.checking.compare import describe
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import REQUIRES_GRAD_CHANGED
 from autograder.lessons import mistakes as shared
 from autograder.lessons.apply.mistakes import EARLIER_CALL, FUNCTION_ERRORS, OLD_NAN_SURVIVES, OTHER_MODULE_CHANGED
@@ -30,7 +31,6 @@ from autograder.lessons.apply.watching import (
     expect_own_memory,
     expect_rest_kept,
     expect_returns_model,
-    otherwise,
     parameters,
     run,
     same,

@@ -1,15 +1,12 @@
 """Programs that make this lesson's mistakes. They are near-solutions, and are never handed out."""
 
-from autograder.checking import Mistake, but
+from autograder.checking import but
+from autograder.lessons import mistakes as shared
 from autograder.lessons.apply import fill_parameters, init_by_type, linearise
 from autograder.lessons.apply.linear_mistakes import DTYPE_FORCED
 from autograder.lessons.mistakes import MODEL_UNCHANGED
 
-AUTOGRAD_LEFT_OFF = Mistake(
-    "gradients-switched-off",
-    "The model cannot train after your code has run.",
-    "`torch.set_grad_enabled(False)` stays in effect after you return. `with torch.no_grad():` ends by itself.",
-)
+AUTOGRAD_LEFT_OFF = shared.GRADIENTS_SWITCHED_OFF
 
 FILL = "parameter.fill_(value)"
 fill_parameters.mistake(
@@ -20,9 +17,7 @@ fill_parameters.mistake(
     but({FILL: "parameter = torch.full_like(parameter, value)"}),
 )
 fill_parameters.mistake(
-    "old-values-combined",
-    "The new values depend on the old ones.",
-    "`mul_` and `add_` combine `value` with what is there. `fill_` replaces it.",
+    shared.OLD_VALUES_USED,
     but({FILL: "parameter.mul_(value)"}),
     but({FILL: "parameter.add_(value)"}),
 )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, matches, new_exercise
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import WRONG_DTYPE
 from autograder.lessons.apply.init_mistakes import (
     ALL_WEIGHTS_COUNTED,
@@ -42,7 +43,6 @@ from autograder.lessons.apply.watching import (
     expect_own_memory,
     expect_rest_kept,
     expect_returns_model,
-    otherwise,
     run,
     same,
 )

@@ -6,6 +6,7 @@ from torch import nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, new_exercise
 from autograder.checking.compare import describe
+from autograder.checking.expectations import otherwise
 from autograder.lessons.apply.mistakes import (
     CLASS_CHANGED,
     EARLIER_CALL,
@@ -20,7 +21,6 @@ from autograder.lessons.apply.watching import (
     expect_none_missed,
     expect_rest_kept,
     expect_returns_model,
-    otherwise,
     run,
 )
 

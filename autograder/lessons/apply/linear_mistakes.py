@@ -1,6 +1,7 @@
 """The mistakes of `linearise`."""
 
 from autograder.checking import Mistake
+from autograder.lessons import mistakes as shared
 
 OLD_FORWARD_FAILS = Mistake(
     "old-forward-fails",
@@ -28,11 +29,7 @@ AXIS_KEPT = Mistake(
     "The values are right, but the output has an extra axis.",
     "The forward hook gets the input as the pre-hook left it. If the pre-hook adds an axis, take it away again.",
 )
-ARGS_AS_TENSOR = Mistake(
-    "args-as-tensor",
-    "Your code used a tuple as if it were a tensor.",
-    "A hook gets the inputs as a tuple, even if there is only one. The tensor is `args[0]`.",
-)
+ARGS_AS_TENSOR = shared.ARGS_AS_TENSOR
 HANDLE_MISSING = Mistake(
     "handle-missing",
     "Your list does not have a handle for every hook that you added.",
@@ -71,17 +68,8 @@ PRE_HOOK_SHAPE = Mistake(
     "Broadcasting lines the shapes up from the right, so the last two sizes must fit `(size, size)`. Put the new axis "
     "where it keeps the batch size away from them.",
 )
-SQUEEZED = Mistake(
-    "squeezed-too-much",
-    "The values are right, but an axis that happens to have size 1 is gone.",
-    "`squeeze()` with no argument removes every axis of size 1, even the batch axis of a batch of one. Say which axis "
-    "to remove.",
-)
-HOOK_ARGUMENTS = Mistake(
-    "hook-arguments",
-    "Your hook takes the wrong number of arguments.",
-    "A pre-hook gets `(module, args)`, and a forward hook gets `(module, args, output)`.",
-)
+SQUEEZED = shared.SQUEEZED_TOO_MUCH
+HOOK_ARGUMENTS = shared.HOOK_ARGUMENTS
 HOOK_CALLS_MODULE = Mistake(
     "hook-never-ends",
     "Your code calls itself without end.",

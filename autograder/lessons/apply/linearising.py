@@ -23,6 +23,7 @@ from autograder.checking import (
     new_exercise,
 )
 from autograder.checking.compare import describe
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRAPH_CUT, INPUT_CHANGED
 from autograder.lessons.apply.linear_mistakes import (
     ARGS_AS_TENSOR,
@@ -61,7 +62,6 @@ from autograder.lessons.apply.watching import (
     expect_none_missed,
     expect_rest_kept,
     expect_uses_apply,
-    otherwise,
     run,
 )
 

@@ -6,10 +6,11 @@ from torch import nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_raises, expect_same_modes, fail, new_exercise
 from autograder.checking.compare import describe
+from autograder.checking.expectations import otherwise
 from autograder.lessons import mistakes as shared
 from autograder.lessons.apply.mistakes import NAME_COMES_ALONG, PAIR_ERROR
 from autograder.lessons.apply.parts import Block, small_linear
-from autograder.lessons.apply.watching import calls_to_apply, expect_returns_model, otherwise
+from autograder.lessons.apply.watching import calls_to_apply, expect_returns_model
 
 PARENTS_FIRST = Mistake(
     "parents-first",
@@ -106,11 +107,7 @@ FN_NOT_PASSED = Mistake(
     "A call in your walk leaves out `fn`.",
     "The walk of each child needs the same `fn`, so pass it on.",
 )
-ERROR_SWALLOWED = Mistake(
-    "error-swallowed",
-    "The error did not reach the caller.",
-    "`apply` lets an error in `fn` through. If you catch it, the model is left half changed and nobody knows.",
-)
+ERROR_SWALLOWED = shared.ERROR_SWALLOWED
 
 my_apply = new_exercise(
     "my_apply",

@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 from autograder.checking import (
     Answer,
     Draw,
-    Mistake,
     expect,
     expect_follows_device,
     expect_same_modes,
@@ -21,7 +19,6 @@ from autograder.checking import (
 )
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import INPUT_CHANGED, WRONG_DEVICE
-from autograder.checking.verdict import CaseFailed
 from autograder.lessons.apply.mistakes import (
     APPLY_NOT_USED,
     ARGUMENT_MISSING,
@@ -105,16 +102,6 @@ def run(answer: Answer, model: nn.Module, *arguments: object) -> Any:
     # Work that was done on a copy would otherwise look like no work at all.
     expect(result is model or not isinstance(result, nn.Module), "The result is another module.", MODEL_NOT_RETURNED)
     return result
-
-
-@contextmanager
-def otherwise(mistake: Mistake) -> Iterator[None]:
-    """Gives this name to a failure in the block that has none. It is for a step that differs in one thing only."""
-    try:
-        yield
-    except CaseFailed as failure:
-        finding = replace(failure.finding, mistake=failure.finding.mistake or mistake)
-        raise CaseFailed(finding, failure.compared) from None
 
 
 def same(now: Tensor | None, old: Tensor) -> bool:

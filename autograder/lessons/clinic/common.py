@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, expect_close
 from autograder.checking.exercise import CaseFunction
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.checking.patterns import pattern_of
 from autograder.checking.raised import explain, is_untouched
@@ -162,11 +163,8 @@ def expect_state(
     """`name` is called only after a failure."""
     if _surely_close(run.end, expected):
         return
-    try:
+    with otherwise(name):
         expect_close(run.end, expected, f"{what} after the run", tolerance=TOLERANCE, given=given, start=run.start)
-    except CaseFailed as failure:
-        mistake = failure.finding.mistake or (name() if name else None)
-        raise CaseFailed(replace(failure.finding, mistake=mistake), failure.compared) from None
 
 
 def expect_skipped(result: object, bad: list[int], given: str) -> None:

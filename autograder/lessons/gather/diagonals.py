@@ -16,6 +16,7 @@ from autograder.checking import (
     matches,
     new_exercise,
 )
+from autograder.lessons import mistakes as shared
 from autograder.lessons.gather.mistakes import INDEX_ERRORS, NOT_EXPANDED, ONLY_FLOAT32
 from autograder.lessons.gather.picking import (
     Probes,
@@ -56,12 +57,7 @@ TOO_LONG = Mistake(
     "Your result goes on after the end of the diagonal.",
     "The diagonal ends when the rows or the columns end, so it has min(H, W) values.",
 )
-LAYOUT_ASSUMED = Mistake(
-    "right-only-if-contiguous",
-    "Your result is right only when the input is contiguous.",
-    "`as_strided` and `stride()` are about memory, where a transposed or sliced tensor has another order. "
-    "`gather` and `reshape` count positions in the tensor as you see it.",
-)
+LAYOUT_ASSUMED = shared.RIGHT_ONLY_IF_CONTIGUOUS
 CHANNELS_MIXED = Mistake(
     "right-only-for-one-channel",
     "Your code is right for each channel alone, but not for several together.",

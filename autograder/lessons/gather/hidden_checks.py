@@ -1,7 +1,8 @@
 """Programs that make this lesson's mistakes. They are near-solutions, and are never handed out."""
 
 from autograder.checking import Mistake, but
-from autograder.checking.programs import Edit
+from autograder.checking.programs import each
+from autograder.lessons import mistakes as shared
 from autograder.lessons.gather import (
     diagonal_2d,
     diagonal_3d,
@@ -104,9 +105,7 @@ sequence_log_probs.mistake(
     *(but({SUM: f"{sign}picked[~padding].mean()"}) for sign in "+-"),
 )
 sequence_log_probs.mistake(
-    "mask-inverted",
-    "You used the mask the wrong way round.",
-    "Only the padding counts now. `masked_fill` writes where the mask is True; multiplying keeps those places.",
+    shared.MASK_INVERTED,
     but({"picked.masked_fill(padding": "picked.masked_fill(~padding"}),
 )
 sequence_log_probs.mistake(
@@ -225,10 +224,6 @@ LOSS = "F.mse_loss(prediction, rewards + gamma * future)"
 ERROR = "(prediction - rewards - gamma * future)"
 BEST = "next_q.detach().amax(dim=1)"
 TARGET = "rewards + gamma * future"
-
-
-def each(old: str, *new: str) -> list[Edit]:
-    return [but({old: one}) for one in new]
 
 
 q_loss.mistake(

@@ -39,18 +39,8 @@ PADDING_COUNTED = Mistake(
     "Make a mask before you replace the marker, and use it to leave those entries out of every sum and "
     "every count.",
 )
-EXTRA_AXIS = Mistake(
-    "extra-axis",
-    "The values are right, but an axis of size 1 is left over.",
-    "The result of `gather` has the shape of the index. Remove the extra axis with `squeeze(dim)`, or it "
-    "will broadcast in later code.",
-)
-SQUEEZED_TOO_MUCH = Mistake(
-    "squeezed-too-much",
-    "The values are right, but an axis that happens to have size 1 is gone.",
-    "`squeeze()` with no argument removes every axis of size 1, even the batch axis of a batch of one. "
-    "Say which axis to remove.",
-)
+EXTRA_AXIS = shared.EXTRA_AXIS
+SQUEEZED_TOO_MUCH = shared.SQUEEZED_TOO_MUCH
 NOT_EXPANDED = Mistake(
     "index-not-expanded",
     "Only the first slice along one axis was used.",

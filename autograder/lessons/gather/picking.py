@@ -38,12 +38,6 @@ Probes = Mapping[Mistake, Callable[[], object]]
 _JUNK = 1e30
 
 
-def _equal(first: Tensor, second: Tensor) -> bool:
-    """A quick test that spares a right answer the full comparison."""
-    same_kind = (first.dtype, first.device, first.layout) == (second.dtype, second.device, second.layout)
-    return same_kind and torch.equal(first, second)
-
-
 def call(answer: Answer, **inputs: object) -> Tensor:
     """Passes the inputs by position, and none of them may change. The names are for the message."""
     before = [
@@ -51,7 +45,7 @@ def call(answer: Answer, **inputs: object) -> Tensor:
     ]
     result = answer(*inputs.values())
     for name, tensor, values, flag in before:
-        if not _equal(tensor, values) and (finding := difference(tensor, values, f"`{name}` after the call", 0)):
+        if finding := difference(tensor, values, f"`{name}` after the call", 0):
             raise CaseFailed(replace(finding, mistake=INPUT_CHANGED))
         expect(tensor.requires_grad == flag, f"`{name}.requires_grad` was {flag}, and now is not.", INPUT_CHANGED)
     if isinstance(result, float | list):
@@ -152,8 +146,6 @@ def expect_picked(
     Give a case an ordinary input before those with a size of 1. On a batch of one, other faults, such as
     a sum over the batch, look just like a bare `squeeze()`.
     """
-    if _equal(result, expected):
-        return
 
     def shaped_like_result(results: Callable[[], list[Tensor]]) -> Callable[[], Tensor | None]:
         def signature() -> Tensor | None:

@@ -1,7 +1,8 @@
 """Programs that make this lesson's mistakes. They are near-solutions, and are never handed out."""
 
 from autograder.checking import Mistake, but
-from autograder.checking.programs import Edit
+from autograder.checking.programs import each
+from autograder.lessons import mistakes as shared
 from autograder.lessons.gradient_tape import (
     gan_step,
     gradient_penalty,
@@ -13,12 +14,6 @@ from autograder.lessons.gradient_tape.conflicts import ALWAYS_PROJECTS
 from autograder.lessons.gradient_tape.mistakes import LOSS_AFTER_UPDATE, OUTPUT_ALTERED
 from autograder.lessons.mistakes import ALL_PAIRS, OLD_SCORES, SUM_NOT_MEAN
 
-
-def each(old: str, *new: str) -> list[Edit]:
-    """One program for each replacement. `{}` in it stands for the old text."""
-    return [but({old: one.replace("{}", old)}) for one in new]
-
-
 PENALTIES_ADDED = Mistake(
     "penalties-added",
     "The gradient includes the model's penalties.",
@@ -28,34 +23,34 @@ PENALTIES_ADDED = Mistake(
 # input_gradient
 
 GRADIENT, LOSS = "tape.gradient(loss, x)", "loss_fn(y, model(x, training=False))"
-input_gradient.mistake(PENALTIES_ADDED, *each(LOSS, "{} + sum(model.losses)"))
+input_gradient.mistake(PENALTIES_ADDED, *each(LOSS, "<> + sum(model.losses)"))
 input_gradient.mistake(
     "gradient-made-a-picture",
     "You changed the gradient after the tape gave it.",
     "Saliency maps and attacks take its absolute value or its sign, rescale it, or multiply it by `x`. Here, return "
     "the gradient itself.",
-    *each(GRADIENT, "tf.abs({})", "tf.sign({})", "x * {}", "tf.reduce_max(tf.abs({}), axis=-1)"),
-    *each(GRADIENT, "(g := {}) / tf.reduce_max(tf.abs(g))", "(g := {}) / tf.norm(g)"),
+    *each(GRADIENT, "tf.abs(<>)", "tf.sign(<>)", "x * <>", "tf.reduce_max(tf.abs(<>), axis=-1)"),
+    *each(GRADIENT, "(g := <>) / tf.reduce_max(tf.abs(g))", "(g := <>) / tf.norm(g)"),
 )
 input_gradient.mistake(
     "gradient-negated",
     "Your result is minus the gradient.",
     "That is the direction of gradient descent. The gradient itself points to where the loss grows.",
-    *each(GRADIENT, "-{}"),
+    *each(GRADIENT, "-<>"),
 )
 input_gradient.mistake(
     "gradient-loses-an-axis",
     "Your result has lost an axis of `x`.",
     "The tape's gradient already has the shape of `x`. Do not squeeze it, index it or reduce it.",
-    *each(GRADIENT, "tf.squeeze({})", "{}[0]", "tf.reduce_mean({}, axis=0)"),
+    *each(GRADIENT, "tf.squeeze(<>)", "<>[0]", "tf.reduce_mean(<>, axis=0)"),
 )
 input_gradient.mistake(
-    "gradient-rescaled",
-    "The gradient is multiplied or divided by the batch size.",
-    "Differentiate `loss_fn(y, output)` as it is. It has already reduced the batch to one number.",
-    *each(GRADIENT, "{} * len(x)", "{} / len(x)"),
+    shared.GRADIENT_RESCALED.because(
+        "Differentiate `loss_fn(y, output)` as it is. It has already reduced the batch to one number."
+    ),
+    *each(GRADIENT, "<> * len(x)", "<> / len(x)"),
 )
-input_gradient.mistake(OUTPUT_ALTERED, *each("model(x, training=False)", "tf.nn.softmax({})", "tf.squeeze({})"))
+input_gradient.mistake(OUTPUT_ALTERED, *each("model(x, training=False)", "tf.nn.softmax(<>)", "tf.squeeze(<>)"))
 
 # gradient_penalty
 
@@ -73,7 +68,7 @@ gradient_penalty.mistake(
     "The mean score adds nothing to the gradients.",
     "The last bias changes only the score, so it gets None. Compute the mean score inside the outer block, and "
     "differentiate the whole loss.",
-    *each(SCORE, "tf.stop_gradient({})", "0"),
+    *each(SCORE, "tf.stop_gradient(<>)", "0"),
 )
 gradient_penalty.mistake(
     "one-norm-for-the-batch",
@@ -86,7 +81,7 @@ gradient_penalty.mistake(
     "Every slope is divided by the batch size.",
     "That is what the gradient of the *mean* score gives. The gradient of the *sum* has each sample's own slope "
     "in its row.",
-    *each("inner.gradient(scores, x)", "{} / len(x)"),
+    *each("inner.gradient(scores, x)", "<> / len(x)"),
 )
 gradient_penalty.mistake(
     "norm-of-columns",
@@ -98,7 +93,7 @@ gradient_penalty.mistake(
     "squared-length",
     "The penalty uses the squared length of each slope.",
     "The Euclidean length is the square root of the sum of the squares.",
-    *each(LENGTHS, "{} ** 2"),
+    *each(LENGTHS, "<> ** 2"),
 )
 gradient_penalty.mistake(
     "length-not-euclidean",
@@ -130,7 +125,7 @@ gradient_penalty.mistake(
     "term-subtracted",
     "One of the two terms of the loss has a minus sign.",
     "Some GANs subtract the score. This loss adds the mean score and the weighted penalty.",
-    *each(SCORE, "-{}"),
+    *each(SCORE, "-<>"),
     *each("+ weight", "- weight"),
 )
 gradient_penalty.mistake(
@@ -141,7 +136,7 @@ gradient_penalty.mistake(
 )
 gradient_penalty.mistake(
     PENALTIES_ADDED.because("This loss has two terms, and `critic.losses` is not one of them."),
-    *each("* penalty", "{} + sum(critic.losses)"),
+    *each("* penalty", "<> + sum(critic.losses)"),
 )
 gradient_penalty.mistake(
     "gradients-for-frozen",
@@ -167,20 +162,20 @@ multitask_step.mistake(
     "With `from_logits=True` the loss applies it for you. Pass the logits as they are.",
     *each("(labels, logits)", "(labels, tf.nn.softmax(logits))"),
 )
-multitask_step.mistake(SUM_NOT_MEAN, *each("reduce_mean", "reduce_sum"), *each("(labels, logits)", "{} * len(x)"))
+multitask_step.mistake(SUM_NOT_MEAN, *each("reduce_mean", "reduce_sum"), *each("(labels, logits)", "<> * len(x)"))
 multitask_step.mistake(
     "cross-entropy-mean-of-too-much",
     "The cross-entropy is a mean over more than one value for each sample.",
     "Each sample gives one value: minus the log-probability of its own label. Sum a one-hot product along axis 1 "
     "before the mean, and give `tf.gather` the argument `batch_dims=1`.",
-    *each("(labels, logits)", "{} / logits.shape[1]"),
-    *each("(labels, logits)", "{} * 0 - tf.reduce_mean(tf.gather(tf.nn.log_softmax(logits), labels, axis=1))"),
+    *each("(labels, logits)", "<> / logits.shape[1]"),
+    *each("(labels, logits)", "<> * 0 - tf.reduce_mean(tf.gather(tf.nn.log_softmax(logits), labels, axis=1))"),
 )
 multitask_step.mistake(
     "not-squared-error",
     "`value_loss` is not the mean squared error.",
     "Square each error, and take the mean. There is no root, no absolute value and no factor of one half.",
-    *each(VALUE_LOSS, "tf.sqrt({})", "{} / 2", f"tf.reduce_mean(tf.abs({ERRORS}))"),
+    *each(VALUE_LOSS, "tf.sqrt(<>)", "<> / 2", f"tf.reduce_mean(tf.abs({ERRORS}))"),
     *each(VALUE_LOSS, "keras.losses.Huber()(targets, estimates)"),
 )
 multitask_step.mistake(
@@ -199,7 +194,7 @@ multitask_step.mistake(
     "total-averaged",
     "The update comes from an average of the weighted losses, not from their sum.",
     "The task weights need not add up to 1. Do not divide by their sum, or by 2.",
-    *each(TOTAL, "({}) / sum(task_weights)", "({}) / 2"),
+    *each(TOTAL, "(<>) / sum(task_weights)", "(<>) / 2"),
 )
 multitask_step.mistake(
     "one-task-weight-wrong",
@@ -306,13 +301,13 @@ project_conflicts.mistake(
     "gradients-averaged",
     "You returned the mean of the two gradients, not their sum.",
     "Some versions of the method divide by the number of tasks. This one does not.",
-    *each(PROJECTED, "({}) / 2", "({}) / (2 if overlap < 0 else 1)"),
+    *each(PROJECTED, "(<>) / 2", "(<>) / (2 if overlap < 0 else 1)"),
 )
 project_conflicts.mistake(
     "result-not-reshaped",
     "The result does not have one tensor for each variable, with its shape.",
     "If you work on long vectors, split the result at the end, and reshape each piece.",
-    *each(PROJECTED, "tf.reshape({}, [-1])"),
+    *each(PROJECTED, "tf.reshape(<>, [-1])"),
     but(
         {
             "return [(p": "return tf.concat([tf.reshape((p",
@@ -358,10 +353,10 @@ gan_step.mistake(
     ),
 )
 gan_step.mistake(
-    "generator-lowers-scores",
-    "The generator is trained to get low scores.",
-    "It wants high scores for its fakes, so its loss has a minus sign in front of `fake_scores`.",
-    *each(G_LOSS, FAKE, "-{}"),
+    shared.GENERATOR_LOWERS_SCORES.because(
+        "It wants high scores for its fakes, so its loss has a minus sign in front of `fake_scores`."
+    ),
+    *each(G_LOSS, FAKE, "-<>"),
 )
 gan_step.mistake(
     "minus-outside-softplus",
@@ -371,10 +366,10 @@ gan_step.mistake(
     *each(G_LOSS, f"-{FAKE}"),
 )
 gan_step.mistake(
-    "discriminator-loss-halved",
-    "The discriminator's loss is half of what it should be.",
-    "Some GANs average the real and the fake term, and so does one mean over both batches. This exercise adds them.",
-    *each(D_LOSS, "({}) / 2"),
+    shared.DISCRIMINATOR_LOSS_HALVED.because(
+        "Some GANs average the real and the fake term, and so does one mean over both batches. This exercise adds them."
+    ),
+    *each(D_LOSS, "(<>) / 2"),
 )
 gan_step.mistake(
     "real-and-fake-swapped",
@@ -388,10 +383,10 @@ gan_step.mistake(
     *each(G_LOSS, G_LOSS.replace("mean", "sum")),
 )
 gan_step.mistake(
-    "other-gan-loss",
-    "A loss is not the one that the exercise gives.",
-    "Apply the softplus to each raw score, then take the mean of each term. Use no sigmoid, and no smoothed labels.",
-    *each(D_LOSS, f"{REAL} + {G_LOSS}", "{} + 0.1 * tf.reduce_mean(real_scores)"),
+    shared.OTHER_GAN_LOSS.because(
+        "Apply the softplus to each raw score, then take the mean of each term. Use no sigmoid, and no smoothed labels."
+    ),
+    *each(D_LOSS, f"{REAL} + {G_LOSS}", "<> + 0.1 * tf.reduce_mean(real_scores)"),
     *each(D_LOSS, "tf.nn.softplus(-tf.reduce_mean(real_scores)) + tf.nn.softplus(tf.reduce_mean(fake_scores))"),
     *each(D_LOSS, "2 * tf.reduce_mean(tf.nn.softplus(tf.concat([-real_scores, fake_scores], 0)))"),
     *each(

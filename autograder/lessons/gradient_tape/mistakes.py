@@ -92,10 +92,8 @@ NO_UPDATE = shared.NO_UPDATE.because(
     "`tape.gradient` only returns the gradients. Hand them to the optimizer's `apply_gradients`, each paired with"
     " its variable."
 )
-OPTIMIZER_NOT_USED = Mistake(
-    "optimizer-not-used",
-    "The weights changed, but not through the optimizer that you were given.",
-    "It may have momentum, or another rule of its own. Hand the gradients to its `apply_gradients`.",
+OPTIMIZER_NOT_USED = shared.OPTIMIZER_NOT_USED.because(
+    "It may have momentum, or another rule of its own. Hand the gradients to its `apply_gradients`."
 )
 SEVERAL_UPDATES = Mistake(
     "several-updates",
@@ -120,18 +118,12 @@ LOSS_NOT_SCALAR = Mistake(
     "A tape differentiates the sum of its values, with no warning. Reduce every term to the shape `()` before you "
     "add it: a mean for a loss that has one value for each sample, and `sum` for a list of penalties.",
 )
-LOSS_FN_NOT_USED = Mistake(
-    "loss-fn-not-used",
-    "Your code does not use `loss_fn`.",
-    "The caller chooses the loss. Call `loss_fn(y, output)`, and not a loss of your own.",
+LOSS_FN_NOT_USED = shared.LOSS_FN_NOT_USED.because(
+    "The caller chooses the loss. Call `loss_fn(y, output)`, and not a loss of your own."
 )
-LOSS_AFTER_UPDATE = Mistake(
-    "loss-after-update",
-    "You returned the loss after the update.",
-    "Return the loss that the tape recorded. There is no need to run the model again.",
+LOSS_AFTER_UPDATE = shared.LOSS_AFTER_UPDATE.because(
+    "Return the loss that the tape recorded. There is no need to run the model again."
 )
-OUTPUT_ALTERED = Mistake(
-    "output-altered",
-    "`loss_fn` did not get the model's output as it is.",
-    "`loss_fn` knows what kind of output the model has. Use no softmax, and do not squeeze it.",
+OUTPUT_ALTERED = shared.OUTPUT_ALTERED.because(
+    "`loss_fn` knows what kind of output the model has. Use no softmax, and do not squeeze it."
 )

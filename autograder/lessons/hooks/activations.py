@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close
-from autograder.lessons.hooks.exercise import error_named, hook_exercise, named
+from autograder.checking.expectations import otherwise
+from autograder.lessons.hooks.exercise import error_named, hook_exercise
 from autograder.lessons.hooks.mistakes import (
     AXIS_SQUEEZED,
     OTHER_MODE,
@@ -93,7 +94,7 @@ def named_outputs(answer: Answer, draw: Draw) -> None:
     expected = {name: outputs[name] for name in _NAMES}
     missing, extra = expected.keys() - result.keys(), result.keys() - expected.keys()
     kinds = None if all(isinstance(value, Tensor) for value in result.values()) else NOT_A_TENSOR
-    with named(NAMES_MISSING if missing else EXTRA_NAMES if extra else kinds):
+    with otherwise(NAMES_MISSING if missing else EXTRA_NAMES if extra else kinds):
         expect_close(
             moved(result, x.device),
             expected,
@@ -102,7 +103,7 @@ def named_outputs(answer: Answer, draw: Draw) -> None:
         )
     second = expect_container(answer(model, ["body.1"], -x), dict)
     expect(second is not result, "The second call changed the result of the first.", RESULT_SHARED)
-    with named(EXTRA_NAMES if "body.1" in second and len(second) > 1 else None):
+    with otherwise(EXTRA_NAMES if "body.1" in second and len(second) > 1 else None):
         expect_close(moved(second, x.device), {"body.1": _outputs(model, -x)["body.1"]}, "the result of a second call")
     expect_close(moved(result, x.device), expected, "the first result", given="Your function was called again.")
 
@@ -135,7 +136,7 @@ def any_output(answer: Answer, draw: Draw) -> None:
     one = {"1": table[x[:1]]}
     squeezed = {AXIS_SQUEEZED: {"1": one["1"][0]}}
     expect_close(_captured(answer, model, ["1"], x[:1]), one, mistakes=squeezed, given="The batch has one sample.")
-    with named(EXTRA_NAMES):
+    with otherwise(EXTRA_NAMES):
         expect_close(_captured(answer, model, [], x), {}, given="`names` is empty.")
 
     device = draw.device_for(torch.float64)

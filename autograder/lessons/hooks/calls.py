@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect_close, expect_type, fail, matches
-from autograder.lessons.hooks.exercise import hook_exercise, named
+from autograder.checking.expectations import otherwise
+from autograder.lessons.hooks.exercise import hook_exercise
 from autograder.lessons.hooks.mistakes import OUTPUT_OVERWRITTEN, WRONG_CONTAINER
 from autograder.lessons.hooks.models import Tripwire, both_signs, moved
 from autograder.lessons.hooks.traces import (
@@ -119,7 +120,7 @@ def _record(answer: Answer, model: nn.Module, layer: nn.Module, x: Tensor) -> di
     result = expect_container(answer(model, layer, x.clone()), tuple)
     if len(result) != 3:
         fail(f"The result has {len(result)} items; it should have three: args, kwargs and output.")
-    with named(None if result[0] is None else WRONG_CONTAINER):  # None more likely comes from a hook that never ran.
+    with otherwise(None if result[0] is None else WRONG_CONTAINER):  # None is a hook that never ran.
         expect_type(result[0], tuple, "`args`")
         expect_type(result[1], dict, "`kwargs`")
     return _named(*moved(tuple(result), x.device))
@@ -143,7 +144,7 @@ def positional_inputs(answer: Answer, draw: Draw) -> None:
     args, kwargs, output = _oracle(model, x)
     with expect_one_call(model, model.mix):
         record = _record(answer, model, model.mix, x)
-    with named(_miscount(record, args, kwargs)):
+    with otherwise(_miscount(record, args, kwargs)):
         expect_close(record, _named(args, kwargs, output), given="The model calls `layer(signal, noise)`.")
 
 
@@ -154,7 +155,7 @@ def keyword_inputs(answer: Answer, draw: Draw) -> None:
         model.keywords = keywords
         args, kwargs, output = _oracle(model, x)
         record = _record(answer, model, model.mix, x)
-        with named(_miscount(record, args, kwargs)):
+        with otherwise(_miscount(record, args, kwargs)):
             expect_close(record, _named(args, kwargs, output), given=f"The model calls `{call}`.")
 
 
@@ -169,7 +170,7 @@ def detached_copies(answer: Answer, draw: Draw) -> None:
             args, kwargs, output = _oracle(model, x)
             record = _record(answer, model, model.mix, x)
             kept = zip([*record["args"], *record["kwargs"].values()], [*args, *kwargs.values()], strict=False)
-            with named(INPUT_OVERWRITTEN if any(matches(one, right + 1) for one, right in kept) else None):
+            with otherwise(INPUT_OVERWRITTEN if any(matches(one, right + 1) for one, right in kept) else None):
                 expect_close(record, _named(args, kwargs, output), given=f"{who} adds 1 to each input, in place.")
             expect_detached(record)
 
@@ -187,7 +188,7 @@ def detached_copies(answer: Answer, draw: Draw) -> None:
 def whole_model(answer: Answer, draw: Draw) -> None:
     model, x = _problem(draw, keywords=1)
     record = _record(answer, model, model, x)
-    with named(_miscount(record, (x,), {})):
+    with otherwise(_miscount(record, (x,), {})):
         expect_close(record, _named((x,), {}, _oracle(model, x)[2].relu()))
     x = x[None]
     expect_close(_record(answer, model, model.mix, x), _named(*_oracle(model, x)))

@@ -12,8 +12,9 @@ from autograder.checking import (
     expect_type,
     expect_unchanged,
 )
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRADIENT_IS_NONE
-from autograder.lessons.hooks.exercise import hook_exercise, named
+from autograder.lessons.hooks.exercise import hook_exercise
 from autograder.lessons.hooks.mistakes import AXIS_SQUEEZED, FULL_HOOK_BEFORE_IN_PLACE
 from autograder.lessons.hooks.models import Tripwire
 from autograder.lessons.hooks.traces import (
@@ -133,7 +134,7 @@ def maps(answer: Answer, draw: Draw) -> None:
     signed = _signed_maps(model, model.conv, x, targets)
     expected = signed.relu()
     result = answer(model, model.conv, x.clone(), targets.clone())
-    with named(MAPS_RESIZED if isinstance(result, Tensor) and result.shape[-2:] == x.shape[-2:] else None):
+    with otherwise(MAPS_RESIZED if isinstance(result, Tensor) and result.shape[-2:] == x.shape[-2:] else None):
         expect_close(
             result,
             expected,

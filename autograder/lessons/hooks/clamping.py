@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, OneOf, expect_close, expect_follows_device, expect_unchanged
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import SCALAR_SLICED
-from autograder.lessons.hooks.exercise import hook_exercise, named
+from autograder.lessons.hooks.exercise import hook_exercise
 from autograder.lessons.hooks.mistakes import EDIT_LOST, GRAD_READ_TOO_EARLY, GRADIENT_EDITED_IN_PLACE, GRADIENTS_LEFT
 from autograder.lessons.hooks.models import Net, batch
 from autograder.lessons.hooks.traces import expect_no_trace, remove, run_failing_passes
@@ -121,7 +122,7 @@ def each_pass(answer: Answer, draw: Draw) -> None:
     (parameter * gradient).sum().backward()
     expect_close(parameter.grad, first, "`parameter.grad`", given=given)
     (parameter * 2 * gradient).sum().backward()
-    with named(LATER_PASS_WRONG):
+    with otherwise(LATER_PASS_WRONG):
         expect_close(
             parameter.grad,
             first + _clamped(2 * gradient, limit),
@@ -133,7 +134,7 @@ def each_pass(answer: Answer, draw: Draw) -> None:
     parameter = nn.Parameter(parameter.detach())
     parameter.grad = gradient.contiguous().clone()
     _handle = answer(parameter, limit)
-    with named(GRADIENTS_LEFT):
+    with otherwise(GRADIENTS_LEFT):
         expect_close(parameter.grad, gradient, "`parameter.grad`", given="It held a gradient before your call.")
 
 
@@ -149,14 +150,14 @@ def any_values(answer: Answer, draw: Draw) -> None:
         expect_close(parameter.grad, _clamped(gradient, limit), "`parameter.grad`", tolerance=1e-4, given=given)
 
     expect_clamped(gradient, limit)
-    with named(OUTLIER_MISSED):
+    with otherwise(OUTLIER_MISSED):
         for sign in (1, -1):
             expect_clamped(gradient.new_tensor([-0.2, 5.5, -0.3]) * sign, 5, "Only one entry is outside the range.")
-    with named(LIMIT_SHARED):
+    with otherwise(LIMIT_SHARED):
         expect_clamped(gradient, limit, "Another parameter then got the limit 9.", 9)
-    with named(EDGE_VALUES):
+    with otherwise(EDGE_VALUES):
         expect_clamped(gradient.new_tensor([0, torch.inf, -torch.inf]), limit, "The gradient is [0, inf, -inf].")
-    with named(ZERO_LIMIT):
+    with otherwise(ZERO_LIMIT):
         expect_clamped(gradient, 0)
     single = gradient.min().to(draw.device_for(torch.float64), torch.float64)
     expect_clamped(single, limit, "The parameter is a single number, in float64.")

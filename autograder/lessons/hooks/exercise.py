@@ -4,28 +4,23 @@ import re
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from autograder.checking import Answer, Draw, Exercise, Mistake, fail, new_exercise
 from autograder.checking.exercise import Case
-from autograder.checking.verdict import CaseFailed
+from autograder.lessons import mistakes as shared
 from autograder.lessons.mistakes import TENSOR_AS_CONDITION
 
-HOOK_ARGUMENTS = Mistake(
-    "hook-arguments",
-    "Your hook takes the wrong number of arguments.",
-    "A pre-hook gets `(module, args)` and a forward hook gets `(module, args, output)`; `with_kwargs=True` adds "
-    "`kwargs` after `args`. A full backward hook gets `(module, grad_input, grad_output)`. A hook on a tensor "
-    "gets one argument.",
+HOOK_ARGUMENTS = shared.HOOK_ARGUMENTS.because(
+    "A pre-hook gets `(module, args)` and a forward hook gets `(module, args, output)`; "
+    "`with_kwargs=True` adds `kwargs` after `args`. A full backward hook gets `(module, grad_input, "
+    "grad_output)`. A hook on a tensor gets one argument."
 )
-TUPLE_AS_TENSOR = Mistake(
-    "args-as-tensor",
-    "Your code used a tuple as if it were a tensor.",
-    "`args`, `grad_input`, `grad_output` and the result of `torch.autograd.grad` are tuples, even if they hold only "
-    "one tensor. Take the tensor out first.",
+TUPLE_AS_TENSOR = shared.ARGS_AS_TENSOR.because(
+    "`args`, `grad_input`, `grad_output` and the result of `torch.autograd.grad` are tuples, even if they"
+    " hold only one tensor. Take the tensor out first."
 )
 DEEP_COPIED = Mistake(
     "computed-tensor-deep-copied",
@@ -65,20 +60,6 @@ class HookExercise(Exercise):
 
 def hook_exercise(name: str, hints: Sequence[str], errors: Mapping[Mistake, str] | None = None) -> Exercise:
     return new_exercise(name, hints, _ERRORS | dict(errors or {}), kind=HookExercise)
-
-
-@contextmanager
-def named(mistake: Mistake | None) -> Iterator[None]:
-    """Names a failure in the block that has no name yet.
-
-    Use it after the answer has passed on an input that differs in one thing, so that this thing must be the cause.
-    """
-    try:
-        yield
-    except CaseFailed as failure:
-        if failure.finding.mistake or not mistake:
-            raise
-        raise CaseFailed(replace(failure.finding, mistake=mistake), failure.compared) from None
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Programs that make this lesson's mistakes. They are near-solutions, and are never handed out."""
 
 from autograder.checking import Mistake, but
-from autograder.checking.programs import Edit
+from autograder.checking.programs import each
+from autograder.lessons import mistakes as shared
 from autograder.lessons.hooks import (
     capture_activations,
     clamp_gradient,
@@ -13,12 +14,6 @@ from autograder.lessons.hooks import (
     step_in_backward,
 )
 from autograder.lessons.hooks.mistakes import AXIS_SQUEEZED, OUTPUT_OVERWRITTEN
-
-
-def each(old: str, *news: str) -> list[Edit]:
-    """One program for each replacement of `old`."""
-    return [but({old: new}) for new in news]
-
 
 INPUT_FOR_OUTPUT = Mistake(
     "input-kept-for-output",
@@ -376,9 +371,7 @@ grad_cam.mistake(
     ),
 )
 grad_cam.mistake(
-    "extra-axis",
-    "The values are right, but an axis of size 1 is left over.",
-    "The maps have the shape (N, H, W). Sum over the channels without `keepdim`.",
+    shared.EXTRA_AXIS.because("The maps have the shape (N, H, W). Sum over the channels without `keepdim`."),
     but({"sum(dim=1)": "sum(dim=1, keepdim=True)"}),
 )
 grad_cam.mistake(

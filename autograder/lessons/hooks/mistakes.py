@@ -1,6 +1,7 @@
 """The mistakes that several exercises of this lesson can meet."""
 
 from autograder.checking import Mistake
+from autograder.lessons import mistakes as shared
 
 OUTPUT_OVERWRITTEN = Mistake(
     "output-overwritten",
@@ -14,10 +15,8 @@ SHARED_NAME = Mistake(
     "A function that is defined in a loop reads the loop's variable when it runs, and by then the loop has ended. "
     "Give each hook its own name with `partial` or a default argument.",
 )
-OTHER_MODE = Mistake(
-    "ran-in-other-mode",
-    "A module ran in another mode than the one that it was given in.",
-    "BatchNorm and Dropout give other outputs in each mode. The caller chooses the mode.",
+OTHER_MODE = shared.RAN_IN_OTHER_MODE.because(
+    "BatchNorm and Dropout give other outputs in each mode. The caller chooses the mode."
 )
 NOT_DETACHED = Mistake(
     "not-detached",
@@ -42,12 +41,7 @@ GRAD_READ_TOO_EARLY = Mistake(
     "A hook from `register_hook` runs before the gradient is stored, and gets the gradient as its argument. "
     "Only a post-accumulate hook finds it in `.grad`: in that of the hook's own argument, and until you clear it.",
 )
-GRADIENTS_LEFT = Mistake(
-    "gradients-left",
-    "Your code changed a `.grad` that it should leave alone.",
-    "`backward()` adds to every `.grad`, and `zero_grad()` throws away what was there. Both spoil the caller's "
-    "next update. `torch.autograd.grad` returns gradients and stores none.",
-)
+GRADIENTS_LEFT = shared.GRADIENTS_LEFT
 LEGACY_HOOK = Mistake(
     "legacy-hook",
     "You used the old `register_backward_hook`.",
@@ -69,10 +63,8 @@ RAN_ONCE_ONLY = Mistake(
     "Your hook is right the first time, but not the second time.",
     "It must do the same work each time. Do not let it remove itself, and keep nothing from an earlier run.",
 )
-AXIS_SQUEEZED = Mistake(
-    "squeezed-too-much",
-    "The values are right, but an axis that happens to have size 1 is gone.",
-    "`squeeze()` with no argument removes every axis of size 1, also that of a batch with one sample.",
+AXIS_SQUEEZED = shared.SQUEEZED_TOO_MUCH.because(
+    "`squeeze()` with no argument removes every axis of size 1, also that of a batch with one sample."
 )
 
 LEGACY_ERROR = {LEGACY_HOOK: "Cannot use both regular backward hooks and full backward hooks"}

@@ -70,11 +70,7 @@ CALL_OVERWRITTEN = Mistake(
     "A hook runs once for each call. If you keep one entry for each name, one call replaces the other, or takes its "
     "place in the order. Append to a list.",
 )
-SHORT_NAMES = Mistake(
-    "short-names",
-    "Your names have only their last part.",
-    "`named_modules()` gives the whole dotted name.",
-)
+SHORT_NAMES = shared.SHORT_NAMES
 CONTAINER_BLAMED = Mistake(
     "container-blamed",
     "You named a module that has children.",
@@ -110,11 +106,7 @@ PARAMETERS_NEEDED = Mistake(
     "Your backward pass fails when a parameter is frozen.",
     "The search needs no parameter's gradient. Ask only for that of the input: that pass goes through every layer.",
 )
-ANOMALY_MODE = Mistake(
-    "anomaly-mode",
-    "Anomaly mode stopped the backward pass at a NaN.",
-    "It raises an error that names an operation, not a layer, and it ignores infinity. Use hooks instead.",
-)
+ANOMALY_MODE = shared.ANOMALY_MODE
 HIDDEN_GRADIENT = BACKWARD_MISSED.because(
     "An earlier layer can turn a bad gradient into a finite one, so the gradient for `x` does not show it. Look at "
     "each layer's `grad_input`, and at every entry of it."

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_follows_device, expect_unchanged
-from autograder.lessons.hooks.exercise import hook_exercise, named
+from autograder.checking.expectations import otherwise
+from autograder.lessons.hooks.exercise import hook_exercise
 from autograder.lessons.hooks.mistakes import (
     EDIT_LOST,
     GRADIENT_EDITED_IN_PLACE,
@@ -164,7 +165,7 @@ def sums_to_one(answer: Answer, draw: Draw) -> None:
                 EACH_ALONE: [gradient / gradient.sum() for gradient in plain],
                 TOTAL_OF_SIZES: [gradient / torch.stack(plain).abs().sum() for gradient in plain],
             }
-            with named(mistake):
+            with otherwise(mistake):
                 found = _pass(layer, arriving.clone(), [True] * count)
                 expect_close(found, _divided(plain), _WHAT, mistakes=None if mistake else mistakes)
 
@@ -174,7 +175,7 @@ def nothing_else_changes(answer: Answer, draw: Draw) -> None:
     layer, add, arriving = _Weighted(draw.uniform(2, low=1, high=2)), _Add(), _arriving(draw)
     _handles = answer(layer), answer(add)
     _pass(layer, arriving.clone(), [True, True])
-    with named(WEIGHT_GRADIENT_CHANGED):
+    with otherwise(WEIGHT_GRADIENT_CHANGED):
         expect_close(layer.weight.grad, arriving.sum().expand(2), "the gradient of the layer's own weight")
     # A sum hands the arriving tensor itself to both inputs.
     with expect_unchanged(GRADIENT_EDITED_IN_PLACE, grad_output=arriving):
@@ -194,7 +195,7 @@ def unusual_totals(answer: Answer, draw: Draw) -> None:
 
     expect_close(through([1, 3]), _divided([arriving, 3 * arriving]), _WHAT)
     plain = [arriving, -3 * arriving]
-    with named(NEGATIVE_WRONG):
+    with otherwise(NEGATIVE_WRONG):
         expect_close(
             through([1, -3]),
             _divided(plain),
@@ -206,13 +207,13 @@ def unusual_totals(answer: Answer, draw: Draw) -> None:
     found = through([2, -2])
     finite = all(gradient is None or gradient.isfinite().all() for gradient in found)
     expect(finite, "The two inputs have opposite gradients, which should pass unchanged.", DIVIDED_BY_ZERO)
-    with named(ZERO_CHANGED):
+    with otherwise(ZERO_CHANGED):
         expect_close(found, [2 * arriving, -2 * arriving], _WHAT, given="The total is zero.")
-    with named(ZERO_PART):
+    with otherwise(ZERO_PART):
         expect_close(through([0, 2]), _divided([0 * arriving, arriving]), _WHAT, given="The first gradient is zero.")
 
     tiny = arriving * 2.0**-120
-    with named(SMALL_TOTAL):
+    with otherwise(SMALL_TOTAL):
         given = f"The total is {tiny.sum().item():.1e}."
         expect_close(through([1, 3], tiny / 4), _divided([arriving, 3 * arriving]), _WHAT, given=given)
 
@@ -228,7 +229,7 @@ def input_without_gradient(answer: Answer, draw: Draw) -> None:
     _handle, wide = answer(layer), arriving.to(layer.weight)
     inputs = [wide.new_ones(shape, requires_grad=True) for shape in (wide.shape[1:], wide.shape, (1,))]
     layer(*inputs).backward(wide.clone())
-    with named(SAME_SHAPES):
+    with otherwise(SAME_SHAPES):
         expect_close(
             [x.grad for x in inputs],
             [one.to(wide).sum_to_size(x.shape) for one, x in zip(_divided(plain), inputs, strict=True)],
@@ -240,13 +241,13 @@ def input_without_gradient(answer: Answer, draw: Draw) -> None:
     layer = _Weighted(layer.weight.detach().to(arriving))
     _handle = answer(layer)
     found = _pass(layer, arriving.clone(), [False, True, True])
-    with named(NONE_MISPLACED):
+    with otherwise(NONE_MISPLACED):
         expect_close(found, [None, *_divided(plain[1:])], _WHAT, given="The first of three inputs needs no gradient.")
 
     scale, x = _Scale(), torch.ones_like(arriving, requires_grad=True)
     _handle = answer(scale)
     scale(2.0, x).backward(arriving.clone())
-    with named(NONE_MISPLACED):
+    with otherwise(NONE_MISPLACED):
         expect_close(x.grad, arriving / arriving.sum(), "`x.grad`", given="The call is `layer(2.0, x)`.")
 
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_no_hooks_left
 from autograder.checking import mistakes as general
 from autograder.checking.compare import describe
-from autograder.lessons.hooks.exercise import error_named, hook_exercise, named
+from autograder.checking.expectations import otherwise
+from autograder.lessons.hooks.exercise import error_named, hook_exercise
 from autograder.lessons.hooks.mistakes import EDIT_LOST, RAN_ONCE_ONLY
 from autograder.lessons.hooks.models import Net, PlannedRuntimeError, batch, gradients, stored_gradients
 from autograder.lessons.hooks.traces import (
@@ -97,7 +98,7 @@ class _Difference(nn.Module):
 
 def _block(answer: Answer, layer: nn.Module, edit: Edit) -> AbstractContextManager:
     manager = answer(layer, edit)
-    with named(NOT_A_MANAGER if isinstance(manager, Iterator) else None):
+    with otherwise(NOT_A_MANAGER if isinstance(manager, Iterator) else None):
         usable = isinstance(manager, AbstractContextManager)
         expect(usable, f"The result is {describe(manager)}, which `with` cannot use.")
     return manager
@@ -121,7 +122,7 @@ def replaces_the_output(answer: Answer, draw: Draw) -> None:
         outputs += [model(x) for x in inputs]
     expect(outputs, "The `with` block did not run to its end.")
     expect_close(outputs[0], edited[0], "the model's output in the block", mistakes={EDIT_LOST: plain[0]})
-    with named(RAN_ONCE_ONLY):
+    with otherwise(RAN_ONCE_ONLY):
         expect_close(outputs[1], edited[1], "the output of a second call in the block")
 
 
@@ -148,7 +149,7 @@ def gradients_flow(answer: Answer, draw: Draw) -> None:
     found = stored_gradients(model)
     expect(found["body.0.weight"] is not None, "The layers before the edit get no gradient.", GRAPH_CUT)
     expect(found["gate"] is not None, "The edit is `gate * output`, and `gate` gets no gradient.", EDIT_HIDDEN)
-    with named(GRADIENT_ALTERED):
+    with otherwise(GRADIENT_ALTERED):
         expect_close(found, expected, "the gradients")
 
 
@@ -197,14 +198,14 @@ def any_use(answer: Answer, draw: Draw) -> None:
         expect_output(torch.sin, (a - b).sin(), "The call is `layer(a, second=b)`.")
     with (
         expect_no_hooks_left(layer),
-        named(NESTING_BROKEN),
+        otherwise(NESTING_BROKEN),
         error_named(NESTING_BROKEN, "."),
         _block(answer, layer, torch.cos),
     ):
         expect_output(torch.sin, (a - b).cos().sin(), "The outer edit is `cos` and the inner one is `sin`.")
         expect_close(layer(a, second=b), (a - b).cos(), "the output after the inner block has ended")
-    with named(FORCED_INTO_OUTPUT), error_named(FORCED_INTO_OUTPUT, "shape|size|bool"):
+    with otherwise(FORCED_INTO_OUTPUT), error_named(FORCED_INTO_OUTPUT, "shape|size|bool"):
         expect_output(lambda output: output[:1] > 0, (a - b)[:1] > 0, "The edit is `output[:1] > 0`.")
     layer.eval()
-    with named(SOME_CALLS_MISSED), torch.no_grad():
+    with otherwise(SOME_CALLS_MISSED), torch.no_grad():
         expect_output(torch.sin, (a - b).sin(), "The layer is in evaluation mode, and runs under `torch.no_grad()`.")

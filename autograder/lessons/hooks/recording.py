@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close
 from autograder.checking.compare import describe
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons.awkward import SteadyDropout
-from autograder.lessons.hooks.exercise import hook_exercise, named
+from autograder.lessons.hooks.exercise import hook_exercise
 from autograder.lessons.hooks.mistakes import AXIS_SQUEEZED, LEGACY_ERROR, LEGACY_HOOK
 from autograder.lessons.hooks.models import Tripwire, gradients, moved, stored_gradients
 from autograder.lessons.hooks.traces import (
@@ -172,7 +173,7 @@ def _expect_records(answer: Answer, model: _Loop, layer: nn.Module, x: Tensor, g
         mistakes[OTHER_PATHS] = _named((first + second, second) for first, second in pairs)
     one = len(result) == 1 < len(pairs) and getattr(result[0][1], "shape", None) == pairs[0][1].shape
     miscount = TOO_MANY_RECORDS if len(result) > len(pairs) else ONE_RECORD if one else None
-    with named(LEGACY_HOOK if used_legacy_hook(model) else miscount):
+    with otherwise(LEGACY_HOOK if used_legacy_hook(model) else miscount):
         expect_close(_named(moved(result, x.device)), _named(pairs), mistakes=mistakes, given=given)
 
 
@@ -192,7 +193,7 @@ def gradients_flow(answer: Answer, draw: Draw) -> None:
     # The later layers come first. If they are right, only something at the layer can spoil the earlier ones.
     for name in sorted(expected, key=lambda name: name.startswith("first.")):
         spoilt = GRADIENTS_REPLACED if name.startswith("first.") else None
-        with named(NO_STORED_GRADIENT if found[name] is None else spoilt):
+        with otherwise(NO_STORED_GRADIENT if found[name] is None else spoilt):
             expect_close(found[name], expected[name], f"the gradient of `{name}`")
 
 

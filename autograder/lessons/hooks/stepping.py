@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import REQUIRES_GRAD_CHANGED, SCALAR_SLICED
 from autograder.lessons.awkward import network
-from autograder.lessons.hooks.exercise import hook_exercise, named
+from autograder.lessons.hooks.exercise import hook_exercise
 from autograder.lessons.hooks.mistakes import GRAD_READ_TOO_EARLY
 from autograder.lessons.hooks.models import Net, batch, gradients, stored_gradients
 from autograder.lessons.hooks.traces import expect_container, expect_no_trace, remove, run_failing_passes
@@ -123,7 +124,7 @@ def _expect_sgd(answer: Answer, draw: Draw, model: nn.Module, width: int, steps:
         mistakes = {PARAMETER_FOR_GRADIENT: shrunk, stuck: before}
         after = weights(model)
         still = [torch.equal(after[name], before[name]) for name in found if not expected[name].allclose(before[name])]
-        with named(LATER_UPDATE_WRONG if step > 1 else SOME_STUCK if any(still) and not all(still) else None):
+        with otherwise(LATER_UPDATE_WRONG if step > 1 else SOME_STUCK if any(still) and not all(still) else None):
             what = f"the model after backward pass {step}"
             expect_close(after, expected, what, mistakes=mistakes if step == 1 else None, start=before)
         for name, gradient in stored_gradients(model).items():
@@ -155,7 +156,7 @@ def any_parameters(answer: Answer, draw: Draw) -> None:
         _handles = [_register(answer, tuple(group), lr) for group, lr in zip(groups, rates, strict=True)]
         ((held[0] * slopes[0]) + (held[1] * slopes[1]).sum()).backward()
         expected = [start[0] - rates[0] * slopes[0], start[1] - rates[-1] * slopes[1]]
-        with named(CALLS_INTERFERE if len(rates) > 1 else None):
+        with otherwise(CALLS_INTERFERE if len(rates) > 1 else None):
             given = "The first parameter is a single number, and the second has three axes."
             expect_close(
                 [p.detach() for p in held], expected, "the parameters", tolerance=1e-4, start=start, given=given

@@ -21,9 +21,10 @@ from autograder.checking import (
     fail,
 )
 from autograder.checking.compare import describe, sentence
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import HOOKS_LEFT, INPUT_CHANGED, REQUIRES_GRAD_CHANGED
 from autograder.checking.verdict import CaseFailed
-from autograder.lessons.hooks.exercise import named
+from autograder.lessons import mistakes as shared
 from autograder.lessons.hooks.mistakes import GRADIENTS_LEFT, NOT_DETACHED, OTHER_MODE, WRONG_CONTAINER
 from autograder.lessons.hooks.models import PlannedError, PlannedRuntimeError, Tripwire, gradients, stored_gradients
 
@@ -34,16 +35,12 @@ LEFT_AFTER_ERROR = Mistake(
     "A hook is still registered after an error.",
     "An error skips the lines that follow it. Remove hooks in a `finally` block, which always runs.",
 )
-ERROR_SWALLOWED = Mistake(
-    "error-swallowed",
-    "The error did not reach the caller.",
-    "Clean up, but let the error through: use `finally`, with no `except` and no `return` in it.",
+ERROR_SWALLOWED = shared.ERROR_SWALLOWED.because(
+    "Clean up, but let the error through: use `finally`, with no `except` and no `return` in it."
 )
-GRADIENTS_OFF = Mistake(
-    "gradients-switched-off",
-    "The model cannot train after your code has run.",
-    "`requires_grad_(False)` and `torch.set_grad_enabled(False)` stay in effect after you return. "
-    "`with torch.no_grad():` ends with its block.",
+GRADIENTS_OFF = shared.GRADIENTS_SWITCHED_OFF.because(
+    "`requires_grad_(False)` and `torch.set_grad_enabled(False)` stay in effect after you return. `with "
+    "torch.no_grad():` ends with its block."
 )
 CALLED_FORWARD = Mistake(
     "called-forward",
@@ -140,7 +137,7 @@ def expect_no_trace(
 
     usual = usual or gradients(model, model(x).sum())
     model.zero_grad()
-    with named(MODEL_DIFFERS):
+    with otherwise(MODEL_DIFFERS):
         loss = model(x).sum()
         expect(loss.requires_grad, "In the next forward pass, the model's output has no gradient.")
         loss.backward()
@@ -210,13 +207,13 @@ def expect_same_gradients(model: nn.Module, x: Tensor) -> Iterator[None]:
         parameter.grad = torch.ones_like(parameter)
     before = {name: None if one is None else one.clone() for name, one in stored_gradients(model).items()}
     yield
-    with named(GRADIENTS_LEFT):
+    with otherwise(GRADIENTS_LEFT):
         expect_close(stored_gradients(model), before, "the stored gradients")
     expect(x.grad is None, "`x.grad` was None, and now holds a gradient.", GRADIENTS_LEFT)
 
 
 def expect_container(value: object, kind: type[T], what: str = "the result") -> T:
-    with named(WRONG_CONTAINER if isinstance(value, list | tuple | dict | Iterator) else None):
+    with otherwise(WRONG_CONTAINER if isinstance(value, list | tuple | dict | Iterator) else None):
         return expect_type(value, kind, what)
 
 

@@ -86,11 +86,7 @@ ONE_NUMBER = Mistake(
     "You returned one number for all the rows together.",
     "Each row needs its own distance. With no `dim`, a sum or a norm runs over the whole tensor.",
 )
-EXTRA_AXIS = Mistake(
-    "extra-axis",
-    "The values are right, but an axis of size 1 is left over.",
-    "`keepdim=True` keeps the axis that you sum over.",
-)
+EXTRA_AXIS = shared.EXTRA_AXIS.because("`keepdim=True` keeps the axis that you sum over.")
 GRADIENT_OF_OTHER = Mistake(
     "distance-gradient-wrong",
     "The distances are right, but the gradient for points that are apart is not.",

@@ -74,10 +74,8 @@ GRADIENT_MISNAMED = Mistake(
     'Its name is the name of its parameter plus `".grad"`.',
 )
 NAMED_TWICE = Mistake("named-twice", "A name is in your list more than once.", "Add each bad tensor once.")
-SHORT_NAMES = Mistake(
-    "short-names",
-    "Your names have only their last part.",
-    "`model.named_parameters()` and `model.named_buffers()` give the whole path to each tensor.",
+SHORT_NAMES = shared.SHORT_NAMES.because(
+    "`model.named_parameters()` and `model.named_buffers()` give the whole path to each tensor."
 )
 LEADING_DOT = Mistake(
     "leading-dot",

@@ -12,9 +12,7 @@ _ZEROS = "for p in model.parameters():\n    if p.grad is None{}:\n        p.grad
 
 for step, update in [(guarded_step, "optimizer.step()"), (scaled_step, "scaler.step(optimizer)")]:
     step.mistake(
-        "loss-arguments-swapped",
-        "The arguments of `loss_fn` are in the wrong order.",
-        "The model's output comes first, and the target second.",
+        shared.LOSS_ARGUMENTS_SWAPPED.because("The model's output comes first, and the target second."),
         but({"loss_fn(model(x), y)": "loss_fn(y, model(x))"}),
     )
     step.mistake(
@@ -44,16 +42,14 @@ scaled_step.mistake(
     but({_CLIP: "pass"}),
 )
 scaled_step.mistake(
-    "clipped-in-pieces",
-    "Each value or each parameter is clipped by itself.",
-    "That changes the direction of the gradient. Give all the parameters to one call of `clip_grad_norm_`.",
+    shared.CLIPPED_IN_PIECES.because(
+        "That changes the direction of the gradient. Give all the parameters to one call of `clip_grad_norm_`."
+    ),
     but({_CLIP: "for p in model.parameters():\n    nn.utils.clip_grad_norm_(p, max_norm)"}),
     but({"clip_grad_norm_": "clip_grad_value_"}),
 )
 scaled_step.mistake(
-    "clipped-by-group",
-    "The parameter groups are not clipped together.",
-    "The limit is for the whole gradient. Give the parameters of all the groups to one call of `clip_grad_norm_`.",
+    shared.CLIPPED_BY_GROUP,
     but({_CLIP: 'for group in optimizer.param_groups:\n    nn.utils.clip_grad_norm_(group["params"], max_norm)'}),
     but({"model.parameters()": 'optimizer.param_groups[0]["params"]'}),
 )

@@ -18,11 +18,10 @@ from autograder.checking import (
     matches,
 )
 from autograder.checking.mistakes import GRAPH_CUT
+from autograder.lessons import mistakes as shared
 
-MASK_INVERTED = Mistake(
-    "mask-inverted",
-    "You used the mask the wrong way round.",
-    "True means allowed. `masked_fill` writes where its own mask is true, so it needs `~mask`.",
+MASK_INVERTED = shared.MASK_INVERTED.because(
+    "True means allowed. `masked_fill` writes where its own mask is true, so it needs `~mask`."
 )
 MASKED_GRADIENT = Mistake(
     "masked-place-has-gradient",
@@ -30,10 +29,8 @@ MASKED_GRADIENT = Mistake(
     "Arithmetic on a masked value, or a write that autograd does not see, keeps its path to the result. "
     "`torch.where` and `masked_fill` cut that path.",
 )
-LAYOUT_MATTERS = Mistake(
-    "right-only-if-contiguous",
-    "Your result is right only when the input is contiguous.",
-    "For a transposed tensor, `reshape` and `flatten` give a copy. A write into that copy does not reach the tensor.",
+LAYOUT_MATTERS = shared.RIGHT_ONLY_IF_CONTIGUOUS.because(
+    "For a transposed tensor, `reshape` and `flatten` give a copy. A write into that copy does not reach the tensor."
 )
 PRECISION_LOST = Mistake(
     "float64-precision-lost",

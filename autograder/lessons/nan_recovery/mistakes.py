@@ -50,11 +50,7 @@ OTHER_BUFFER_NOT_RESTORED = Mistake(
     "A buffer that is not BatchNorm's is not back at its earlier value.",
     "Any module can have buffers, and it can change them in either mode. Copy all of `model.buffers()`.",
 )
-SQUEEZED_TOO_MUCH = Mistake(
-    "squeezed-too-much",
-    "The values are right, but an axis that happens to have size 1 is gone.",
-    "`squeeze()` with no argument removes every axis of size 1.",
-)
+SQUEEZED_TOO_MUCH = shared.SQUEEZED_TOO_MUCH.because("`squeeze()` with no argument removes every axis of size 1.")
 OPTIMIZER_CHANGED = Mistake(
     "optimizer-changed",
     "A skipped batch changed the optimizer.",

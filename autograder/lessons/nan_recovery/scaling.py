@@ -76,10 +76,8 @@ UPDATE_MISREPORTED = shared.UPDATE_MISREPORTED.because(
     "`scaler.step` returns None either way, and a finite loss can have bad gradients. The scale falls after a "
     "skipped step. After a good one it stays, or it grows."
 )
-ANOMALY_MODE = Mistake(
-    "anomaly-mode",
-    "Anomaly mode stopped the backward pass at a NaN.",
-    "The scaler expects bad gradients from time to time, and skips that step. Turn anomaly mode off, so that it can.",
+ANOMALY_MODE = shared.ANOMALY_MODE.because(
+    "The scaler expects bad gradients from time to time, and skips that step. Turn anomaly mode off, so that it can."
 )
 AUTOCAST_USED = Mistake(
     "autocast-used",

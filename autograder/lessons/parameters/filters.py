@@ -20,9 +20,10 @@ from autograder.checking import (
     new_exercise,
     shares_memory,
 )
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.lessons.mistakes import NOT_A_PARAMETER
-from autograder.lessons.parameters.mistakes import BAD_K, IN_PLACE_ON_LEAF, MEMORY_SHARED, NO_LENGTH, otherwise
+from autograder.lessons.parameters.mistakes import BAD_K, IN_PLACE_ON_LEAF, MEMORY_SHARED, NO_LENGTH
 from autograder.lessons.parameters.models import trained
 
 NOT_SMALLER = Mistake(

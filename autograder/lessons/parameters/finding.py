@@ -18,10 +18,8 @@ from autograder.lessons import mistakes as shared
 from autograder.lessons.parameters.mistakes import CHILDREN_ONLY
 from autograder.lessons.parameters.models import block, chain
 
-SHORT_NAMES = Mistake(
-    "short-names",
-    "Your names have only their last part.",
-    "A child's own name, such as `0`, repeats all over the tree. The dotted name is the whole path from the model.",
+SHORT_NAMES = shared.SHORT_NAMES.because(
+    "A child's own name, such as `0`, repeats all over the tree. The dotted name is the whole path from the model."
 )
 SUBCLASS_MISSED = Mistake(
     "subclass-missed",

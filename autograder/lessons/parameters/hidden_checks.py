@@ -227,15 +227,11 @@ magnitude_prune.mistake(
     ),
 )
 magnitude_prune.mistake(
-    "loss-arguments-swapped",
-    "The arguments of `loss_fn` are in the wrong order.",
-    "The model's output comes first, and the target second. For most losses the order matters.",
+    shared.LOSS_ARGUMENTS_SWAPPED,
     but({"model(x), y": "y, model(x)"}),
 )
 magnitude_prune.mistake(
-    "loss-fn-not-used",
-    "Your code does not use `loss_fn`.",
-    "The caller chooses the loss.",
+    shared.LOSS_FN_NOT_USED.because("The caller chooses the loss."),
     but({"loss_fn(model": "F.mse_loss(model"}),
     but({"loss_fn(model": "F.cross_entropy(model"}),
 )

@@ -1,13 +1,8 @@
 """The mistakes that several exercises of this lesson can meet."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-
 from autograder.checking import Mistake, expect
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import WRITE_WAS_RECORDED
-from autograder.checking.verdict import CaseFailed
 from autograder.lessons import mistakes as shared
 
 MODEL_UNCHANGED = shared.MODEL_UNCHANGED
@@ -44,10 +39,8 @@ PRECISION_LOST = Mistake(
     "Values in float64 lost some of their digits.",
     "`.float()` and `torch.tensor(a_list)` give float32. Copy the tensor as it is.",
 )
-GRADIENTS_LEFT = Mistake(
-    "gradients-left",
-    "Your code changed a `.grad` that it should leave alone.",
-    "The caller may be between `backward()` and `step()`, and still need the gradients.",
+GRADIENTS_LEFT = shared.GRADIENTS_LEFT.because(
+    "The caller may be between `backward()` and `step()`, and still need the gradients."
 )
 STRICT_LOAD = Mistake(
     "strict-load",
@@ -82,13 +75,3 @@ NAME_WITH_DOTS = {DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can\\?
 
 def expect_no_result(result: object) -> None:
     expect(result is None, f"You returned {describe(result)}.", RESULT_NOT_NONE)
-
-
-@contextmanager
-def otherwise(find: Callable[[], Mistake | None]) -> Iterator[None]:
-    """If the block fails with no name, `find` may give one."""
-    try:
-        yield
-    except CaseFailed as failure:
-        failure.finding = replace(failure.finding, mistake=failure.finding.mistake or find())
-        raise

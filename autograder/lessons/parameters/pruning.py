@@ -22,6 +22,7 @@ from autograder.checking import (
     matches,
     new_exercise,
 )
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import HOOKS_LEFT
 from autograder.lessons.awkward import optimizer_for
 from autograder.lessons.mistakes import FROZEN_SKIPPED
@@ -32,7 +33,6 @@ from autograder.lessons.parameters.mistakes import (
     IN_PLACE_ON_LEAF,
     PRECISION_LOST,
     expect_no_result,
-    otherwise,
 )
 from autograder.lessons.parameters.models import Batch, State, block, chain, in_float64, trained
 from autograder.lessons.parameters.pruning_mistakes import (

@@ -21,9 +21,9 @@ from autograder.checking import (
     new_exercise,
     shares_memory,
 )
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRAPH_CUT
 from autograder.lessons.mistakes import NOT_A_PARAMETER
-from autograder.lessons.parameters.mistakes import otherwise
 
 LAYERS_NOT_REGISTERED = Mistake(
     "layers-not-registered",

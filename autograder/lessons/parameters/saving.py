@@ -23,9 +23,9 @@ from autograder.checking import (
     shares_memory,
 )
 from autograder.checking.compare import describe
+from autograder.checking.expectations import otherwise
 from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import optimizer_for
-from autograder.lessons.parameters.mistakes import otherwise
 from autograder.lessons.parameters.models import block, chain, expect_same_gradients, in_float64, train_on, trained
 
 BUFFERS_MISSING = shared.BUFFERS_MISSING.because(

@@ -23,8 +23,9 @@ from autograder.checking import (
     new_exercise,
 )
 from autograder.checking.compare import describe
+from autograder.checking.expectations import otherwise
 from autograder.lessons import mistakes as shared
-from autograder.lessons.parameters.mistakes import NO_LENGTH, otherwise
+from autograder.lessons.parameters.mistakes import NO_LENGTH
 from autograder.lessons.parameters.models import chain, expect_same_gradients
 
 ITERATOR_USED_TWICE = Mistake(

@@ -21,6 +21,7 @@ from autograder.checking import (
     new_exercise,
     shares_memory,
 )
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import (
     INPUT_CHANGED,
     PARAMETER_REPLACED,
@@ -41,7 +42,6 @@ from autograder.lessons.parameters.mistakes import (
     PRECISION_LOST,
     SECOND_NAME_FAILS,
     expect_no_result,
-    otherwise,
 )
 from autograder.lessons.parameters.models import block, expect_same_gradients, in_float64, trained
 
@@ -58,11 +58,9 @@ WRONG_PARAMETER = Mistake(
     "You wrote into another tensor than the one with this name.",
     "Use the whole name. It can end in `bias` or any other word, and it can be a part of another name.",
 )
-OLD_VALUES_USED = Mistake(
-    "old-values-used",
-    "The new values depend on the old ones.",
-    "Overwrite them, and do not compute with them. Even `0 * old + value` fails, because 0 times NaN or infinity "
-    "is NaN.",
+OLD_VALUES_USED = shared.OLD_VALUES_USED.because(
+    "Overwrite them, and do not compute with them. Even `0 * old + value` fails, because 0 times NaN or "
+    "infinity is NaN."
 )
 
 set_weight = new_exercise(

@@ -1,7 +1,8 @@
 """Programs that make this lesson's mistakes. They are near-solutions, and are never handed out."""
 
 from autograder.checking import Mistake, but
-from autograder.checking.programs import Edit
+from autograder.checking.programs import Edit, each
+from autograder.lessons import mistakes as shared
 from autograder.lessons.mistakes import MOMENTUM_LOST, NOT_CLIPPED, OLD_SCORES, STALE_GRADIENTS, SUM_NOT_MEAN
 from autograder.lessons.zero_grad import (
     accumulate,
@@ -14,11 +15,6 @@ from autograder.lessons.zero_grad import (
 from autograder.lessons.zero_grad.clearing import FROZEN_SKIPPED, NAN_SURVIVES
 from autograder.lessons.zero_grad.mistakes import NOT_AVERAGED, ONLY_LAST_COUNTS
 from autograder.lessons.zero_grad.step import UPDATE_DOUBLED
-
-
-def each(old: str, *new: str) -> list[Edit]:
-    return [but({old: one}) for one in new]
-
 
 CLEAR, STEP, BACKWARD = "optimizer.zero_grad()", "optimizer.step()", "loss.backward()"
 CLIPPED_UNASKED = Mistake(
@@ -44,9 +40,7 @@ train_step.mistake(
 )
 train_step.mistake(FIRST_GROUP_CLEARED, but({CLEAR: CLEAR_FIRST_GROUP}))
 train_step.mistake(
-    "gradient-rescaled",
-    "The gradient is multiplied or divided by the batch size.",
-    "`loss_fn` has already combined the samples. Call `backward()` on its result as it is.",
+    shared.GRADIENT_RESCALED,
     *each(BACKWARD, "(loss / len(x)).backward()", "(loss * len(x)).backward()"),
 )
 
@@ -292,17 +286,13 @@ train_epoch.mistake(
     but({CLIP: DIVIDE, INNER: f"{INNER}\n{CLIP}", MEAN + ")": ")"}),
 )
 train_epoch.mistake(
-    "clipped-in-pieces",
-    "Each value or each parameter is clipped by itself.",
-    "That changes the update's direction. Clip the norm of all the gradients together.",
+    shared.CLIPPED_IN_PIECES,
     but({"clip_grad_norm_": "clip_grad_value_"}),
     but({CLIP: "for p in model.parameters(): nn.utils.clip_grad_norm_(p, max_norm)"}),
 )
 TOGETHER = "That changes the update's direction, and its norm can stay above `max_norm`. Clip everything in one call."
 train_epoch.mistake(
-    "clipped-by-group",
-    "The parameter groups are not clipped together.",
-    TOGETHER,
+    shared.CLIPPED_BY_GROUP.because(TOGETHER),
     but({CLIP: "for one in optimizer.param_groups: nn.utils.clip_grad_norm_(one['params'], max_norm)"}),
 )
 train_epoch.mistake(
@@ -394,9 +384,7 @@ gan_step.mistake(
     ),
 )
 gan_step.mistake(
-    "discriminator-loss-halved",
-    "The discriminator's loss is half of what it should be.",
-    "Some GANs average the real and the fake term. This exercise adds them.",
+    shared.DISCRIMINATOR_LOSS_HALVED,
     but({"d_loss.backward()": "(d_loss / 2).backward()"}),
 )
 gan_step.mistake(
@@ -424,16 +412,11 @@ gan_step.mistake(
     but({" + F.": " - F."}),
 )
 gan_step.mistake(
-    "generator-lowers-scores",
-    "The generator is trained to get low scores.",
-    "It wants its fakes to look real, so their scores go into `softplus` with a minus.",
+    shared.GENERATOR_LOWERS_SCORES,
     *each(G_LOSS, G_LOSS.replace("-", ""), f"-{G_LOSS}"),
 )
 gan_step.mistake(
-    "other-gan-loss",
-    "A loss is not the one that the exercise gives.",
-    "GANs are trained with many losses, and they give different gradients. Use the two formulas as they stand, on "
-    "the raw scores.",
+    shared.OTHER_GAN_LOSS,
     *each(G_LOSS, f"-{G_LOSS.replace('-', '')}", "-discriminator(fake).mean()"),
     but(
         {

@@ -16,22 +16,9 @@ NO_STEP = Mistake(
     "`backward()` only fills `.grad`; `step()` changes the weights. If you wrote that call, check its parentheses, "
     "and the condition of any `if` around it.",
 )
-OPTIMIZER_NOT_USED = Mistake(
-    "optimizer-not-used",
-    "The weights changed, but not through the optimizer that you were given.",
-    "That optimizer holds the learning rate and remembers earlier steps. Do not make a new one, and do not "
-    "update the weights by hand.",
-)
-LOSS_FN_NOT_USED = Mistake(
-    "loss-fn-not-used",
-    "Your code does not use `loss_fn`.",
-    "The caller chooses the loss, so it is not always the mean squared error.",
-)
-LOSS_ARGUMENTS_SWAPPED = Mistake(
-    "loss-arguments-swapped",
-    "The arguments of `loss_fn` are in the wrong order.",
-    "The model's output comes first, and the target second. For most losses the order matters.",
-)
+OPTIMIZER_NOT_USED = shared.OPTIMIZER_NOT_USED
+LOSS_FN_NOT_USED = shared.LOSS_FN_NOT_USED
+LOSS_ARGUMENTS_SWAPPED = shared.LOSS_ARGUMENTS_SWAPPED
 NO_BACKWARD = Mistake(
     "no-backward",
     "`step()` ran before any gradient had reached the parameters.",
@@ -43,11 +30,7 @@ LOSS_IS_TENSOR = Mistake(
     "A loss tensor can keep its autograd graph alive, so a list of them grows in memory. `.item()` gives a "
     "plain Python float.",
 )
-LOSS_AFTER_UPDATE = Mistake(
-    "loss-after-update",
-    "You returned the loss after the update.",
-    "Return the loss that you called `backward()` on. It needs no second forward pass.",
-)
+LOSS_AFTER_UPDATE = shared.LOSS_AFTER_UPDATE
 STEPS_TOO_EARLY = Mistake(
     "steps-too-early",
     "The first step comes after one batch, not after a full group.",
@@ -130,12 +113,7 @@ INPUT_ALTERED = Mistake(
     "The model did not get the input as it was given.",
     "The caller has prepared it for this model. Do not reshape, convert or replace it.",
 )
-OUTPUT_ALTERED = Mistake(
-    "output-altered",
-    "`loss_fn` did not get the model's output as it is.",
-    "The output already fits `loss_fn` and `y`. After `squeeze()`, for example, the shapes (N,) and (N, 1) "
-    "broadcast to (N, N), and each output is compared with every target.",
-)
+OUTPUT_ALTERED = shared.OUTPUT_ALTERED
 TARGET_ALTERED = Mistake(
     "target-altered",
     "`loss_fn` did not get `y` as it is.",
@@ -146,11 +124,7 @@ BATCHES_JOINED = Mistake(
     "Several batches went through the model as one.",
     "BatchNorm then mixes their samples, and one loss over all the rows is not the same as a loss for each batch.",
 )
-RAN_IN_OTHER_MODE = Mistake(
-    "ran-in-other-mode",
-    "A module ran in another mode than the one that it was given in.",
-    "`eval()` changes what Dropout and BatchNorm do, and it stays in effect for the next call.",
-)
+RAN_IN_OTHER_MODE = shared.RAN_IN_OTHER_MODE
 EXTRA_STEPS = Mistake(
     "extra-steps",
     "An optimizer steps more than once for one batch.",
