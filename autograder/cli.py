@@ -35,6 +35,8 @@ def _plain_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         print("gradschool: stopped. What was finished is saved; run the command again to go on.", file=sys.stderr)
         raise typer.Exit(130) from None
+    except BrokenPipeError:
+        raise  # As in `gradschool progress | head`. Typer ends quietly.
     except OSError as error:
         print(f"gradschool: {error}. Check the path and its permissions.", file=sys.stderr)
         raise typer.Exit(2) from None

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 CELL = re.compile(r"^# %%(?P<marker>.*)\n(?P<code>(?:(?!# %%).*\n?)*)", re.MULTILINE)
-SOLUTION = re.compile(r"^( *)### BEGIN SOLUTION\n(.*?)^ *### END SOLUTION", re.MULTILINE | re.DOTALL)
+SOLUTION = re.compile(r"^( *)### BEGIN SOLUTION[ \t]*\n(.*?)^ *### END SOLUTION", re.MULTILINE | re.DOTALL)
 
 
 def worked_solution(source: Path, name: str) -> str:

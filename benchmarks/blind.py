@@ -40,7 +40,8 @@ def main(files: list[Path]) -> None:
         for cell in CELL.finditer(file.read_text(encoding="utf-8")):
             name, label, words = (part.strip() for part in cell["marker"].split("|", 2))
             failed = failures(source, name, cell["code"])
-            is_named = any(verdict.mistake for verdict in failed)
+            # The clinic's "new-fault" says only that something broke.
+            is_named = any(verdict.mistake and verdict.mistake.slug != "new-fault" for verdict in failed)
             if label == "right":
                 outcome = "right, REFUSED" if failed else "right, passed"
             else:

@@ -139,3 +139,7 @@ def test_in_our_lessons_a_mutant_that_passes_is_an_error(monkeypatch):
     monkeypatch.setattr("autograder.proving.Answers.equivalent", lambda *args, **kwargs: None)
     (proof,) = prove_lesson(SOLUTIONS / LESSON, only="train_step")
     assert proof.problems and all("the mutant 'swap" in problem for problem in proof.problems)
+
+
+def test_spaces_at_the_ends_of_lines_change_nothing(tmp_path):
+    assert prove([write_lesson(tmp_path, source=SOURCE.replace("\n", "  \n"))])

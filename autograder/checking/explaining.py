@@ -67,11 +67,14 @@ def _names(exercise: Exercise, outcomes: Sequence[Outcome], seed: int, attempt: 
     return exact if any(exact) else partial
 
 
-def _can_pass(exercise: Exercise, case: Case, attempt: Attempt) -> bool:
+def _can_pass(exercise: Exercise, case: Case, seed: int, attempt: Attempt) -> bool:
     """A case that is itself broken fails every answer just as it fails a program."""
     if not (source := exercise.programs[0].source):
         return True
-    return not attempt(case, source.define(exercise.name, source.answers[exercise.name]), False).result.finding
+    if (key := (exercise.id, seed, case.title)) not in source.passes:
+        solution = source.define(exercise.name, source.answers[exercise.name])
+        source.passes[key] = not attempt(case, solution, False).result.finding
+    return source.passes[key]
 
 
 def _sizes(arguments: Mapping[str, Any]) -> Iterator[tuple[int, str]]:
@@ -123,9 +126,12 @@ def explained(
     }
     if not findings or any(finding.mistake for finding in findings.values()):
         return results
+    for program in exercise.programs:
+        if program.defined is answer:  # The proof judges each program, and need not run it twice.
+            program.signatures |= {(seed, outcome.result.title): outcome.signature for outcome in outcomes}
     names = _names(exercise, outcomes, seed, attempt)
     named = [place for place in findings if len(names[place]) == 1]
-    if named and _can_pass(exercise, exercise.cases[named[0]], attempt):
+    if named and _can_pass(exercise, exercise.cases[named[0]], seed, attempt):
         changed = {place: replace(findings[place], mistake=names[place].pop(), unexplained=False) for place in named}
     else:
         place, finding = next(iter(findings.items()))

@@ -59,6 +59,7 @@ class LessonSource:
         self.path = path
         self.answers: dict[str, str] = {}
         self.starters: dict[str, str] = {}
+        self.passes: dict[tuple[str, int, str], bool] = {}  # Whether a solution does, by test, seed and case.
         self._setup: list[str] = []
         text = path.read_text(encoding="utf-8")
         for cell in CELL.finditer(text):
@@ -102,7 +103,7 @@ class Program:
     edit: Edit | None = None
     source: LessonSource | None = None
     signatures: dict[tuple[int, str], Signature | None] = field(default_factory=dict)
-    _defined: Callable[..., Any] | None = None
+    defined: Callable[..., Any] | None = None
 
     def code(self, name: str) -> str:
         if not (self.edit and self.source and name in self.source.answers):
@@ -111,10 +112,10 @@ class Program:
             return self.edit.apply(self.source.answers[name])
 
     def answer(self, name: str) -> Callable[..., Any] | None:
-        if not self._defined and self.source and (code := self.code(name)):
+        if not self.defined and self.source and (code := self.code(name)):
             with self._named_in_errors(name):
-                self._defined = self.source.define(name, code)
-        return self._defined
+                self.defined = self.source.define(name, code)
+        return self.defined
 
     @contextmanager
     def _named_in_errors(self, name: str) -> Iterator[None]:

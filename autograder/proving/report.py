@@ -1,5 +1,6 @@
 """Proves lessons and prints the result."""
 
+import gc
 import multiprocessing
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -26,6 +27,7 @@ def _counts(proofs: Sequence[Proof]) -> str:
 
 
 def _whole_lesson(folder: Path, seeds: int, only: str | None) -> list[Proof]:
+    gc.set_threshold(50_000)  # This process only proves, and collecting would take a tenth of its time.
     return list(prove_lesson(folder, seeds, only))
 
 

@@ -49,8 +49,9 @@ class Subject:
 
     def verdicts(self, answer: Answer, part: Exercise, seeds: int | None = None) -> Iterator[tuple[int, Verdict]]:
         for seed in self.seeds[:seeds]:
-            verdict = judge(self.lesson, part, {part.name: answer}, seed, stop_at_mistake=seed != self.seeds[0])
-            yield seed, verdict
+            # The later cases matter only until each has been seen to fail.
+            is_seen = seed != self.seeds[0] or all((part.id, case.title) in self.failed_cases for case in part.cases)
+            yield seed, judge(self.lesson, part, {part.name: answer}, seed, stop_at_mistake=is_seen)
 
     def parts_of(self, known: Known) -> list[Exercise]:
         return [part for part in self.parts if known.exercise in (part.id, part.name)]
