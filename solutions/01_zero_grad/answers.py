@@ -110,7 +110,7 @@ def steps_twice(model, optimizer, loss_fn, x, y):
     return loss.item()
 
 
-@answers.wrong("train_step", "loss-not-float")
+@answers.wrong("train_step", "not-python-numbers")
 def returns_the_method(model, optimizer, loss_fn, x, y):
     return torch.tensor(clears_after_the_step(model, optimizer, loss_fn, x, y)).item
 
@@ -159,12 +159,12 @@ def returns_the_running_loss(model, optimizer, loss_fn, x, y):
     return clears_after_the_step(model, optimizer, loss_fn, x, y) * len(x)
 
 
-@answers.wrong("train_step", "loss-rounded")
+@answers.wrong("train_step", "results-rounded")
 def rounds_the_loss(model, optimizer, loss_fn, x, y):
     return round(clears_after_the_step(model, optimizer, loss_fn, x, y), 4)
 
 
-@answers.wrong("train_step", "loss-not-float")
+@answers.wrong("train_step", "not-python-numbers")
 def returns_a_numpy_number(model, optimizer, loss_fn, x, y):
     return torch.tensor(clears_after_the_step(model, optimizer, loss_fn, x, y)).numpy()[()]
 
@@ -461,7 +461,7 @@ for _mistake, _due in {
     answers.wrong("step_two_optimizers", _mistake)(partial(_two_rates, due=_due))
 
 
-@answers.wrong("step_two_optimizers", "extra-forward-pass")
+@answers.wrong("step_two_optimizers", "ran-again")
 def runs_each_batch_twice(model, fast, slow, loss_fn, batches, every):
     for x, _ in batches:
         model(x)
@@ -735,7 +735,7 @@ def uses_labels_and_two_backward_calls(generator, discriminator, g_optimizer, d_
     _update(g_optimizer, loss(fake, 1.0))
 
 
-@answers.wrong("gan_step", "real-and-fake-shapes")
+@answers.wrong("gan_step", "shapes-do-not-broadcast")
 def takes_one_mean(generator, discriminator, g_optimizer, d_optimizer, real, noise):
     fake = generator(noise)
     _update(d_optimizer, (F.softplus(-discriminator(real)) + F.softplus(discriminator(fake.detach()))).mean())

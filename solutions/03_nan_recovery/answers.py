@@ -69,7 +69,7 @@ for slip, slug in {
     "any for all": "only-wholly-bad",
     "sum": "total-overflowed",
     "float": "total-overflowed",
-    "extremes": "maximum-of-nothing",
+    "extremes": "nothing-selected",
     "numpy": "test-refuses-a-dtype",
     "float32 only": "dtype-skipped",
     "view": "view-needs-contiguous",
@@ -138,7 +138,7 @@ for slip, slug in {
     "twice": "named-twice",
     "elif": "one-of-parameter-and-gradient",
     "eval": "mode-changed",
-    "dot": "leading-dot",
+    "dot": "name-starts-with-dot",
     "short": "short-names",
 }.items():
     answers.wrong("find_nonfinite", slug)(partial(lists, slip=slip))
@@ -257,7 +257,7 @@ def logs(x, mask, slip):
 for slip, slug in {
     "leaves early": "graph-cut",
     "cleans the input": "input-changed",
-    "float32": "float64-precision-lost",
+    "float32": "precision-lost",
     "float mask": "wrong-dtype",
     "upper limit": "large-values-cut",
     "threshold": "small-values-lost",
@@ -385,7 +385,7 @@ for slip, slug in {
     "keepdim": "extra-axis",
     "squeeze": "squeezed-too-much",
     "all pairs": "all-pairs",
-    "detached divisor": "distance-gradient-wrong",
+    "detached divisor": "values-right-gradient-wrong",
 }.items():
     answers.wrong("safe_distance", slug)(partial(measures, slip=slip))
 
@@ -465,7 +465,7 @@ def makes_zeros_on_the_cpu(logits, mask):
     return torch.where(mask, logits.masked_fill(~mask, -1e9).log_softmax(-1), torch.zeros(logits.shape))
 
 
-@answers.wrong("masked_log_softmax", "probabilities-returned")
+@answers.wrong("masked_log_softmax", "no-logarithm")
 def returns_probabilities(logits, mask):
     return logits.masked_fill(~mask, -1e9).softmax(-1) * mask
 
@@ -506,7 +506,7 @@ for slip, slug in {
     "epsilon": "epsilon-changes-values",
     "lower limit": "log-probability-limited",
     "detaches": "row-total-detached",
-    "float32": "float64-precision-lost",
+    "float32": "precision-lost",
     "three axes at most": "wrong-axis",
     "squeeze": "squeezed-too-much",
 }.items():

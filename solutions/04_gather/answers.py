@@ -652,7 +652,7 @@ wrong(MEAN, "wrong-divisor", by_all_rows=lambda v, s, n: reduced(*real(v, s), n,
 wrong(MEAN, "count-not-used", ignores_count=lambda v, s, n: reduced(*real(v, s), int(s.max()) + 1))
 wrong(
     MEAN,
-    "values-right-gradient-nan",
+    "nan-gradient",
     nan_in_the_gradient=lambda v, s, n: (membership(v, s, n) @ v / sizes(s, n)).nan_to_num(),
 )
 wrong(MEAN, "groups-assumed-sorted", sorts_only_the_numbers=lambda v, s, n: reduced(*real(v, s.sort().values), n))
@@ -722,7 +722,7 @@ wrong("q_loss", "wrong-device", cpu_ones=dqn(going_on=lambda done: torch.ones(le
 wrong("q_loss", "future-never-negative", never_below_zero=dqn(best=lambda n: n.detach().amax(1).relu()))
 wrong("q_loss", "result-is-python-value", returns_a_float=dqn(loss=lambda a, b: F.mse_loss(a, b).item()))
 wrong("q_loss", "right-only-alone", index_is_a_row=dqn(predict=lambda q, a: q.gather(1, a[None])[0]))
-wrong("q_loss", "other-loss", huber=dqn(loss=F.huber_loss))
+wrong("q_loss", "not-squared-error", huber=dqn(loss=F.huber_loss))
 wrong("q_loss", "input-changed", detaches_in_place=dqn(best=lambda n: n.detach_().amax(1)))
 wrong("q_loss", "mask-dtype", one_minus_done=dqn(going_on=lambda done: 1 - done))
 answers.equivalent(

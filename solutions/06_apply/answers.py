@@ -105,7 +105,7 @@ for slug, order in [
     ("visits-repeat", walk_over_modules),
     ("visits-repeat", walk_every_name),
     ("shared-visited-once", lambda module: dict.fromkeys(walk(module))),
-    ("empty-container-skipped", walk_if_true),
+    ("empty-container-missed", walk_if_true),
     ("fn-gets-no-module", lambda module: module.named_modules()),
     ("fn-gets-no-module", lambda module: walk(copy.deepcopy(module))),
     ("children-not-listed", lambda module: list(module) + [module]),
@@ -225,11 +225,11 @@ for slug, write in [
     ("wrong-dtype", lambda p, value: setattr(p, "data", full(p, value, device=p.device))),
     ("wrong-device", lambda p, value: setattr(p, "data", full(p, value, dtype=p.dtype))),
     ("scalar-sliced", lambda p, value: p.data[:].fill_(value)),
-    ("old-nan-survives", lambda p, value: p.data.mul_(0).add_(value)),
+    ("nan-survives", lambda p, value: p.data.mul_(0).add_(value)),
     ("some-parameters-zeroed", lambda p, value: p.data.fill_(value if p.dim() > 1 else 0)),
     ("number-as-data", lambda p, value: setattr(p, "data", value)),
     ("parameter-shape-lost", lambda p, value: setattr(p, "data", p.new_tensor(value))),
-    ("values-share-memory", lambda p, value: setattr(p, "data", p.new_tensor(value).expand_as(p))),
+    ("memory-shared", lambda p, value: setattr(p, "data", p.new_tensor(value).expand_as(p))),
 ]:
     answers.wrong("fill_parameters", slug)(variant(fills, write=write))
 
@@ -388,8 +388,8 @@ for slug, options in [
     ("convolution-scale", {"weight": lambda w: nn.init.normal_(w, std=he(w[..., :1] if w.dim() > 2 else w))}),
     ("fan-in-counts-all", {"weight": lambda w: nn.init.normal_(w, std=math.sqrt(2 / w.numel()))}),
     ("linear-scale", {"weight": lambda w: nn.init.kaiming_normal_(w.T if w.dim() == 2 else w)}),
-    ("old-nan-survives", {"weight": lambda w: w.data.mul_(0).add_(torch.randn_like(w) * he(w))}),
-    ("old-nan-survives", {"bias": lambda module: module.bias is None or module.bias.data.mul_(0)}),
+    ("nan-survives", {"weight": lambda w: w.data.mul_(0).add_(torch.randn_like(w) * he(w))}),
+    ("nan-survives", {"bias": lambda module: module.bias is None or module.bias.data.mul_(0)}),
     ("bias-other-values", {"bias": lambda module: module.bias is None or module.bias.data.fill_(0.01)}),
     ("bias-created", {"bias": creates_a_bias}),
     ("layer-missed", {"keep": by_equal_text}),
@@ -486,7 +486,7 @@ for slug, options in [
         "second-label-differs",
         {"make": lambda m: partial(lambda m, old: old() + label(m), m, vars(m).get("extra_repr", str))},
     ),
-    ("function-subclass-skipped", {"choose": lambda module: type(module) is Function}),
+    ("subclass-missed", {"choose": lambda module: type(module) is Function}),
     ("function-missed", {"choose": lambda module: is_function(module) and not list(module.children())}),
     ("function-missed", {"choose": lambda module: is_function(module) and module.name}),
 ]:
@@ -572,14 +572,14 @@ for slug, options in [
     ("bias-shape", {"make": lambda W: nn.Parameter(torch.zeros_like(W))}),
     ("bias-shape", {"make": lambda W: nn.Parameter(W.new_zeros(2))}),
     ("bias-shape", {"make": lambda W: nn.Parameter(W.new_zeros(len(W), 1).squeeze())}),
-    ("bias-frozen", {"make": lambda W: nn.Parameter(W.new_zeros(len(W)), requires_grad=W.requires_grad)}),
+    ("parameter-frozen", {"make": lambda W: nn.Parameter(W.new_zeros(len(W)), requires_grad=W.requires_grad)}),
     ("bias-starts-nonzero", {"make": lambda W: nn.Parameter(W.new_ones(len(W)))}),
-    ("old-nan-survives", {"make": lambda W: nn.Parameter(0 * W.detach()[:, 0])}),
-    ("values-share-memory", {"make": lambda W: nn.Parameter(W.new_zeros(1).expand(len(W)))}),
+    ("nan-survives", {"make": lambda W: nn.Parameter(0 * W.detach()[:, 0])}),
+    ("memory-shared", {"make": lambda W: nn.Parameter(W.new_zeros(1).expand(len(W)))}),
     ("tensor-as-condition", {"choose": lambda module: is_function(module) and not getattr(module, "b", None)}),
     ("no-bias-added", {"choose": lambda module: is_function(module) and hasattr(module, "b")}),
     ("function-has-no-weight", {"choose": lambda module: is_function(module) and module.bias is None}),
-    ("function-subclass-skipped", {"choose": lambda module: type(module) is Function and lacks_bias(module)}),
+    ("subclass-missed", {"choose": lambda module: type(module) is Function and lacks_bias(module)}),
     ("function-missed", {"choose": lambda module: is_function(module) and len(list(module.parameters())) == 1}),
     ("requires-grad-changed", {"choose": lambda module: lacks_bias(module) and module.requires_grad_()}),
 ]:
@@ -693,13 +693,13 @@ for slug, options in [
     ("function-has-no-weight", {"compute": lambda m, x: x @ m.weight.T + m.bias}),
     ("not-a-list-of-handles", {"keep": lambda handles: None}),
     ("squeezed-too-much", {"compute": lambda m, x: linear(m, x).squeeze()}),
-    ("dtype-forced", {"compute": lambda m, x: linear(m, x.float())}),
+    ("dtypes-do-not-match", {"compute": lambda m, x: linear(m, x.float())}),
     ("reshape-does-not-fit", {"compute": lambda m, x: linear(m, x.reshape(-1, 2))}),
     ("hook-never-ends", {"compute": lambda m, x: m(x)}),
-    ("right-output-wrong-gradient", {"compute": lambda m, x: x + (x @ m.W.T - x).detach() + m.b + 0 * m.W[0]}),
+    ("values-right-gradient-wrong", {"compute": lambda m, x: x + (x @ m.W.T - x).detach() + m.b + 0 * m.W[0]}),
     ("linear-only-in-training", {"compute": lambda m, x: linear(m, x) if torch.is_grad_enabled() else x}),
     ("tensor-left-on-module", {"compute": lambda m, x: setattr(m, "last", x) or linear(m, x)}),
-    ("function-subclass-skipped", {"choose": lambda m: type(m) is Function}),
+    ("subclass-missed", {"choose": lambda m: type(m) is Function}),
     ("function-missed", {"choose": lambda m: is_function(m) and not list(m.children())}),
     ("other-module-changed", {"choose": lambda m: hasattr(m, "W") and hasattr(m, "b")}),
     ("hooked-function-skipped", {"choose": lambda m: is_function(m) and not m._forward_pre_hooks}),
@@ -755,7 +755,7 @@ def hooks_hold_the_parameters(model):
     return handles + [m.register_forward_hook(partial(after, m.W, m.b)) for m in found]
 
 
-@answers.wrong("linearise", "handles-of-earlier-call")
+@answers.wrong("linearise", "earlier-call-remembered")
 def keeps_one_list(model, handles=[]):  # noqa: B006
     handles += hooks(model)
     return handles

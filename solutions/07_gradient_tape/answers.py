@@ -76,7 +76,7 @@ for slip, mistake in {
     "thaws": "input-changed",
     "freezes": "input-changed",
     "asks backwards": None,
-    "returns NumPy": "not-a-tensorflow-tensor",
+    "returns NumPy": "result-is-python-value",
     "returns nothing": None,
 }.items():
     answers.wrong("input_gradient", mistake)(partial(input_gradient, slip=slip))
@@ -254,7 +254,7 @@ for slip, mistake in {
     "returns the metric": "returns-running-mean",
     "averages the penalties": "penalties-averaged",
     "counts values": "metric-wrong-weight",
-    "runs the model again": "model-ran-twice",
+    "runs the model again": "ran-again",
 }.items():
     answers.wrong("make_train_step", mistake)(partial(make_train_step, slip=slip))
 
@@ -415,7 +415,7 @@ for slip, mistake in {
     "returns in the loop": "wrong-epoch-count",
     "validates on the training data": "wrong-data",
     "has one list": "one-list-for-all",
-    "keeps float32": "numpy-numbers",
+    "keeps float32": "not-python-numbers",
     "rounds": "results-rounded",
     "counts only the training batches": "batches-skipped",
 }.items():
@@ -551,7 +551,7 @@ for slip, mistake in {
     "omits the flag": "not-in-training-mode",
     "takes no mean": "loss-not-scalar",
     "trains all the weights": "frozen-layer-trains",
-    "updates for each task": "several-updates",
+    "updates for each task": "extra-steps",
 }.items():
     answers.wrong("multitask_step", mistake)(partial(multitask_step, slip=slip))
 
@@ -700,7 +700,7 @@ for slip, mistake in {
     "makes fakes off the tape": "outside-the-tape",
     "omits the flag": "not-in-training-mode",
     "takes the logarithm": "softplus-overflows",
-    "takes one mean": "batch-sizes-assumed-equal",
+    "takes one mean": "shapes-do-not-broadcast",
 }.items():
     answers.wrong("gan_step", mistake)(partial(gan_step, slip=slip))
 
@@ -769,7 +769,7 @@ for slip, mistake in {
     "misspells running_var": "statistics-not-copied",
     "always has a bias": "extra-bias",
     "fixes eps": "epsilon-not-copied",
-    "is frozen": "twin-frozen",
+    "is frozen": "parameter-frozen",
 }.items():
     answers.wrong("torch_twin", mistake)(partial(assigns_new_parameters, slip=slip))
 

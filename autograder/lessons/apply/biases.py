@@ -21,7 +21,7 @@ from autograder.checking.compare import describe
 from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import REQUIRES_GRAD_CHANGED
 from autograder.lessons import mistakes as shared
-from autograder.lessons.apply.mistakes import EARLIER_CALL, FUNCTION_ERRORS, OLD_NAN_SURVIVES, OTHER_MODULE_CHANGED
+from autograder.lessons.apply.mistakes import EARLIER_CALL, FUNCTION_ERRORS, OTHER_MODULE_CHANGED
 from autograder.lessons.apply.model import Function
 from autograder.lessons.apply.parts import Block, function_model, functions, mixed_model, nested_model
 from autograder.lessons.apply.watching import (
@@ -35,8 +35,8 @@ from autograder.lessons.apply.watching import (
     run,
     same,
 )
+from autograder.lessons.mistakes import NAN_SURVIVES, NOT_A_PARAMETER
 
-NOT_REGISTERED = shared.NOT_A_PARAMETER
 BIAS_AS_CONDITION = shared.TENSOR_AS_CONDITION.because(
     "`if b:` and `not b` do that. Ask `hasattr` whether `b` is there."
 )
@@ -77,10 +77,9 @@ STOPS_AT_A_BIAS = Mistake(
     "A `Function` gets no `b` when other modules already have one.",
     "Decide for each `Function` by itself. One that has a `b` says nothing about the others.",
 )
-BIAS_FROZEN = Mistake(
-    "bias-frozen",
-    "The new `b` is frozen.",
-    "`b` must be trainable, even beside a frozen `W`. An `nn.Parameter` is, unless you pass `requires_grad`.",
+BIAS_FROZEN = shared.PARAMETER_FROZEN.because(
+    "The new `b` is frozen. `b` must be trainable, even beside a frozen `W`. An `nn.Parameter` is, unless "
+    "you pass `requires_grad`."
 )
 
 add_bias = new_exercise(
@@ -102,12 +101,12 @@ def _expect_new_biases(new: dict[str, Function]) -> None:
     for path, function in new.items():
         name, bias = f"`{path or 'model'}.b`", function.b
         expect(isinstance(bias, Tensor), f"{name} is {describe(bias)}; it should be an `nn.Parameter`.")
-        expect("b" in function._parameters, f"{name} is not in `parameters()`.", NOT_REGISTERED)
+        expect("b" in function._parameters, f"{name} is not in `parameters()`.", NOT_A_PARAMETER)
         bias, zeros = function.get_parameter("b"), function.W.new_zeros(len(function.W))
         if not same(bias, zeros):
             with otherwise(BIAS_NOT_ZEROS if bias.shape == zeros.shape else BIAS_SHAPE):
                 spoiled = [0 * function.W[:, 0], 0 * function.W[0], 0 * function.W.sum(1)]
-                mistakes = {OLD_NAN_SURVIVES: OneOf(*spoiled)} if function.W.isnan().any() else {}
+                mistakes = {NAN_SURVIVES: OneOf(*spoiled)} if function.W.isnan().any() else {}
                 expect_close(bias, zeros, name, mistakes=mistakes, tolerance=0)
         expect(bias.requires_grad, f"{name} does not require a gradient, so it cannot train.", BIAS_FROZEN)
         for other, earlier in biases.items():

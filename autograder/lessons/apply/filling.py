@@ -16,8 +16,7 @@ from autograder.checking import (
     new_exercise,
 )
 from autograder.checking.mistakes import SCALAR_SLICED
-from autograder.lessons import mistakes as shared
-from autograder.lessons.apply.mistakes import OLD_NAN_SURVIVES, WRITING_ERRORS
+from autograder.lessons.apply.mistakes import WRITING_ERRORS
 from autograder.lessons.apply.model import Function
 from autograder.lessons.apply.parts import Block, ConvBlock, function_model, small_linear
 from autograder.lessons.apply.watching import (
@@ -31,6 +30,7 @@ from autograder.lessons.apply.watching import (
     run,
     same,
 )
+from autograder.lessons.mistakes import FROZEN_SKIPPED, NAN_SURVIVES
 
 PARAMETERS_MISSED = Mistake(
     "parameters-missed",
@@ -38,7 +38,6 @@ PARAMETERS_MISSED = Mistake(
     "Any module can own parameters, under any name, even a container. A list of types or of attribute names is "
     "never complete, so ask each module for its parameters.",
 )
-FROZEN_SKIPPED = shared.FROZEN_SKIPPED
 BUFFERS_CHANGED = Mistake(
     "buffers-changed",
     "You changed a buffer.",
@@ -93,7 +92,7 @@ def _expect_values(after: dict[str, nn.Parameter], before: dict[str, Tensor], va
     name = wrong[0]
     shapes = f"`{name}` had shape {tuple(before[name].shape)}, and now has {tuple(after[name].shape)}."
     expect(after[name].shape == before[name].shape, shapes, SHAPE_LOST)
-    mistakes = {OLD_NAN_SURVIVES: after[name].where(after[name].isnan() & ~before[name].isfinite(), right[name])}
+    mistakes = {NAN_SURVIVES: after[name].where(after[name].isnan() & ~before[name].isfinite(), right[name])}
     if value and len(wrong) < len(before):
         mistakes[SOME_ZEROED] = torch.zeros_like(right[name])
     expect_close(after[name], right[name], f"`{name}`", mistakes=mistakes, given=given, start=before[name])

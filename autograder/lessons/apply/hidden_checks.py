@@ -4,9 +4,7 @@ from autograder.checking import but
 from autograder.lessons import mistakes as shared
 from autograder.lessons.apply import fill_parameters, init_by_type, linearise
 from autograder.lessons.apply.linear_mistakes import DTYPE_FORCED
-from autograder.lessons.mistakes import MODEL_UNCHANGED
-
-AUTOGRAD_LEFT_OFF = shared.GRADIENTS_SWITCHED_OFF
+from autograder.lessons.mistakes import GRADIENTS_SWITCHED_OFF, MODEL_UNCHANGED
 
 FILL = "parameter.fill_(value)"
 fill_parameters.mistake(
@@ -22,9 +20,9 @@ fill_parameters.mistake(
     but({FILL: "parameter.add_(value)"}),
 )
 fill_parameters.mistake(
-    "zero-taken-for-no-value",
-    "A `value` of 0 is not written.",
-    "`if value:` and `value or ...` take 0 for False. Here 0 is a number like any other.",
+    shared.ZEROS_NOT_WRITTEN.because(
+        "`if value:` and `value or ...` take 0 for False. Here 0 is a number like any other."
+    ),
     but({FILL: "value and parameter.fill_(value)"}),
     but({FILL: "parameter.fill_(value or 1)"}),
 )
@@ -40,7 +38,7 @@ fill_parameters.mistake(
     "`value` can be any number. Write it as it is.",
     but({FILL: "parameter.fill_(abs(value))"}),
 )
-fill_parameters.mistake(AUTOGRAD_LEFT_OFF, but({"return model": "torch.set_grad_enabled(False)\nreturn model"}))
+fill_parameters.mistake(GRADIENTS_SWITCHED_OFF, but({"return model": "torch.set_grad_enabled(False)\nreturn model"}))
 
 init_by_type.mistake(
     MODEL_UNCHANGED.because(
@@ -55,7 +53,7 @@ init_by_type.mistake(
     "`bias = None` takes the parameter away for good. A bias of zeros starts at 0, and can still train.",
     but({"nn.init.zeros_(module.bias)": "module.bias = None"}),
 )
-init_by_type.mistake(AUTOGRAD_LEFT_OFF, but({"return model": "torch.set_grad_enabled(False)\nreturn model"}))
+init_by_type.mistake(GRADIENTS_SWITCHED_OFF, but({"return model": "torch.set_grad_enabled(False)\nreturn model"}))
 
 LINEAR = "args[0].squeeze(1) @ module.W.T + module.b"
 WIDER = "args[0].unsqueeze(1)"

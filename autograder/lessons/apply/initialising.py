@@ -35,7 +35,7 @@ from autograder.lessons.apply.init_mistakes import (
     VARIANCE_AS_STD,
     WRONG_GAIN,
 )
-from autograder.lessons.apply.mistakes import EARLIER_CALL, OLD_NAN_SURVIVES, OTHER_MODULE_CHANGED, WRITING_ERRORS
+from autograder.lessons.apply.mistakes import EARLIER_CALL, OTHER_MODULE_CHANGED, WRITING_ERRORS
 from autograder.lessons.apply.parts import Block, ConvBlock, Head, Stem, small_linear
 from autograder.lessons.apply.watching import (
     classes_as_written,
@@ -46,6 +46,7 @@ from autograder.lessons.apply.watching import (
     run,
     same,
 )
+from autograder.lessons.mistakes import NAN_SURVIVES
 
 init_by_type = new_exercise(
     "init_by_type",
@@ -155,7 +156,7 @@ def _expect_weights(layers: dict[str, Layer], before: dict[str, Tensor], missed:
         expect(name not in unchanged, f"`{name}`, of type {type(layer).__name__}, did not change.", missed)
         expect(weight.shape == old.shape, f"`{name}.weight` had shape {tuple(old.shape)}, now {tuple(weight.shape)}.")
         if not weight.isfinite().all():
-            fail(f"`{name}.weight` holds values that are not finite.", OLD_NAN_SURVIVES if old.isnan().any() else None)
+            fail(f"`{name}.weight` holds values that are not finite.", NAN_SURVIVES if old.isnan().any() else None)
     if measured := {name: layer for name, layer in layers.items() if layer.weight.numel() >= _MEASURED}:
         values = torch.cat([layer.weight.detach().flatten() for layer in measured.values()]).cpu()
         different = len(np.unique(values.double().numpy()))
@@ -184,7 +185,7 @@ def _expect_initialised(answer: Answer, model: nn.Module, path: str, missed: Mis
             expect(layer.bias is None, f"`{name}.bias` was None.", BIAS_CREATED)
         elif not same(layer.bias, zeros := torch.zeros_like(bias)):
             with otherwise(BIAS_OTHER_VALUES) if after[f"{name}.bias"].any() else nullcontext():
-                mistakes = {BIAS_NOT_ZEROED: bias, OLD_NAN_SURVIVES: 0 * bias}
+                mistakes = {BIAS_NOT_ZEROED: bias, NAN_SURVIVES: 0 * bias}
                 expect_close(layer.bias, zeros, f"`{name}.bias`", mistakes=mistakes, tolerance=0)
         dtype = before[f"{name}.weight"].dtype
         expect(layer.weight.dtype == dtype, f"`{name}.weight` was {dtype}, and is {layer.weight.dtype}.", WRONG_DTYPE)

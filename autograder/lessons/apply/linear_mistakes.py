@@ -29,7 +29,6 @@ AXIS_KEPT = Mistake(
     "The values are right, but the output has an extra axis.",
     "The forward hook gets the input as the pre-hook left it. If the pre-hook adds an axis, take it away again.",
 )
-ARGS_AS_TENSOR = shared.ARGS_AS_TENSOR
 HANDLE_MISSING = Mistake(
     "handle-missing",
     "Your list does not have a handle for every hook that you added.",
@@ -68,8 +67,6 @@ PRE_HOOK_SHAPE = Mistake(
     "Broadcasting lines the shapes up from the right, so the last two sizes must fit `(size, size)`. Put the new axis "
     "where it keeps the batch size away from them.",
 )
-SQUEEZED = shared.SQUEEZED_TOO_MUCH
-HOOK_ARGUMENTS = shared.HOOK_ARGUMENTS
 HOOK_CALLS_MODULE = Mistake(
     "hook-never-ends",
     "Your code calls itself without end.",
@@ -81,11 +78,9 @@ OLD_OUTPUT_LEAKS = Mistake(
     "Probably your hook still uses the old output. `x / W` is infinite there, and `x * W` has lost `x`. Compute the "
     "result from the input alone.",
 )
-GRADIENT_DIFFERS = Mistake(
-    "right-output-wrong-gradient",
-    "The output is right, but a gradient is not.",
-    "The gradient follows how you computed the result. Use `x`, `W` and `b` directly, with nothing detached and no "
-    "part of the old output.",
+GRADIENT_DIFFERS = shared.VALUES_RIGHT_GRADIENT_WRONG.because(
+    "The gradient follows how you computed the result. Use `x`, `W` and `b` directly, with nothing detached "
+    "and no part of the old output."
 )
 STALE_VALUES = Mistake(
     "hook-holds-old-values",
@@ -109,20 +104,16 @@ NOT_HANDLES = Mistake(
     "Each `register_...` call returns a handle. Put each into the same list, and return that list. `apply` itself "
     "returns the model.",
 )
-FOREIGN_HANDLES = Mistake(
-    "handles-of-earlier-call",
-    "Your list also holds the handles of an earlier call.",
-    "A global list, or a list that is a default argument, is shared by all calls. Make a new list in each.",
+FOREIGN_HANDLES = shared.EARLIER_CALL_REMEMBERED.because(
+    "Your list also holds that call's handles. A global list, or a list that is a default argument, is "
+    "shared by all calls. Make a new list in each."
 )
-DTYPE_FORCED = Mistake(
-    "dtype-forced",
-    "Your hooks mix dtypes in a float64 model.",
-    "`.float()` and a new tensor with the default dtype both give float32. Use `x`, `W` and `b` as they are.",
+DTYPE_FORCED = shared.DTYPES_DO_NOT_MATCH.because(
+    "The model is in float64. `.float()` and a new tensor with the default dtype both give float32. Use "
+    "`x`, `W` and `b` as they are."
 )
-RESHAPE_FAILS = Mistake(
-    "reshape-does-not-fit",
-    "A `view` or `reshape` asks for a shape that the tensor cannot have.",
-    "Neither the batch size nor the size of `W` is fixed. `unsqueeze` and `squeeze` with an axis need no sizes.",
+RESHAPE_FAILS = shared.RESHAPE_DOES_NOT_FIT.because(
+    "Neither the batch size nor the size of `W` is fixed. `unsqueeze` and `squeeze` with an axis need no sizes."
 )
 SETTING_MATTERS = Mistake(
     "linear-only-in-training",

@@ -26,7 +26,6 @@ from autograder.checking.compare import describe
 from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRAPH_CUT, INPUT_CHANGED
 from autograder.lessons.apply.linear_mistakes import (
-    ARGS_AS_TENSOR,
     AXIS_KEPT,
     BIAS_LEFT_OUT,
     BIAS_ON_ROWS,
@@ -35,7 +34,6 @@ from autograder.lessons.apply.linear_mistakes import (
     FORWARD_REPLACED,
     GRADIENT_DIFFERS,
     HANDLE_MISSING,
-    HOOK_ARGUMENTS,
     HOOK_CALLS_MODULE,
     HOOKED_SKIPPED,
     HOOKS_PILE_UP,
@@ -50,7 +48,6 @@ from autograder.lessons.apply.linear_mistakes import (
     PRE_HOOK_SHAPE,
     RESHAPE_FAILS,
     SETTING_MATTERS,
-    SQUEEZED,
     STALE_VALUES,
     TENSOR_LEFT,
 )
@@ -64,6 +61,7 @@ from autograder.lessons.apply.watching import (
     expect_uses_apply,
     run,
 )
+from autograder.lessons.mistakes import ARGS_AS_TENSOR, HOOK_ARGUMENTS, SQUEEZED_TOO_MUCH
 
 _TUPLE_ERROR = (
     r"'tuple' object has no attribute '(unsqueeze|squeeze|view|reshape|shape)'|for @: 'tuple'|"
@@ -197,7 +195,7 @@ def _expect_linear(model: nn.Module, x: Tensor, given: str = "", more: dict[Mist
         with otherwise(INPUT_CHANGED):
             expect_close(passed, x, "`x` after the call", tolerance=0)
     mistakes = {m: OneOf(*(partial(_computed, model, x, rule) for rule in rules)) for m, rules in _WRONG_RULES.items()}
-    mistakes[SQUEEZED] = OneOf(right.squeeze(), right.squeeze(0), right.squeeze(1))
+    mistakes[SQUEEZED_TOO_MUCH] = OneOf(right.squeeze(), right.squeeze(0), right.squeeze(1))
     expect_close(
         output,
         right,

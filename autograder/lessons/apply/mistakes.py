@@ -12,7 +12,7 @@ ATTRIBUTE_ASSUMED = Mistake(
 )
 NONE_USED = Mistake(
     "none-used-as-tensor",
-    "Your code used `None` as if it were a tensor.",
+    "Your code asked `None` for an attribute or a method of a tensor.",
     "A layer made with `bias=False` still has the attribute `bias`, and its value is `None`. So `hasattr` is not "
     "enough: test with `is not None`.",
 )
@@ -47,11 +47,9 @@ CLASS_CHANGED = Mistake(
     "Every `Function` in every model shares the class, so they would all change. Change only the objects in this "
     "model.",
 )
-OTHER_MODULE_CHANGED = Mistake(
-    "other-module-changed",
-    "You changed a module that you should leave alone.",
-    "`apply` visits every module. Choose yours with `isinstance`: another module can have a similar class name, or "
-    "attributes of the same names.",
+OTHER_MODULE_CHANGED = shared.OTHER_MODULE_CHANGED.because(
+    "`apply` visits every module. Choose yours with `isinstance`: another module can have a similar class "
+    "name, or attributes of the same names."
 )
 FOLLOWS_ORIGINAL = Mistake(
     "copy-follows-original",
@@ -65,31 +63,21 @@ FUNCTION_MISSED = Mistake(
     "Each one counts: at any depth, with children or without, and also if another has the same `name` or the same "
     "`W`. `apply` reaches them all, and `isinstance` is the only test that you need to find them.",
 )
-SUBCLASS_SKIPPED = Mistake(
-    "function-subclass-skipped",
-    "A module whose class is a subclass of `Function` was left out.",
-    "Comparing `type(module)` or a class name finds one exact class. `isinstance` accepts subclasses too, and "
-    "it is the only test that you need to find them.",
+SUBCLASS_SKIPPED = shared.SUBCLASS_MISSED.because(
+    "A subclass of `Function` counts as a `Function`. Comparing `type(module)` or a class name finds one "
+    "exact class. `isinstance` accepts subclasses too, and it is the only test that you need to find them."
 )
 ROOT_MISSED = shared.ROOT_MISSED.because(
     "The model that you get can itself be a `Function`. `model.apply` reaches it; a loop over its children does not."
 )
-EARLIER_CALL = Mistake(
-    "earlier-call-remembered",
-    "After an earlier call, your function skips work that it must do again.",
-    "Probably it keeps a flag on a module, or a set that outlives the call: a global, or a default argument. The "
-    "model can change between two calls, so each call must look at it afresh.",
+EARLIER_CALL = shared.EARLIER_CALL_REMEMBERED.because(
+    "It skips work that it must do again. Probably it keeps a flag on a module, or a set that outlives the "
+    "call: a global, or a default argument. The model can change between two calls, so each call must look "
+    "at it afresh."
 )
-OLD_NAN_SURVIVES = Mistake(
-    "old-nan-survives",
-    "A NaN in the old values spoils the new ones.",
-    "NaN times 0 is NaN, and so is NaN minus NaN. Write the new values; do not compute them from the old ones.",
-)
-VALUES_SHARE_MEMORY = Mistake(
-    "values-share-memory",
-    "Values that should train separately share one place in memory.",
-    "`expand` copies nothing, and neither does `.data = tensor`. An update of one value would change the others, or "
-    "raise an error.",
+VALUES_SHARE_MEMORY = shared.MEMORY_SHARED.because(
+    "They should train separately. `expand` copies nothing, and neither does `.data = tensor`. An update of "
+    "one value would change the others, or raise an error."
 )
 NO_SUCH_WEIGHT = Mistake(
     "function-has-no-weight",

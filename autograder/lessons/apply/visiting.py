@@ -7,10 +7,10 @@ from torch import nn
 from autograder.checking import Answer, Draw, Mistake, expect, expect_raises, expect_same_modes, fail, new_exercise
 from autograder.checking.compare import describe
 from autograder.checking.expectations import otherwise
-from autograder.lessons import mistakes as shared
 from autograder.lessons.apply.mistakes import NAME_COMES_ALONG, PAIR_ERROR
 from autograder.lessons.apply.parts import Block, small_linear
 from autograder.lessons.apply.watching import calls_to_apply, expect_returns_model
+from autograder.lessons.mistakes import EMPTY_CONTAINER_MISSED, ERROR_SWALLOWED, ROOT_MISSED
 
 PARENTS_FIRST = Mistake(
     "parents-first",
@@ -27,7 +27,6 @@ ONE_LEVEL = Mistake(
     "Your walk stops at the direct children.",
     "`children()` goes down one level only. Each child needs the same walk as its parent.",
 )
-ROOT_MISSED = shared.ROOT_MISSED
 LEAVES_ONLY = Mistake(
     "leaves-only",
     "`fn` got only the modules that have no children.",
@@ -59,11 +58,6 @@ OTHER_ORDER = Mistake(
     "Each module comes after its children, but the order is not that of `apply`.",
     "Finish the first child, with everything below it, before you start the second. A set, or sorting by name or by "
     "depth, loses that order.",
-)
-EMPTY_SKIPPED = Mistake(
-    "empty-container-skipped",
-    "An empty container is left out.",
-    "An empty `Sequential` has length 0, so `if module:` takes it for False. It is a module like any other.",
 )
 MODULES_MISSED = Mistake(
     "modules-missed",
@@ -107,7 +101,6 @@ FN_NOT_PASSED = Mistake(
     "A call in your walk leaves out `fn`.",
     "The walk of each child needs the same `fn`, so pass it on.",
 )
-ERROR_SWALLOWED = shared.ERROR_SWALLOWED
 
 my_apply = new_exercise(
     "my_apply",
@@ -161,7 +154,7 @@ def _mistake(model: nn.Module, yours: list[nn.Module], right: list[nn.Module]) -
         ROOT_MISSED: missing == {model},
         ONE_LEVEL: yours in (children, [*children, model], [model, *children]),
         LEAVES_ONLY: missing and yours == [module for module in right if not list(module.children())],
-        EMPTY_SKIPPED: missing and all(isinstance(module, nn.Sequential) and not module for module in missing),
+        EMPTY_CONTAINER_MISSED: missing and all(isinstance(module, nn.Sequential) and not module for module in missing),
         MODULES_MISSED: missing,
         VISITS_REPEAT: counts - Counter(right),
         SHARED_ONCE: len(yours) == len(modules) < len(right),

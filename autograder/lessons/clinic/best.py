@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, matches, new_exercise
+from autograder.lessons import mistakes as shared
 from autograder.lessons.clinic.common import (
     PIXELS,
     classes_in,
@@ -19,6 +20,7 @@ from autograder.lessons.clinic.common import (
     still_works,
 )
 from autograder.lessons.clinic.updates import TOLERANCE, State, first_difference, identical, recorded, times
+from autograder.lessons.mistakes import UPDATES_MISCOUNTED
 from autograder.lessons.oracles import state_of
 
 LAST_EPOCH_KEPT = Mistake(
@@ -41,15 +43,9 @@ START_KEPT = Mistake(
     "The model ends as it was before the first epoch.",
     "Only the models from after an epoch take part, and the first of them can be the best.",
 )
-VALUES_ROUNDED = Mistake(
-    "saved-values-rounded",
-    "The model ends close to its best epoch, but not exactly there.",
-    "That happens if the saved copy has a dtype with fewer digits.",
-)
-UPDATES_MISCOUNTED = Mistake(
-    "updates-miscounted",
-    "The number of updates is not the number of batches.",
-    "In every epoch, each batch gives one update of its own.",
+VALUES_ROUNDED = shared.SNAPSHOT_ROUNDED.because(
+    "The model ends close to its best epoch, but not exactly there. That happens if the saved copy has a "
+    "dtype with fewer digits."
 )
 VALIDATED_IN_TRAINING = Mistake(
     "validated-in-training-mode",

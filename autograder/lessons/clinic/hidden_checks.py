@@ -28,9 +28,7 @@ best.updates.mistake(
     but({"loss.backward()": "(loss / len(batches)).backward()"}),
 )
 best.updates.mistake(
-    "batches-out-of-order",
-    "The updates do not take the batches one after the other, in the order of the list.",
-    "Each update starts from the one before it, so the order changes the result.",
+    shared.BATCHES_OUT_OF_ORDER,
     but({"in batches:": "in reversed(batches):"}),
 )
 best.choice.mistake(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autograder.checking import Answer, Draw, Mistake, calls_to, expect, expect_follows_device, matches, new_exercise
-from autograder.lessons.gather.mistakes import INDEX_ERRORS, MIXED_DTYPES, ONLY_FLOAT32, ONLY_POSITIVE, RESULT_DROPPED
+from autograder.lessons.gather.mistakes import INDEX_ERRORS, ONLY_FLOAT32, ONLY_POSITIVE, RESULT_DROPPED
 from autograder.lessons.gather.picking import (
     Probes,
     Signatures,
@@ -21,6 +21,7 @@ from autograder.lessons.gather.picking import (
     right_for_float32,
     right_if_positive,
 )
+from autograder.lessons.mistakes import DTYPES_DO_NOT_MATCH
 
 OVERWRITTEN = Mistake(
     "repeats-overwritten",
@@ -84,7 +85,7 @@ ONLY_TWO_AXES = Mistake(
 
 gather_backward = new_exercise(
     "gather_backward",
-    errors={ZEROS_DTYPE if mistake == MIXED_DTYPES else mistake: text for mistake, text in INDEX_ERRORS.items()},
+    errors={ZEROS_DTYPE if mistake == DTYPES_DO_NOT_MATCH else mistake: text for mistake, text in INDEX_ERRORS.items()},
     hints=[
         "A cell of `x` that was never read has the gradient 0. So start from zeros.",
         "Each value of `grad_output` goes back along its arrow, with the same `dim` and the same `index`. "

@@ -16,7 +16,6 @@ from autograder.checking import (
     matches,
     new_exercise,
 )
-from autograder.lessons import mistakes as shared
 from autograder.lessons.gather.mistakes import INDEX_ERRORS, NOT_EXPANDED, ONLY_FLOAT32
 from autograder.lessons.gather.picking import (
     Probes,
@@ -28,6 +27,7 @@ from autograder.lessons.gather.picking import (
     right_alone,
     right_for_float32,
 )
+from autograder.lessons.mistakes import RIGHT_ONLY_IF_CONTIGUOUS
 
 ONE_LINE = Mistake(
     "one-row-or-column",
@@ -57,7 +57,6 @@ TOO_LONG = Mistake(
     "Your result goes on after the end of the diagonal.",
     "The diagonal ends when the rows or the columns end, so it has min(H, W) values.",
 )
-LAYOUT_ASSUMED = shared.RIGHT_ONLY_IF_CONTIGUOUS
 CHANNELS_MIXED = Mistake(
     "right-only-for-one-channel",
     "Your code is right for each channel alone, but not for several together.",
@@ -112,7 +111,7 @@ def _expect_diagonal(answer: Answer, a: Tensor, given: str = "", diagnose: bool 
     probes: Probes = {
         CUT_SHORT: lambda: 0 < result.shape[-1] < right.shape[-1] and matches(result, right[..., : result.shape[-1]]),
         TOO_LONG: lambda: result.shape[-1] > right.shape[-1] and matches(result[..., : right.shape[-1]], right),
-        LAYOUT_ASSUMED: lambda: matches(answer(a.contiguous()), right, tolerance=0),
+        RIGHT_ONLY_IF_CONTIGUOUS: lambda: matches(answer(a.contiguous()), right, tolerance=0),
         ONLY_FLOAT32: lambda: right_for_float32(answer, _diagonal, a),
         CHANNELS_MIXED: lambda: a.dim() == 3 and right_alone(answer, right, a),
     }

@@ -63,9 +63,7 @@ pick_labels.mistake(
 )
 pick_labels.mistake(REDUCED, *(but({PICKED: f"{sign}{PICKED}.{how}()"}) for sign in "+-" for how in ("mean", "sum")))
 pick_labels.mistake(
-    "scores-normalised",
-    "You normalised the scores before you picked.",
-    "Return each score as it is. `cross_entropy` applies `log_softmax` first; `nll_loss` does not.",
+    shared.SCORES_NORMALISED,
     *(
         but({"scores.gather": f"{table}.gather"})
         for table in ("scores.softmax(1)", "scores.log_softmax(1)", "-scores.log_softmax(1)")
@@ -227,18 +225,18 @@ TARGET = "rewards + gamma * future"
 
 
 q_loss.mistake(
-    "other-loss",
-    "Your prediction and target are right, but the loss is not their mean squared difference.",
-    "Many DQN programs use the Huber loss, `smooth_l1_loss`. This exercise wants the plain one: square each "
-    "difference, then take the mean, with no root and no factor.",
+    shared.NOT_SQUARED_ERROR.because(
+        "Your prediction and target are right. Many DQN programs use the Huber loss, `smooth_l1_loss`. This "
+        "exercise wants the plain one: square each difference, then take the mean, with no root and no factor."
+    ),
     *each("F.mse_loss", "F.smooth_l1_loss", "F.l1_loss", "0.5 * F.mse_loss"),
     *each(LOSS, f"{LOSS}.sqrt()", f"{ERROR}.mean()", f"-{ERROR}.mean()", f"{ERROR}.norm()"),
     *each(LOSS, f"{ERROR}.clamp(-1, 1).square().mean()"),
 )
 q_loss.mistake(
-    "loss-not-reduced",
-    "You returned each row's squared difference, not their mean.",
-    "`backward()` needs one number. Take the mean over the batch.",
+    shared.LOSS_NOT_SCALAR.because(
+        "You returned each row's squared difference. `backward()` needs one number. Take the mean over the batch."
+    ),
     *each(LOSS, f"{ERROR}.square()", f"{ERROR}.square()[:, None]"),
 )
 q_loss.mistake(

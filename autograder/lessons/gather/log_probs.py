@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from autograder.checking import Answer, Draw, Mistake, expect_follows_device, matches, new_exercise
+from autograder.lessons import mistakes as shared
 from autograder.lessons.gather.mistakes import (
     ONLY_ALONE,
     ONLY_UNPADDED,
@@ -40,10 +41,8 @@ SOFTMAX_AXIS = Mistake(
     "You normalised over the wrong axis.",
     "At each position, the probabilities of the V tokens must add up to 1. That is the last axis.",
 )
-NO_LOG = Mistake(
-    "no-logarithm",
-    "You added up probabilities, not log-probabilities.",
-    "The probability of a sequence is a product. It becomes a sum only after you take logarithms.",
+NO_LOG = shared.NO_LOGARITHM.because(
+    "The probability of a sequence is a product. It becomes a sum only after you take logarithms."
 )
 MEAN_NOT_SUM = Mistake(
     "mean-not-sum",

@@ -3,6 +3,13 @@
 from autograder.checking import Mistake
 from autograder.checking import mistakes as general
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import (
+    DTYPES_DO_NOT_MATCH,
+    NOTHING_SELECTED,
+    OUTPUT_CHANGED_IN_PLACE,
+    RESHAPE_DOES_NOT_FIT,
+    SHAPES_DO_NOT_BROADCAST,
+)
 
 INDEX_RANK = Mistake(
     "index-rank",
@@ -39,8 +46,6 @@ PADDING_COUNTED = Mistake(
     "Make a mask before you replace the marker, and use it to leave those entries out of every sum and "
     "every count.",
 )
-EXTRA_AXIS = shared.EXTRA_AXIS
-SQUEEZED_TOO_MUCH = shared.SQUEEZED_TOO_MUCH
 NOT_EXPANDED = Mistake(
     "index-not-expanded",
     "Only the first slice along one axis was used.",
@@ -64,11 +69,6 @@ WRONG_SIGN = Mistake(
     "wrong-sign",
     "Your result has the opposite sign.",
     "A log-probability is never positive. `cross_entropy` and `nll_loss` give its negative.",
-)
-PYTHON_RESULT = Mistake(
-    "result-is-python-value",
-    "You returned a plain Python value where a tensor is wanted.",
-    "`.item()` and `.tolist()` leave PyTorch, and no gradient can follow. `torch.stack` joins a list of tensors.",
 )
 NEVER_FILLED = Mistake(
     "memory-never-filled",
@@ -102,36 +102,12 @@ ONLY_UNPADDED = Mistake(
     "The padding must add nothing to any sum or count, and must not push out anything real. Make a mask from the "
     "marker, and look at what your code puts in those places.",
 )
-GRADIENT_DIFFERS = Mistake(
-    "values-right-gradient-wrong",
-    "Your values are right, but their gradient is not.",
-    "Probably a part of the computation is hidden from autograd, by `.detach()`, `.data`, `.item()` or "
-    "`torch.no_grad()`. That part then counts as a constant.",
-)
-GRADIENT_NOT_FINITE = Mistake(
-    "values-right-gradient-nan",
-    "Your values are right, but their gradient is NaN or infinite.",
-    "`nan_to_num`, `where` and `masked_fill` hide a NaN in the result, but `backward()` still goes through the "
-    "step that made it. Change the input of that step, so that it never divides by 0 or meets an infinity.",
-)
 
-NO_BROADCAST = Mistake(
-    "shapes-do-not-broadcast",
-    "You combined two tensors whose shapes do not fit.",
-    "Shapes are lined up from the last axis, and each pair of sizes must be equal or hold a 1. Print both shapes. "
-    "Often one lacks an axis of size 1, or its size came from the data or from the wrong axis.",
-)
 CANNOT_EXPAND = Mistake(
     "cannot-expand",
     "A tensor cannot be expanded to the shape that it must fill.",
     "`expand` repeats only axes of size 1, and adds new axes only at the front. An assignment does the same. Put "
     "the axes of size 1 in the right places first.",
-)
-CANNOT_RESHAPE = Mistake(
-    "reshape-changes-count",
-    "You asked for a shape that holds another number of values.",
-    "`view` and `reshape` keep every value and repeat none. Either a size is wrong, or the step before gave more "
-    "or fewer values than you expect.",
 )
 NO_SUCH_AXIS = Mistake(
     "no-such-axis",
@@ -149,32 +125,15 @@ SCATTER_SIZES = Mistake(
     "Each index cell sends the value at its own position. Along the axes other than `dim`, the destination must "
     "have that position too.",
 )
-EMPTY_SELECTION = Mistake(
-    "nothing-selected",
-    "Your code needs at least one value where there is none.",
-    "A mask can select nothing. Then there is no largest value, no first item and nothing to stack, and a size of "
-    "-1 cannot be worked out.",
-)
 MASK_DTYPE = Mistake(
     "mask-dtype",
     "A mask does not have the dtype that this operation needs.",
     "`where` and `masked_fill` need a bool mask, and its opposite is `~mask`. `1 - mask` and `argmax` need numbers.",
 )
-MIXED_DTYPES = Mistake(
-    "dtypes-do-not-match",
-    "An operation got two dtypes where it needs one.",
-    "`torch.zeros` and `.float()` give float32, whatever the input is. `new_zeros` and `.to(x.dtype)` follow `x`.",
-)
 UNSUPPORTED_DTYPE = Mistake(
     "dtype-not-supported",
     "You used an operation that does not exist for this dtype.",
     "An index is int64, whatever the values are. Values that are only picked need no arithmetic.",
-)
-SAVED_CHANGED = Mistake(
-    "saved-tensor-changed",
-    "You changed a tensor in place that `backward()` still needs.",
-    "Autograd keeps some results, such as that of `log_softmax`, and every index. Use the forms that return a new "
-    "tensor: `masked_fill`, not `masked_fill_` or `t[mask] = 0`.",
 )
 
 _OUTSIDE = r"is out of bounds for dim"
@@ -185,17 +144,21 @@ INDEX_ERRORS = {
     OUT_OF_RANGE: rf"index -?\d+ {_OUTSIDE}|index out of range in self",
     shared.TENSOR_AS_CONDITION: r"Boolean value of Tensor with more than one value",
     PAIR_AS_TENSOR: r"torch\.return_types\.(sort|topk|max)\b",
-    NO_BROADCAST: r"The size of tensor a .* must match|doesn't match the broadcast shape|could not be broadcast tog",
+    SHAPES_DO_NOT_BROADCAST: (
+        r"The size of tensor a .* must match|doesn't match the broadcast shape|could not be broadcast tog"
+    ),
     CANNOT_EXPAND: r"The expanded size of the tensor|number of sizes provided|cannot be broadcast to indexing result",
-    CANNOT_RESHAPE: r"is invalid for input of size",
+    RESHAPE_DOES_NOT_FIT: r"is invalid for input of size",
     NO_SUCH_AXIS: r"Dimension out of range|too many indices for tensor|invalid index of a 0-dim|of a 0-d tensor",
     WRONG_UNPACKING: r"(too many|not enough) values to unpack",
     SCATTER_SIZES: r"Expected index \[.* to be (no larger|smaller) than self",
-    EMPTY_SELECTION: r"input.numel\(\) == 0|to have non-zero size|expects a non-empty Tensor|tensor of 0 elements",
+    NOTHING_SELECTED: r"input.numel\(\) == 0|to have non-zero size|expects a non-empty Tensor|tensor of 0 elements",
     MASK_DTYPE: r"only supports boolean masks|condition to be a boolean|operator, (with|on) a bool|argmax.*bool input",
-    MIXED_DTYPES: r"self.dtype to be equal to src|destination dtypes|same (dtype|scalar type)|expected scalar type",
+    DTYPES_DO_NOT_MATCH: (
+        r"self.dtype to be equal to src|destination dtypes|same (dtype|scalar type)|expected scalar type"
+    ),
     UNSUPPORTED_DTYPE: r"not implemented for '(Bool|Byte|Half|Long|Complex)",
-    SAVED_CHANGED: r"modified by an inplace operation",
+    OUTPUT_CHANGED_IN_PLACE: r"modified by an inplace operation",
     general.INPUT_CHANGED: r"only change requires_grad flags of leaf",
 }
 

@@ -22,13 +22,13 @@ from autograder.checking import (
 from autograder.checking.compare import describe, difference
 from autograder.checking.mistakes import INPUT_CHANGED
 from autograder.checking.verdict import CaseFailed
-from autograder.lessons.gather.mistakes import (
+from autograder.lessons.gather.mistakes import NEVER_FILLED
+from autograder.lessons.mistakes import (
     EXTRA_AXIS,
-    GRADIENT_DIFFERS,
-    GRADIENT_NOT_FINITE,
-    NEVER_FILLED,
-    PYTHON_RESULT,
+    NAN_GRADIENT,
+    RESULT_IS_PYTHON_VALUE,
     SQUEEZED_TOO_MUCH,
+    VALUES_RIGHT_GRADIENT_WRONG,
 )
 
 # For each mistake, a function that gives the results it can produce. It is called only after a failure.
@@ -49,7 +49,7 @@ def call(answer: Answer, **inputs: object) -> Tensor:
             raise CaseFailed(replace(finding, mistake=INPUT_CHANGED))
         expect(tensor.requires_grad == flag, f"`{name}.requires_grad` was {flag}, and now is not.", INPUT_CHANGED)
     if isinstance(result, float | list):
-        fail(f"The result is {describe(result)}; it should be a tensor.", PYTHON_RESULT)
+        fail(f"The result is {describe(result)}; it should be a tensor.", RESULT_IS_PYTHON_VALUE)
     return expect_type(result, Tensor)
 
 
@@ -126,8 +126,8 @@ def expect_backward(function: Answer, reference: Answer, x: Tensor, what: str) -
         return bool(torch.autograd.grad(function(leaf.clone()).sum(), leaf)[0].isfinite().all())
 
     probes: Probes = {
-        GRADIENT_NOT_FINITE: lambda: values_are_right() and not gradient_is_finite(),
-        GRADIENT_DIFFERS: values_are_right,
+        NAN_GRADIENT: lambda: values_are_right() and not gradient_is_finite(),
+        VALUES_RIGHT_GRADIENT_WRONG: values_are_right,
     }
     with probing(probes):
         expect_gradient(function, reference, x, what)

@@ -16,11 +16,10 @@ from autograder.checking import (
     matches,
     new_exercise,
 )
-from autograder.lessons import mistakes as shared
 from autograder.lessons.gather.mistakes import INDEX_ERRORS, ONLY_ALONE
 from autograder.lessons.gather.picking import Probes, call, expect_backward, expect_picked, probing
+from autograder.lessons.mistakes import ALL_PAIRS_LOSS, SUM_NOT_MEAN
 
-ALL_PAIRS_LOSS = shared.ALL_PAIRS_LOSS
 DONE_IGNORED = Mistake(
     "done-ignored",
     "The target includes a future even where the game has ended.",
@@ -56,7 +55,6 @@ BATCH_MAXIMUM = Mistake(
     "You took one maximum over the whole of `next_q`.",
     "Each row has its own next state, so take the maximum along the action axis.",
 )
-SUM_NOT_MEAN = shared.SUM_NOT_MEAN
 ROWS_MIXED = ONLY_ALONE.because(
     "Each row has its own action and its own `done`. `q[:, actions]` pairs every row with all the actions, and an "
     "index of shape (1, B) reads only row 0. Print the shapes of the prediction and the target."

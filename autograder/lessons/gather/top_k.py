@@ -14,6 +14,7 @@ from autograder.checking import (
     matches,
     new_exercise,
 )
+from autograder.lessons import mistakes as shared
 from autograder.lessons.gather.mistakes import INDEX_ERRORS, ONLY_ALONE, ONLY_FLOAT32, ONLY_POSITIVE, RESULT_DROPPED
 from autograder.lessons.gather.picking import (
     Probes,
@@ -80,10 +81,9 @@ REST_CHANGED = Mistake(
     "Start from `x`, and write with the very index that you read with. `argsort` of that index, like the "
     "`.indices` of its `sort`, gives only the numbers 0 to k - 1.",
 )
-K_TOO_LARGE = Mistake(
-    "k-too-large",
-    "You asked for more values than that axis holds.",
-    "`k` counts along a row, and may be the whole row. Then there is no value number k + 1.",
+K_TOO_LARGE = shared.K_OUT_OF_RANGE.because(
+    "You asked for more values than that axis holds. `k` counts along a row, and may be the whole row. Then "
+    "there is no value number k + 1."
 )
 CLOSE_CONFUSED = Mistake(
     "close-values-confused",

@@ -10,6 +10,7 @@ import numpy as np
 from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, expect_type, fail, matches
 from autograder.lessons import mistakes as shared
 from autograder.lessons.gradient_tape.exercise import tape_exercise
+from autograder.lessons.mistakes import RESULTS_ROUNDED
 from autograder.tensorflow_setup import keras, tf
 
 NEVER_RESET = Mistake(
@@ -65,15 +66,9 @@ ONE_LIST = Mistake(
     "All the names in the history share one list.",
     "`dict.fromkeys(names, [])` and `[[]] * n` repeat the same list. Make a new list for each name.",
 )
-NUMPY_NUMBERS = Mistake(
-    "numpy-numbers",
-    "The history holds NumPy values, not Python floats.",
-    "`.numpy()` gives a NumPy `float32`, which cannot be saved as JSON. Use `float(...)`.",
-)
-ROUNDED = Mistake(
-    "results-rounded",
-    "The numbers in the history are rounded.",
-    "A small loss then loses most of its digits. Store the result as it is, and round only when you print.",
+NUMPY_NUMBERS = shared.NOT_PYTHON_NUMBERS.because(
+    "The history holds NumPy values. `.numpy()` gives a NumPy `float32`, which cannot be saved as JSON. Use "
+    "`float(...)`."
 )
 OTHER_NAMES = Mistake(
     "history-names",
@@ -234,7 +229,7 @@ def _expect_history(answer: Answer, run: _Run) -> None:
     places = [(name, epoch, history[name][epoch]) for name in right for epoch in range(run.epochs)]
     causes = [set(run.causes(name, i, found)) for name, i, found in places if not matches(found, right[name][i])]
     rounded = ({name: [round(value, digits) for value in right[name]] for name in right} for digits in range(7))
-    known: dict[Mistake, object] = {ROUNDED: OneOf(*rounded)}
+    known: dict[Mistake, object] = {RESULTS_ROUNDED: OneOf(*rounded)}
     if causes and all(causes):
         # A reset for every batch also leaves some metrics empty, and no reset at all also keeps the old values.
         order = (RESET_EVERY_BATCH, NEVER_RESET, OLD_VALUES_KEPT, READ_AFTER_RESET)

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, matches
+from autograder.lessons import mistakes as shared
 from autograder.lessons.gradient_tape.exercise import tape_exercise
 from autograder.lessons.gradient_tape.networks import (
     Network,
@@ -42,10 +43,8 @@ SOFTPLUS_OVERFLOWS = Mistake(
     "Large scores turn the weights into NaN.",
     "In float32, `exp(100)` is infinite and `1 - sigmoid(100)` is 0. `tf.nn.softplus` computes the same loss safely.",
 )
-SIZES_ASSUMED_EQUAL = Mistake(
-    "batch-sizes-assumed-equal",
-    "Your code combines tensors whose sizes differ.",
-    "`real` and `noise` need not have the same number of rows. Take the mean of each term by itself, and then add.",
+SIZES_ASSUMED_EQUAL = shared.SHAPES_DO_NOT_BROADCAST.because(
+    "`real` and `noise` need not have the same number of rows. Take the mean of each term by itself, and then add."
 )
 
 gan_step = tape_exercise(

@@ -172,9 +172,10 @@ multitask_step.mistake(
     *each("(labels, logits)", "<> * 0 - tf.reduce_mean(tf.gather(tf.nn.log_softmax(logits), labels, axis=1))"),
 )
 multitask_step.mistake(
-    "not-squared-error",
-    "`value_loss` is not the mean squared error.",
-    "Square each error, and take the mean. There is no root, no absolute value and no factor of one half.",
+    shared.NOT_SQUARED_ERROR.because(
+        "That loss is `value_loss`. Square each error, and take the mean. There is no root, no absolute value "
+        "and no factor of one half."
+    ),
     *each(VALUE_LOSS, "tf.sqrt(<>)", "<> / 2", f"tf.reduce_mean(tf.abs({ERRORS}))"),
     *each(VALUE_LOSS, "keras.losses.Huber()(targets, estimates)"),
 )
@@ -372,9 +373,10 @@ gan_step.mistake(
     *each(D_LOSS, "(<>) / 2"),
 )
 gan_step.mistake(
-    "real-and-fake-swapped",
-    "The discriminator is trained to give the fakes high scores, and the real samples low ones.",
-    "The minus sign belongs in front of `real_scores`.",
+    shared.DISCRIMINATOR_SIGNS.because(
+        "It is trained to give the fakes high scores, and the real samples low ones. The minus sign belongs in "
+        "front of `real_scores`."
+    ),
     *each(D_LOSS, f"{REAL.replace('-', '')} + {G_LOSS}"),
 )
 gan_step.mistake(

@@ -95,11 +95,9 @@ NO_UPDATE = shared.NO_UPDATE.because(
 OPTIMIZER_NOT_USED = shared.OPTIMIZER_NOT_USED.because(
     "It may have momentum, or another rule of its own. Hand the gradients to its `apply_gradients`."
 )
-SEVERAL_UPDATES = Mistake(
-    "several-updates",
-    "An optimizer made more than one update.",
-    "Each call of `apply_gradients` is an update, and moves the optimizer's momentum and its count of steps. Finish "
-    "the whole loss first, and then apply all its gradients in one call.",
+SEVERAL_UPDATES = shared.EXTRA_STEPS.because(
+    "Each call of `apply_gradients` is an update, and moves the optimizer's momentum and its count of "
+    "steps. Finish the whole loss first, and then apply all its gradients in one call."
 )
 FROZEN_LAYER_TRAINS = Mistake(
     "frozen-layer-trains",
@@ -107,16 +105,14 @@ FROZEN_LAYER_TRAINS = Mistake(
     "`model.variables` and `model.weights` also hold the weights of frozen layers, and a tape can still find "
     "gradients for them. Use `model.trainable_variables`.",
 )
-LEFT_TENSORFLOW = Mistake(
-    "not-a-tensorflow-tensor",
-    "You returned a NumPy or Python value where a TensorFlow tensor is wanted.",
-    "`.numpy()`, `float(...)`, NumPy's functions and `model.predict` all give such values. Return the tensor itself.",
+LEFT_TENSORFLOW = shared.RESULT_IS_PYTHON_VALUE.because(
+    "The result must be a TensorFlow tensor. `.numpy()`, `float(...)`, NumPy's functions and "
+    "`model.predict` all give such values. Return the tensor itself."
 )
-LOSS_NOT_SCALAR = Mistake(
-    "loss-not-scalar",
-    "A loss that should be one number has an axis.",
-    "A tape differentiates the sum of its values, with no warning. Reduce every term to the shape `()` before you "
-    "add it: a mean for a loss that has one value for each sample, and `sum` for a list of penalties.",
+LOSS_NOT_SCALAR = shared.LOSS_NOT_SCALAR.because(
+    "A tape differentiates the sum of its values, with no warning. Reduce every term to the shape `()` "
+    "before you add it: a mean for a loss that has one value for each sample, and `sum` for a list of "
+    "penalties."
 )
 LOSS_FN_NOT_USED = shared.LOSS_FN_NOT_USED.because(
     "The caller chooses the loss. Call `loss_fn(y, output)`, and not a loss of your own."

@@ -1,6 +1,7 @@
 """The mistakes of the training step and the validation step."""
 
 from autograder.checking import Mistake
+from autograder.lessons import mistakes as shared
 
 PENALTIES_LEFT_OUT = Mistake(
     "penalties-left-out",
@@ -32,10 +33,8 @@ PENALTIES_MISCOUNTED = Mistake(
     "The penalties are added twice, or subtracted.",
     "The total is `loss_fn(y, output)` plus each number in `model.losses`, once.",
 )
-SCALED_BY_BATCH = Mistake(
-    "scaled-by-batch-size",
-    "The loss, or a part of it, is multiplied or divided by the batch size.",
-    "Add `loss_fn(y, output)` and the penalties as they are. The batch size is only the metric's `sample_weight`.",
+SCALED_BY_BATCH = shared.GRADIENT_RESCALED.because(
+    "Add `loss_fn(y, output)` and the penalties as they are. The batch size is only the metric's `sample_weight`."
 )
 RETURNS_BARE_LOSS = Mistake(
     "returns-bare-loss",
@@ -52,10 +51,8 @@ RETURNS_NOTHING = Mistake(
     "The step returns nothing.",
     "`step` itself needs a `return`, with the total loss.",
 )
-MODEL_RAN_TWICE = Mistake(
-    "model-ran-twice",
-    "The step runs the model twice.",
-    "Each call in training mode moves batch normalisation's statistics. Call the model once, and keep its output.",
+MODEL_RAN_TWICE = shared.RAN_AGAIN.because(
+    "Each call in training mode moves batch normalisation's statistics. Call the model once, and keep its output."
 )
 EMPTY_ADD_N = Mistake(
     "empty-add-n",

@@ -11,6 +11,7 @@ from autograder.lessons.gradient_tape import networks as nets
 from autograder.lessons.gradient_tape.exercise import tape_exercise
 from autograder.lessons.gradient_tape.mistakes import MODEL_CHANGED
 from autograder.lessons.gradient_tape.networks import Weights, normal, to_tf, to_torch, weights_of
+from autograder.lessons.mistakes import PARAMETER_FROZEN
 from autograder.tensorflow_setup import keras, tf
 
 NOT_TRANSPOSED = Mistake(
@@ -89,11 +90,6 @@ OTHER_ACTIVATIONS = Mistake(
     "activations-differ",
     "The twin does not have each `Dense` layer's own activation right after it.",
     "Look at `layer.activation` of every `Dense` layer, the last one too. `linear` means no activation.",
-)
-TWIN_FROZEN = Mistake(
-    "twin-frozen",
-    "A parameter of the twin does not train.",
-    "Leave `requires_grad` on. To copy values into a parameter, use `torch.no_grad()`.",
 )
 
 torch_twin = tape_exercise(
@@ -224,7 +220,7 @@ def same_gradients(answer: Answer, draw: Draw) -> None:
     evidence = (
         f"The twin has {len(parameters)} parameters, of which {count} train. All {len(expected)} of Keras's train."
     )
-    expect(count == len(parameters) == len(expected), evidence, TWIN_FROZEN if count < len(parameters) else None)
+    expect(count == len(parameters) == len(expected), evidence, PARAMETER_FROZEN if count < len(parameters) else None)
     found = torch.autograd.grad((twin_output * y).sum(), list(parameters.values()), materialize_grads=True)
     yours, right = (dict(zip(parameters, gradients, strict=True)) for gradients in (found, expected))
     expect_close(yours, right, "the twin's gradients", tolerance=1e-3)

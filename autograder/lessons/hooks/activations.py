@@ -8,6 +8,7 @@ from torch.nn.functional import linear
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close
 from autograder.checking.expectations import otherwise
+from autograder.lessons import mistakes as shared
 from autograder.lessons.hooks.exercise import error_named, hook_exercise
 from autograder.lessons.hooks.mistakes import (
     AXIS_SQUEEZED,
@@ -47,15 +48,12 @@ INPUT_CONVERTED = Mistake(
     "Your code fails when `x` holds integers.",
     "Token numbers are a common input. Pass `x` to the model as it is.",
 )
-RESULT_SHARED = Mistake(
-    "result-shared-between-calls",
-    "Two calls of your function return the same dict.",
-    "A global variable or a default argument lives on between calls. Make a new dict inside the function.",
+RESULT_SHARED = shared.CALLS_INTERFERE.because(
+    "Both return the same dict. A global variable or a default argument lives on between calls. Make a new "
+    "dict inside the function."
 )
-DOTS_NOT_FOLLOWED = Mistake(
-    "dots-not-followed",
-    "Your code could not find a nested module by its dotted name.",
-    "`getattr` and `named_children()` go down only one level. `model.get_submodule(name)` follows the dots.",
+DOTS_NOT_FOLLOWED = shared.DOTTED_ATTRIBUTE.because(
+    "`getattr` and `named_children()` go down only one level. `model.get_submodule(name)` follows the dots."
 )
 
 capture_activations = hook_exercise(

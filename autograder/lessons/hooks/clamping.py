@@ -6,10 +6,12 @@ from torch import Tensor, nn
 from autograder.checking import Answer, Draw, Mistake, OneOf, expect_close, expect_follows_device, expect_unchanged
 from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import SCALAR_SLICED
+from autograder.lessons import mistakes as shared
 from autograder.lessons.hooks.exercise import hook_exercise
-from autograder.lessons.hooks.mistakes import EDIT_LOST, GRAD_READ_TOO_EARLY, GRADIENT_EDITED_IN_PLACE, GRADIENTS_LEFT
+from autograder.lessons.hooks.mistakes import EDIT_LOST, GRAD_READ_TOO_EARLY, GRADIENT_EDITED_IN_PLACE
 from autograder.lessons.hooks.models import Net, batch
 from autograder.lessons.hooks.traces import expect_no_trace, remove, run_failing_passes
+from autograder.lessons.mistakes import GRADIENTS_LEFT
 
 WEIGHTS_CLAMPED = Mistake(
     "weights-clamped",
@@ -57,10 +59,9 @@ ZERO_LIMIT = Mistake(
     "A limit of 0 does not give a gradient of 0.",
     "0 is a limit like any other. Note that `if limit:` and `limit or ...` take it for no limit.",
 )
-LIMIT_SHARED = Mistake(
-    "limit-shared",
-    "A second call of your function changed what the first hook does.",
-    "Each hook keeps its own `limit`. Do not store it, or the handle, in a global variable.",
+LIMIT_SHARED = shared.CALLS_INTERFERE.because(
+    "The second call changed what the first hook does. Each hook keeps its own `limit`. Do not store it, or "
+    "the handle, in a global variable."
 )
 DTYPE_CHANGED = Mistake(
     "gradient-dtype-changed",

@@ -345,10 +345,10 @@ grad_cam.mistake(
     but({"scores.gather": "-scores.gather"}),
 )
 grad_cam.mistake(
-    "weights-on-wrong-axes",
-    "Two tensors in your code have shapes that do not fit.",
-    "Most likely the weights have the shape (N, C), which is lined up with H and W. `keepdim=True` makes it "
-    "(N, C, 1, 1).",
+    shared.SHAPES_DO_NOT_BROADCAST.because(
+        "Most likely the weights have the shape (N, C), which is lined up with H and W. `keepdim=True` makes it "
+        "(N, C, 1, 1)."
+    ),
     but({", keepdim=True": ""}),
 )
 grad_cam.mistake(

@@ -41,7 +41,6 @@ GRAD_READ_TOO_EARLY = Mistake(
     "A hook from `register_hook` runs before the gradient is stored, and gets the gradient as its argument. "
     "Only a post-accumulate hook finds it in `.grad`: in that of the hook's own argument, and until you clear it.",
 )
-GRADIENTS_LEFT = shared.GRADIENTS_LEFT
 LEGACY_HOOK = Mistake(
     "legacy-hook",
     "You used the old `register_backward_hook`.",

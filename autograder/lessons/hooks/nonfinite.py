@@ -21,6 +21,7 @@ from autograder.lessons.hooks.traces import (
     expect_same_gradients,
     used_legacy_hook,
 )
+from autograder.lessons.mistakes import ANOMALY_MODE, SHORT_NAMES
 
 Function = Callable[[Tensor], Tensor]
 Place = tuple[str, str] | None
@@ -70,7 +71,6 @@ CALL_OVERWRITTEN = Mistake(
     "A hook runs once for each call. If you keep one entry for each name, one call replaces the other, or takes its "
     "place in the order. Append to a list.",
 )
-SHORT_NAMES = shared.SHORT_NAMES
 CONTAINER_BLAMED = Mistake(
     "container-blamed",
     "You named a module that has children.",
@@ -106,7 +106,6 @@ PARAMETERS_NEEDED = Mistake(
     "Your backward pass fails when a parameter is frozen.",
     "The search needs no parameter's gradient. Ask only for that of the input: that pass goes through every layer.",
 )
-ANOMALY_MODE = shared.ANOMALY_MODE
 HIDDEN_GRADIENT = BACKWARD_MISSED.because(
     "An earlier layer can turn a bad gradient into a finite one, so the gradient for `x` does not show it. Look at "
     "each layer's `grad_input`, and at every entry of it."

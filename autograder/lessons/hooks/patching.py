@@ -10,6 +10,7 @@ from autograder.checking import Answer, Draw, Mistake, expect, expect_close, exp
 from autograder.checking import mistakes as general
 from autograder.checking.compare import describe
 from autograder.checking.expectations import otherwise
+from autograder.lessons import mistakes as shared
 from autograder.lessons.hooks.exercise import error_named, hook_exercise
 from autograder.lessons.hooks.mistakes import EDIT_LOST, RAN_ONCE_ONLY
 from autograder.lessons.hooks.models import Net, PlannedRuntimeError, batch, gradients, stored_gradients
@@ -33,21 +34,17 @@ EDIT_HIDDEN = Mistake(
     "A write through `.data`, or under `torch.no_grad()`, is not recorded in the graph. Return the edited tensor "
     "from the hook instead.",
 )
-CHANGED_IN_PLACE = Mistake(
-    "output-changed-in-place",
-    "A tensor that the backward pass needs was changed in place.",
-    "Some layers, such as Tanh, keep their output to compute their gradient. Return a new tensor from the hook, "
-    "and do not write into the old one.",
+CHANGED_IN_PLACE = shared.OUTPUT_CHANGED_IN_PLACE.because(
+    "Some layers, such as Tanh, keep their output to compute their gradient. Return a new tensor from the "
+    "hook, and do not write into the old one."
 )
 NO_YIELD = Mistake(
     "no-yield",
     "Your function never reaches a `yield`.",
     "With `@contextmanager`, the body of the `with` block runs where the function yields.",
 )
-GRADIENT_ALTERED = Mistake(
-    "patched-gradients-wrong",
-    "The patched values are right, but their gradients are not.",
-    "Return `edit(output)` as it is. If a part of it is detached, autograd works out the gradient of another function.",
+GRADIENT_ALTERED = shared.VALUES_RIGHT_GRADIENT_WRONG.because(
+    "Return `edit(output)` as it is. If a part of it is detached, autograd works out the gradient of another function."
 )
 NOT_A_MANAGER = Mistake(
     "not-a-context-manager",

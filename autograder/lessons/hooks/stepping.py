@@ -9,6 +9,7 @@ from torch import nn
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close
 from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import REQUIRES_GRAD_CHANGED, SCALAR_SLICED
+from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import network
 from autograder.lessons.hooks.exercise import hook_exercise
 from autograder.lessons.hooks.mistakes import GRAD_READ_TOO_EARLY
@@ -65,15 +66,13 @@ WAITS_FOR_ALL = Mistake(
     "Nothing moves when one of the parameters gets no gradient.",
     "The hook of a frozen or unused parameter never runs. Let each hook update its own parameter at once.",
 )
-CALLS_INTERFERE = Mistake(
-    "calls-interfere",
-    "One call of your function works, but two calls with different rates do not.",
-    "Each call's hooks keep their own `lr`. Do not store it, or the handles, in a global variable.",
+CALLS_INTERFERE = shared.CALLS_INTERFERE.because(
+    "One call works, but two calls with different rates do not. Each call's hooks keep their own `lr`. Do "
+    "not store it, or the handles, in a global variable."
 )
-NOT_A_SEQUENCE = Mistake(
-    "iterable-taken-for-list",
-    "Your code needs a list, but `parameters` may be any iterable.",
-    "`model.parameters()` is a generator, which has no length and no index. Loop over it once, or make a list of it.",
+NOT_A_SEQUENCE = shared.NEEDS_A_LIST.because(
+    "`parameters` may be any iterable. `model.parameters()` is a generator, which has no length and no "
+    "index. Loop over it once, or make a list of it."
 )
 NOTHING_TO_TRAIN = Mistake(
     "nothing-to-train-refused",

@@ -25,8 +25,9 @@ from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import HOOKS_LEFT, INPUT_CHANGED, REQUIRES_GRAD_CHANGED
 from autograder.checking.verdict import CaseFailed
 from autograder.lessons import mistakes as shared
-from autograder.lessons.hooks.mistakes import GRADIENTS_LEFT, NOT_DETACHED, OTHER_MODE, WRONG_CONTAINER
+from autograder.lessons.hooks.mistakes import NOT_DETACHED, OTHER_MODE, WRONG_CONTAINER
 from autograder.lessons.hooks.models import PlannedError, PlannedRuntimeError, Tripwire, gradients, stored_gradients
+from autograder.lessons.mistakes import GRADIENTS_LEFT
 
 T = TypeVar("T")
 
@@ -47,11 +48,9 @@ CALLED_FORWARD = Mistake(
     "The model's layers ran, but the model's own hooks did not.",
     "`model.forward(x)` skips the hooks of `model` itself, and so does calling its layers one by one. Call `model(x)`.",
 )
-RAN_AGAIN = Mistake(
-    "ran-again",
-    "The model ran more than once.",
-    "Each pass costs time, draws new Dropout masks and updates BatchNorm. Register all the hooks first, and then "
-    "run the model once.",
+RAN_AGAIN = shared.RAN_AGAIN.because(
+    "Each pass costs time, draws new Dropout masks and updates BatchNorm. Register all the hooks first, and "
+    "then run the model once."
 )
 NO_HANDLE = Mistake(
     "no-handle",

@@ -19,6 +19,7 @@ from autograder.checking import (
 )
 from autograder.checking.mistakes import GRAPH_CUT
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import EPSILON_TOO_LARGE
 from autograder.lessons.nan_recovery.mistakes import SQUEEZED_TOO_MUCH
 
 ROOT_OF_ZERO = Mistake(
@@ -32,7 +33,6 @@ NO_ROOT = Mistake(
     "You returned the squared distance.",
     "Its gradient is finite, but it is another function. The distance is its square root.",
 )
-EPSILON_TOO_LARGE = shared.EPSILON_TOO_LARGE
 EQUAL_POINTS_PUSHED = Mistake(
     "equal-points-pushed",
     "Equal points get a finite gradient, but it is not 0.",
@@ -87,10 +87,9 @@ ONE_NUMBER = Mistake(
     "Each row needs its own distance. With no `dim`, a sum or a norm runs over the whole tensor.",
 )
 EXTRA_AXIS = shared.EXTRA_AXIS.because("`keepdim=True` keeps the axis that you sum over.")
-GRADIENT_OF_OTHER = Mistake(
-    "distance-gradient-wrong",
-    "The distances are right, but the gradient for points that are apart is not.",
-    "It should have length 1 for each point. Look for a `detach()`, or for a backward pass that you wrote yourself.",
+GRADIENT_OF_OTHER = shared.VALUES_RIGHT_GRADIENT_WRONG.because(
+    "For points that are apart, it should have length 1 for each point. Look for a `detach()`, or for a "
+    "backward pass that you wrote yourself."
 )
 
 safe_distance = new_exercise(

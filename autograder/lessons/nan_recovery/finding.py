@@ -19,10 +19,9 @@ from autograder.checking import (
     new_exercise,
 )
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import INFINITY_MISSED, NAN_MISSED
 from autograder.lessons.nan_recovery.mistakes import NONE_GRADIENT_ERROR
 
-INFINITY_MISSED = shared.INFINITY_MISSED
-NAN_MISSED = shared.NAN_MISSED
 NEGATIVE_INFINITY_MISSED = Mistake(
     "negative-infinity-missed",
     "You miss minus infinity.",
@@ -77,10 +76,8 @@ NAMED_TWICE = Mistake("named-twice", "A name is in your list more than once.", "
 SHORT_NAMES = shared.SHORT_NAMES.because(
     "`model.named_parameters()` and `model.named_buffers()` give the whole path to each tensor."
 )
-LEADING_DOT = Mistake(
-    "leading-dot",
-    "A tensor of the model itself gets a name that starts with a dot.",
-    "In `named_modules()` the model's own name is empty. `named_parameters()` and `named_buffers()` allow for that.",
+LEADING_DOT = shared.NAME_STARTS_WITH_DOT.because(
+    "In `named_modules()` the model's own name is empty. `named_parameters()` and `named_buffers()` allow for that."
 )
 DTYPE_SKIPPED = Mistake(
     "dtype-skipped",
@@ -92,10 +89,9 @@ DTYPE_REFUSED = Mistake(
     "Your test does not work for every dtype.",
     "A buffer can hold whole numbers, bools or bfloat16 numbers. `torch.isfinite` works on all of them.",
 )
-EMPTY_TENSOR = Mistake(
-    "maximum-of-nothing",
-    "You asked for the largest or smallest value of an empty tensor.",
-    "An empty tensor has no bad value. `all()` and `any()` work on it, and `max()` and `min()` do not.",
+EMPTY_TENSOR = shared.NOTHING_SELECTED.because(
+    "You asked for the largest or smallest value of an empty tensor. An empty tensor has no bad value. "
+    "`all()` and `any()` work on it, and `max()` and `min()` do not."
 )
 
 find_nonfinite = new_exercise(

@@ -16,9 +16,9 @@ for step, update in [(guarded_step, "optimizer.step()"), (scaled_step, "scaler.s
         but({"loss_fn(model(x), y)": "loss_fn(y, model(x))"}),
     )
     step.mistake(
-        "stepped-twice",
-        "The optimizer made two steps for one batch.",
-        "One call makes the update. If you use a scaler, `scaler.step` calls `optimizer.step()` for you.",
+        shared.EXTRA_STEPS.because(
+            "One call makes the update. If you use a scaler, `scaler.step` calls `optimizer.step()` for you."
+        ),
         but({update: f"{update}\nif all(g.isfinite().all() for g in {_GRADIENTS}):\n    optimizer.step()"}),
     )
     step.mistake(
@@ -54,9 +54,7 @@ scaled_step.mistake(
     but({"model.parameters()": 'optimizer.param_groups[0]["params"]'}),
 )
 scaled_step.mistake(
-    "clipped-by-another-norm",
-    "You clip with another measure than the Euclidean norm.",
-    "The norm is the root of the sum of the squares of all the gradients' values, as in `clip_grad_norm_`.",
+    shared.CLIPPED_BY_ANOTHER_NORM,
     *(but({"(), max_norm)": f"(), max_norm, {kind})"}) for kind in ("1", "math.inf")),
     *(
         but({_CLIP: f"norm = sum({part} for g in {_GRADIENTS})\n{_EACH}g.mul_((max_norm / norm).clamp(max=1))"})
@@ -64,9 +62,7 @@ scaled_step.mistake(
     ),
 )
 scaled_step.mistake(
-    "short-gradient-stretched",
-    "A gradient that is shorter than `max_norm` is made longer.",
-    "Clipping only shortens. The factor `max_norm / norm` must not be above 1.",
+    shared.SHORT_GRADIENT_STRETCHED,
     but({_CLIP: f"norm = nn.utils.get_total_norm({_GRADIENTS})\n{_EACH}g.mul_(max_norm / norm)"}),
 )
 scaled_step.mistake(
@@ -83,9 +79,7 @@ scaled_step.mistake(
     but({_CLIP: f"{_EACH}g.div_(scaler.get_scale())\n{_CLIP}"}),
 )
 scaled_step.mistake(
-    "limit-ignored",
-    "The gradient is clipped to 1, not to `max_norm`.",
-    "Use the limit that you are given.",
+    shared.OTHER_LIMIT.because("Yours is clipped to 1. Use the limit that you are given."),
     but({"(), max_norm)": "(), 1.0)"}),
 )
 

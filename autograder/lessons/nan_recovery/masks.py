@@ -19,6 +19,7 @@ from autograder.checking import (
 )
 from autograder.checking.mistakes import GRAPH_CUT
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import PRECISION_LOST
 
 MASK_INVERTED = shared.MASK_INVERTED.because(
     "True means allowed. `masked_fill` writes where its own mask is true, so it needs `~mask`."
@@ -31,11 +32,6 @@ MASKED_GRADIENT = Mistake(
 )
 LAYOUT_MATTERS = shared.RIGHT_ONLY_IF_CONTIGUOUS.because(
     "For a transposed tensor, `reshape` and `flatten` give a copy. A write into that copy does not reach the tensor."
-)
-PRECISION_LOST = Mistake(
-    "float64-precision-lost",
-    "Your float64 result is only as exact as a float32 one.",
-    "A step in float32, such as `.float()`, drops digits that a later conversion cannot bring back.",
 )
 EPSILON_CHANGES_VALUES = Mistake(
     "epsilon-changes-values",

@@ -67,5 +67,3 @@ NOT_A_BOOL = Mistake(
     "Your result is neither `True` nor `False`.",
     "Every way out of the function must return one of the two. A path with no `return` gives None.",
 )
-NO_UPDATE = shared.NO_UPDATE
-RESULT_IS_TENSOR = shared.RESULT_IS_TENSOR

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ExponentialLR, LinearLR, ReduceLROnPlateau,
 from autograder.checking import Answer, Draw, Mistake, expect, expect_same_modes, fail, matches, new_exercise
 from autograder.checking.mistakes import INPUT_CHANGED
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import SNAPSHOT_ROUNDED
 from autograder.lessons.nan_recovery.faults import (
     GOOD,
     HUGE_STATISTICS,
@@ -90,11 +91,6 @@ PARTLY_RESTORED = Mistake(
     "`restore()` put back only a part of a state, and left the rest as it was.",
     "Do not pick single values: each kind of optimizer and scheduler keeps other ones, some of them in lists. Take a "
     "deep copy of the whole `state_dict()`, and load all of it.",
-)
-SNAPSHOT_ROUNDED = Mistake(
-    "snapshot-rounded",
-    "The restored values are close to the saved ones, but not equal.",
-    "A change of dtype rounds them, and so does arithmetic. Copy the tensors as they are.",
 )
 NO_FIRST_SNAPSHOT = Mistake(
     "no-first-snapshot",

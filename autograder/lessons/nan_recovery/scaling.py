@@ -18,6 +18,7 @@ from autograder.checking import (
     new_exercise,
 )
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import NO_UPDATE
 from autograder.lessons.nan_recovery.faults import (
     GOOD,
     INFINITE_GRADIENT,
@@ -29,7 +30,6 @@ from autograder.lessons.nan_recovery.faults import (
 )
 from autograder.lessons.nan_recovery.mistakes import (
     BAD_GRADIENT_KEPT,
-    NO_UPDATE,
     NONE_GRADIENT_ERROR,
     OPTIMIZER_CHANGED,
     STALE_GRADIENTS,

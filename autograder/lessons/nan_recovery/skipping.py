@@ -19,6 +19,7 @@ from autograder.checking import (
     new_exercise,
 )
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import NO_UPDATE, UPDATE_MISREPORTED
 from autograder.lessons.nan_recovery.faults import (
     GOOD,
     HUGE_STATISTICS,
@@ -35,7 +36,6 @@ from autograder.lessons.nan_recovery.mistakes import (
     BAD_GRADIENT_KEPT,
     BUFFERS_NOT_RESTORED,
     COUNTER_NOT_RESTORED,
-    NO_UPDATE,
     NONE_GRADIENT_ERROR,
     OPTIMIZER_CHANGED,
     OTHER_BUFFER_NOT_RESTORED,
@@ -98,7 +98,6 @@ ALWAYS_RESTORED = Mistake(
     "A good batch did not update BatchNorm's statistics.",
     "Run the model in the mode that it is in, and put the buffers back only when the batch is bad.",
 )
-SKIP_MISREPORTED = shared.UPDATE_MISREPORTED
 TOTAL_OVERFLOWED = shared.TOTAL_OVERFLOWED.because(
     "Its gradient is large. A sum or a norm of large finite values can overflow. Test the values themselves, and "
     "set no limit on their size."
@@ -171,7 +170,7 @@ def _expect_step(answer: Answer, run: Run, loss: Loss, number: int, batch: Batch
     stepped = expect_bool(answer(run.model, run.optimizer, loss, batch.x.clone(), batch.y.clone()))
     if batch.fault and before:
         if stepped and same(run.weights(), weights):
-            fail(f"{given} No update was made, but you returned True.", SKIP_MISREPORTED)
+            fail(f"{given} No update was made, but you returned True.", UPDATE_MISREPORTED)
         expect(not stepped, f"{given} You returned True.", _ACCEPTED[batch.fault])
         _expect_no_trace(run, before, f"{given} It must change nothing.")
     elif stepped:
@@ -179,7 +178,7 @@ def _expect_step(answer: Answer, run: Run, loss: Loss, number: int, batch: Batch
     elif number and run.has_bad_gradient():
         fail(f"{given} You returned False.", BAD_GRADIENT_KEPT)
     else:
-        expect(same(run.weights(), weights), f"{given} An update was made, but you returned False.", SKIP_MISREPORTED)
+        expect(same(run.weights(), weights), f"{given} An update was made, but you returned False.", UPDATE_MISREPORTED)
         fail(f"{given} You returned False.", SIZE_LIMITED if number and batch.y.min() > 1e5 else None)
 
 

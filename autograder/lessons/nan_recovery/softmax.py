@@ -18,6 +18,7 @@ from autograder.checking import (
     new_exercise,
 )
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import MASKED_NOT_ZERO, NO_LOGARITHM
 from autograder.lessons.nan_recovery.masks import (
     EPSILON_CHANGES_VALUES,
     EPSILONS,
@@ -55,17 +56,14 @@ FILL_TOO_HIGH = Mistake(
     "The masked places take a share of the probability when the allowed logits are very low.",
     "Softmax depends only on the differences within a row. The masked value must be far below every allowed logit.",
 )
-MASKED_NOT_ZERO = shared.MASKED_NOT_ZERO
 EMPTY_ROW = Mistake(
     "empty-row",
     "A row with no allowed place gives NaN.",
     "A softmax over nothing divides 0 by 0. Such a row needs its own treatment, in the values and in the gradient.",
 )
-NAN_GRADIENT = Mistake(
-    "nan-gradient",
-    "The values are right, but the gradient holds NaN.",
-    "Some operation meets a masked value that it cannot handle, such as the logarithm of a probability of 0. A mask "
-    "after that operation hides the value, but not the NaN in its backward pass.",
+NAN_GRADIENT = shared.NAN_GRADIENT.because(
+    "Some operation meets a masked value that it cannot handle, such as the logarithm of a probability of "
+    "0. A mask after that operation hides the value, but not the NaN in its backward pass."
 )
 WRONG_AXIS = Mistake(
     "wrong-axis",
@@ -83,11 +81,6 @@ FAR_FROM_ZERO = Mistake(
     "Your result changes when the same number is added to all the logits of a row.",
     "Only the differences within a row count. Put no limit on the logits, and let no masked place count, not even as "
     "a 0 when you look for the row's largest logit.",
-)
-NO_LOGARITHM = Mistake(
-    "probabilities-returned",
-    "You returned the probabilities, not their logarithms.",
-    "`log_softmax` gives the logarithms in one step.",
 )
 TOTAL_DETACHED = Mistake(
     "row-total-detached",

@@ -13,13 +13,9 @@ from torch.optim.lr_scheduler import LinearLR, LRScheduler, OneCycleLR
 
 from autograder.checking import Draw, Mistake, expect, expect_close, matches
 from autograder.checking.compare import describe as described
+from autograder.lessons.mistakes import RESULT_IS_TENSOR
 from autograder.lessons.nan_recovery.faults import Batch, Fault, Network, draw_batch, loss_fn
-from autograder.lessons.nan_recovery.mistakes import (
-    LOSS_INPUT_RESHAPED,
-    NOT_A_BOOL,
-    PARAMETERS_REPLACED,
-    RESULT_IS_TENSOR,
-)
+from autograder.lessons.nan_recovery.mistakes import LOSS_INPUT_RESHAPED, NOT_A_BOOL, PARAMETERS_REPLACED
 
 Values = dict[str, Any]
 Setup = Callable[[nn.Module, float], tuple[Optimizer, LRScheduler | None]]

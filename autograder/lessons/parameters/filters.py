@@ -22,8 +22,9 @@ from autograder.checking import (
 )
 from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import WRONG_DEVICE
-from autograder.lessons.mistakes import NOT_A_PARAMETER
-from autograder.lessons.parameters.mistakes import BAD_K, IN_PLACE_ON_LEAF, MEMORY_SHARED, NO_LENGTH
+from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import MEMORY_SHARED, NOT_A_PARAMETER
+from autograder.lessons.parameters.mistakes import BAD_K, IN_PLACE_ON_LEAF, NO_LENGTH
 from autograder.lessons.parameters.models import trained
 
 NOT_SMALLER = Mistake(
@@ -78,10 +79,9 @@ ALL_FILTERS_GONE = Mistake(
     "With `count` 0, no filter is left.",
     "The slice `[:-count]` is then empty, and the index `count - 1` is the last position.",
 )
-CANNOT_TRAIN = Mistake(
-    "cannot-train",
-    "A new weight or bias cannot train.",
-    "It must be an `nn.Parameter` that requires a gradient. Indexing a parameter gives a plain tensor.",
+CANNOT_TRAIN = shared.PARAMETER_FROZEN.because(
+    "A new weight or bias must be an `nn.Parameter` that requires a gradient. Indexing a parameter gives a "
+    "plain tensor."
 )
 TENSORS_DIFFER = Mistake(
     "tensors-differ",

@@ -15,16 +15,12 @@ from autograder.checking import (
     new_exercise,
 )
 from autograder.lessons import mistakes as shared
-from autograder.lessons.parameters.mistakes import CHILDREN_ONLY
+from autograder.lessons.mistakes import EARLIER_CALL_REMEMBERED, SUBCLASS_MISSED
+from autograder.lessons.parameters.mistakes import CHILDREN_ONLY, FIRST_NAME_LOST
 from autograder.lessons.parameters.models import block, chain
 
 SHORT_NAMES = shared.SHORT_NAMES.because(
     "A child's own name, such as `0`, repeats all over the tree. The dotted name is the whole path from the model."
-)
-SUBCLASS_MISSED = Mistake(
-    "subclass-missed",
-    "You missed a layer whose class is a subclass of `kind`.",
-    "Comparing `type(module)` or a class name finds one exact class. `isinstance` accepts subclasses too.",
 )
 SHARED_LISTED_TWICE = Mistake(
     "shared-listed-twice",
@@ -39,11 +35,9 @@ CONTAINERS_MISSED = Mistake(
     "You found none of the containers.",
     "A module that has children can be of the class `kind` too. Test every module, not only the last ones in the tree.",
 )
-NOT_FIRST_NAME = Mistake(
-    "not-first-name",
-    "A shared module is in your result once, but not under its first name.",
-    "The first name is the one that `named_modules()` gives. It finishes one child, with all that is inside it, "
-    "before it starts the next.",
+NOT_FIRST_NAME = FIRST_NAME_LOST.because(
+    "The first name is the one that `named_modules()` gives. It finishes one child, with all that is inside "
+    "it, before it starts the next."
 )
 NESTED_MISSED = Mistake(
     "nested-missed",
@@ -54,11 +48,6 @@ CLASS_NAME_COMPARED = Mistake(
     "class-name-compared",
     "You found a module that has only the name of the class `kind`.",
     "Two classes can have the same name, or one name can contain another. Ask `isinstance`.",
-)
-EARLIER_CALL_KEPT = Mistake(
-    "earlier-call-kept",
-    "Your function remembers an earlier call.",
-    "A default argument such as `found={}` is made only once, and so is a global variable. Start anew in each call.",
 )
 COPIES_RETURNED = Mistake(
     "copies-returned",
@@ -83,7 +72,7 @@ def _expect_found(
         result = expect_type(answer(model, kind), dict)
     keys, again = list(result), expect_type(answer(model, kind), dict)
     is_fresh = again is not result and list(again) == keys
-    expect(is_fresh, "Two equal calls gave different keys, or the very same dict.", EARLIER_CALL_KEPT)
+    expect(is_fresh, "Two equal calls gave different keys, or the very same dict.", EARLIER_CALL_REMEMBERED)
     expect_close(
         sorted(result, key=str),
         sorted(names),

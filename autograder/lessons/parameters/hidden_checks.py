@@ -2,6 +2,7 @@
 
 from autograder.checking import but
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import DOTTED_ATTRIBUTE
 from autograder.lessons.parameters import (
     find_layers,
     freeze_backbone,
@@ -12,7 +13,6 @@ from autograder.lessons.parameters import (
     snapshot,
     tied_stack,
 )
-from autograder.lessons.parameters.mistakes import DOTTED_ATTRIBUTE
 
 parameter_table.mistake(
     "size-is-not-count",
@@ -39,9 +39,7 @@ parameter_table.mistake(
     but({"in model.named_buffers()]": "in model.named_buffers() if buffer.dim()]"}),
 )
 NAME_STARTS_WITH_DOT = parameter_table.mistake(
-    "name-starts-with-dot",
-    "Some of your names start with a dot.",
-    'The name of the model itself is `""`, so no dot follows it.',
+    shared.NAME_STARTS_WITH_DOT,
     but({"return {name:": 'return {(name if "." in name else "." + name):'}),
 )
 
@@ -52,9 +50,9 @@ find_layers.mistake(
     but({"kind)}": "kind) and list(module.parameters())}"}),
 )
 find_layers.mistake(
-    "empty-container-missed",
-    "You missed a container that is empty.",
-    "An empty `Sequential` counts as false in an `if`, as an empty list does. Compare with `is not None`.",
+    shared.EMPTY_CONTAINER_MISSED.because(
+        "An empty `Sequential` counts as false in an `if`, as an empty list does. Compare with `is not None`."
+    ),
     but({"if isinstance": "if module and isinstance"}),
 )
 find_layers.mistake(
@@ -70,9 +68,7 @@ find_layers.mistake(
 )
 
 set_weight.mistake(
-    "zeros-not-written",
-    "Where `value` is 0, the parameter keeps its old value.",
-    "A zero is a value like any other. Write all of `value`.",
+    shared.ZEROS_NOT_WRITTEN,
     but({"copy_(value)": "copy_(value.where(value != 0, model.get_parameter(name)))"}),
 )
 
@@ -124,9 +120,9 @@ tied_stack.mistake(
     but({"in self.layers:": "in [self.layers[i] for i in sorted(range(len(self.layers)), key=str)]:"}),
 )
 tied_stack.mistake(
-    "output-normalised",
-    "You apply a softmax to the output.",
-    "Return the plain scores from `head`. The loss applies its own softmax.",
+    shared.SCORES_NORMALISED.because(
+        "You apply a softmax to the output. Return the plain scores from `head`. The loss applies its own softmax."
+    ),
     but({"self.head(h)": "self.head(h).softmax(-1)"}),
     but({"self.head(h)": "self.head(h).log_softmax(-1)"}),
 )
@@ -154,9 +150,9 @@ tied_stack.mistake(
     but({"h = self.embed": "rows, columns = tokens.shape\nh = self.embed"}),
 )
 tied_stack.mistake(
-    "axes-dropped",
-    "The output loses the axes of size 1.",
-    "`squeeze()` removes every such axis. The output has the shape of `tokens`, and then one axis for the scores.",
+    shared.SQUEEZED_TOO_MUCH.because(
+        "`squeeze()` removes every such axis. The output has the shape of `tokens`, and then one axis for the scores."
+    ),
     but({"self.head(h)": "self.head(h).squeeze()"}),
 )
 
@@ -212,9 +208,9 @@ magnitude_prune.mistake(
     but({"model.modules()": "list(model.modules())[1:]"}),
 )
 magnitude_prune.mistake(
-    "not-one-update-each",
-    "You do not make one update for each batch.",
-    "Clear, compute the gradients and step inside the loop, once for every `(x, y)`.",
+    shared.UPDATES_MISCOUNTED.because(
+        "Clear, compute the gradients and step inside the loop, once for every `(x, y)`."
+    ),
     but({"in batches:": "in batches[:1]:"}),
     but({"in batches:": "in batches * 2:"}),
     but({"in batches:": "in batches[-1:]:"}),
@@ -236,9 +232,10 @@ magnitude_prune.mistake(
     but({"loss_fn(model": "F.cross_entropy(model"}),
 )
 magnitude_prune.mistake(
-    "tuned-in-evaluation-mode",
-    "The fine-tuning ran in evaluation mode.",
-    "BatchNorm then uses its old statistics, which do not fit the pruned weights. Leave the mode as it is.",
+    shared.RAN_IN_OTHER_MODE.because(
+        "The fine-tuning ran in evaluation mode. BatchNorm then uses its old statistics, which do not fit the "
+        "pruned weights. Leave the mode as it is."
+    ),
     but({_LOOP: f"model.eval()\n{_LOOP}", "### END": "model.train()\n### END"}),
 )
 magnitude_prune.mistake(

@@ -23,8 +23,9 @@ from autograder.checking.compare import describe
 from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import INPUT_CHANGED, SCALAR_SLICED
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import MEMORY_SHARED
 from autograder.lessons.oracles import state_of
-from autograder.lessons.parameters.mistakes import IN_PLACE_ON_LEAF, KEYS_REFUSED, MEMORY_SHARED, SECOND_NAME_FAILS
+from autograder.lessons.parameters.mistakes import IN_PLACE_ON_LEAF, KEYS_REFUSED, SECOND_NAME_FAILS
 from autograder.lessons.parameters.models import State, trained
 
 NOTHING_LOADED = Mistake(

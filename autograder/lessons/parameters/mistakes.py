@@ -4,20 +4,8 @@ from autograder.checking import Mistake, expect
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import WRITE_WAS_RECORDED
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import DOTTED_ATTRIBUTE
 
-MODEL_UNCHANGED = shared.MODEL_UNCHANGED
-MEMORY_SHARED = Mistake(
-    "memory-shared",
-    "Two tensors that should be independent share their memory.",
-    "A change to one will change the other. `a.data = b`, `detach()` and `nn.Parameter(b)` copy no values. "
-    "`copy_` and `clone` do.",
-)
-DOTTED_ATTRIBUTE = Mistake(
-    "dotted-attribute",
-    "You used a dotted name as the name of one attribute.",
-    '`getattr`, `setattr` and `add_module` do not follow dots. "body.0" means the child "0" of the child "body", '
-    "so go down one part at a time.",
-)
 CHILDREN_ONLY = Mistake(
     "children-only",
     "You found only the direct children of the model.",
@@ -29,15 +17,11 @@ SECOND_NAME_FAILS = Mistake(
     "`named_parameters()` and `named_modules()` give a tied weight or a shared module under its first name only. "
     "`get_parameter` and `get_submodule` follow any name.",
 )
-RESULT_NOT_NONE = Mistake(
-    "result-not-none",
-    "Your function returns a value, but it should return nothing.",
-    "It changes the caller's own model. A result would suggest that it made a new one.",
+RESULT_NOT_NONE = shared.RESULT_NOT_WANTED.because(
+    "It changes the caller's own model. A result would suggest that it made a new one."
 )
-PRECISION_LOST = Mistake(
-    "precision-lost",
-    "Values in float64 lost some of their digits.",
-    "`.float()` and `torch.tensor(a_list)` give float32. Copy the tensor as it is.",
+PRECISION_LOST = shared.PRECISION_LOST.because(
+    "`.float()` and `torch.tensor(a_list)` give float32. Copy the tensor as it is."
 )
 GRADIENTS_LEFT = shared.GRADIENTS_LEFT.because(
     "The caller may be between `backward()` and `step()`, and still need the gradients."
@@ -59,10 +43,14 @@ SCALAR_HAS_NO_LENGTH = Mistake(
     "A single number has the shape `()`. `numel()` works for every shape. `squeeze()` makes such a tensor from a "
     "vector with one item.",
 )
-K_OUT_OF_RANGE = Mistake(
-    "k-out-of-range",
-    "`kthvalue` or `topk` got a `k` that it cannot take.",
-    "`kthvalue` counts from 1, so it fails if `count` is 0. Neither takes more than the number of values.",
+FIRST_NAME_LOST = Mistake(
+    "not-first-name",
+    "Something with two names is in your result once, but not under its first name.",
+    "`named_modules()` and `named_parameters()` give each object once, under the first name that they reach.",
+)
+K_OUT_OF_RANGE = shared.K_OUT_OF_RANGE.because(
+    "`kthvalue` counts from 1, so it fails if `count` is 0. Neither it nor `topk` takes a `k` above the "
+    "number of values."
 )
 
 KEYS_REFUSED = {STRICT_LOAD: r"(Missing|Unexpected) key\(s\) in state_dict"}

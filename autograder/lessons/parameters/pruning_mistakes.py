@@ -54,10 +54,9 @@ COUNT_STAYS = Mistake(
     "You kept `count` weights, and pruned all the others.",
     "`count` is the number of weights that go.",
 )
-SUBCLASS_NOT_PRUNED = Mistake(
-    "subclass-not-pruned",
-    "You left out a layer whose class is a subclass of `nn.Linear`.",
-    "Comparing `type(module)` or a class name finds one exact class. `isinstance` accepts subclasses too.",
+SUBCLASS_NOT_PRUNED = shared.SUBCLASS_MISSED.because(
+    "A subclass of `nn.Linear` must be pruned too. Comparing `type(module)` or a class name finds one exact "
+    "class. `isinstance` accepts subclasses too."
 )
 ZEROS_NOT_COUNTED = Mistake(
     "zeros-not-counted",

@@ -23,6 +23,7 @@ from autograder.checking import (
 )
 from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRAPH_CUT
+from autograder.lessons import mistakes as shared
 from autograder.lessons.mistakes import NOT_A_PARAMETER
 
 LAYERS_NOT_REGISTERED = Mistake(
@@ -97,10 +98,8 @@ EXTRA_TENSORS = Mistake(
     "The model has a parameter or a buffer that the table does not list.",
     "Each layer, `nn.Parameter` or buffer that you assign to an attribute is registered, also under a second name.",
 )
-PARAMETER_FROZEN = Mistake(
-    "parameter-frozen",
-    "A parameter does not train.",
-    "A tied weight is one object, so freezing it in one layer freezes it in both.",
+PARAMETER_FROZEN = shared.PARAMETER_FROZEN.because(
+    "A tied weight is one object, so freezing it in one layer freezes it in both."
 )
 
 tied_stack = new_exercise(

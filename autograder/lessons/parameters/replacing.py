@@ -18,7 +18,8 @@ from autograder.checking import (
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import INPUT_CHANGED, MODE_CHANGED, PARAMETER_REPLACED, REQUIRES_GRAD_CHANGED
 from autograder.lessons import mistakes as shared
-from autograder.lessons.parameters.mistakes import DOTTED_ATTRIBUTE, NAME_WITH_DOTS, ONE_PART, SECOND_NAME_FAILS
+from autograder.lessons.mistakes import DOTTED_ATTRIBUTE, MOMENTUM_LOST
+from autograder.lessons.parameters.mistakes import NAME_WITH_DOTS, ONE_PART, SECOND_NAME_FAILS
 from autograder.lessons.parameters.models import chain, train_on
 
 OLD_LAYER_STAYS = Mistake(
@@ -43,7 +44,6 @@ HELD_TWICE = Mistake(
     "You gave the optimizer a parameter that it already holds.",
     "Add only the parameters that are in none of its groups. The new layer may contain old ones.",
 )
-MOMENTUM_LOST = shared.MOMENTUM_LOST
 OTHER_SETTINGS = Mistake(
     "other-settings",
     "The new parameters train with other settings.",
@@ -66,10 +66,8 @@ NOT_THE_GIVEN_LAYER = Mistake(
     "The module in the old one's place is not `layer` itself.",
     "The caller keeps `layer`, and expects that object to run and to train. Do not copy or wrap it.",
 )
-OTHER_MODULES_CHANGED = Mistake(
-    "other-modules-changed",
-    "The model also changed in another place.",
-    "Change one attribute of one parent. The old module may be in use under another name too, and it stays there.",
+OTHER_MODULES_CHANGED = shared.OTHER_MODULE_CHANGED.because(
+    "Change one attribute of one parent. The old module may be in use under another name too, and it stays there."
 )
 VALUES_CHANGED = INPUT_CHANGED.because(
     "`layer` comes with the values that the caller wants. Do not initialise it, or copy the old layer's into it."

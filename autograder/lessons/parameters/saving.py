@@ -75,10 +75,9 @@ NOT_A_STATE_DICT = Mistake(
     "A part of your snapshot is not a dict.",
     "`load_state_dict` takes the dict that a call to `state_dict()` gives, not a model, an optimizer or a method.",
 )
-SNAPSHOT_REUSED = Mistake(
-    "snapshot-reused",
-    "A later call overwrites an earlier snapshot.",
-    "Make new dicts in each call. A global variable or a default argument is made only once.",
+SNAPSHOT_REUSED = shared.CALLS_INTERFERE.because(
+    "A later call overwrites an earlier snapshot. Make new dicts in each call. A global variable or a "
+    "default argument is made only once."
 )
 VALUES_CONVERTED = Mistake(
     "values-converted",

@@ -25,7 +25,8 @@ from autograder.checking import (
 from autograder.checking.compare import describe
 from autograder.checking.expectations import otherwise
 from autograder.lessons import mistakes as shared
-from autograder.lessons.parameters.mistakes import NO_LENGTH
+from autograder.lessons.mistakes import BUFFERS_MISSING
+from autograder.lessons.parameters.mistakes import FIRST_NAME_LOST, NO_LENGTH
 from autograder.lessons.parameters.models import chain, expect_same_gradients
 
 ITERATOR_USED_TWICE = Mistake(
@@ -45,7 +46,6 @@ NOTHING_TRAINABLE = Mistake(
     "Read `requires_grad` from the tensors of `named_parameters()`. In `state_dict()` it is always False, and "
     "`.grad` is None until the first `backward()`.",
 )
-BUFFERS_MISSING = shared.BUFFERS_MISSING
 FROZEN_MISLABELLED = Mistake(
     "frozen-mislabelled",
     "A frozen parameter has the wrong kind.",
@@ -62,15 +62,12 @@ ROW_MALFORMED = Mistake(
     "A row is not `(kind, size, share)`.",
     "Each value of the dict has these three items, in this order. The name is the key.",
 )
-NOT_PYTHON_NUMBERS = Mistake(
-    "not-python-numbers",
-    "A size is not a Python `int`, or a share is not a Python `float`.",
-    "`numel()` gives an `int`. NumPy and tensor functions, such as `prod`, give their own types.",
+NOT_PYTHON_NUMBERS = shared.NOT_PYTHON_NUMBERS.because(
+    "A size must be an `int`, and a share a `float`. `numel()` gives an `int`. NumPy and tensor functions, "
+    "such as `prod`, give their own types."
 )
-SHARE_ROUNDED = Mistake(
-    "share-rounded",
-    "Your shares are rounded.",
-    "In a large model, a small tensor's share would become 0. Round only when you print.",
+SHARE_ROUNDED = shared.RESULTS_ROUNDED.because(
+    "In a large model, a small tensor's share would become 0. Round only when you print."
 )
 BUFFER_MISLABELLED = Mistake(
     "buffer-mislabelled",
@@ -82,10 +79,9 @@ TOTAL_WRONG = Mistake(
     "The sizes are right, but the shares do not add up to 1.",
     "Divide each size by the sum of all the rows: trainable, frozen and buffer. A share is not a percentage.",
 )
-TIED_ROW_RENAMED = Mistake(
-    "tied-row-renamed",
-    "A tied tensor has one row, but not under its first name.",
-    "If you collect the tensors in a dict by identity, a later name overwrites the first one.",
+TIED_ROW_RENAMED = FIRST_NAME_LOST.because(
+    "A tied tensor's row takes its first name. If you collect the tensors in a dict by identity, a later "
+    "name overwrites the first one."
 )
 TAKEN_FOR_TIED = Mistake(
     "taken-for-tied",

@@ -30,13 +30,11 @@ from autograder.checking.mistakes import (
     WRITE_WAS_RECORDED,
 )
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import DOTTED_ATTRIBUTE, MEMORY_SHARED, MODEL_UNCHANGED
 from autograder.lessons.oracles import state_of
 from autograder.lessons.parameters.mistakes import (
-    DOTTED_ATTRIBUTE,
     IN_PLACE_ON_LEAF,
     KEYS_REFUSED,
-    MEMORY_SHARED,
-    MODEL_UNCHANGED,
     NAME_WITH_DOTS,
     ONE_PART,
     PRECISION_LOST,

@@ -20,6 +20,7 @@ from autograder.checking import (
 )
 from autograder.checking.mistakes import GRADIENT_IS_NONE, PARAMETER_REPLACED, REQUIRES_GRAD_CHANGED, SCALAR_SLICED
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import NEEDS_A_LIST
 from autograder.lessons.oracles import weights
 from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS
 from autograder.lessons.zero_grad.training import expect_nothing
@@ -48,10 +49,9 @@ WEIGHTS_CHANGED = Mistake(
     "Your code changed the parameter, not only its gradient.",
     "`parameter` and `parameter.data` are the weights. The gradient is `parameter.grad`.",
 )
-NAN_SURVIVES = Mistake(
-    "nan-survives",
-    "A NaN or an infinity in the gradient survives your clearing.",
-    "NaN times 0 is NaN, and so is inf minus inf. Write zeros over the values; do not compute them.",
+NAN_SURVIVES = shared.NAN_SURVIVES.because(
+    "It is still in the gradient after your clearing. NaN times 0 is NaN, and so is inf minus inf. Write "
+    "zeros over the values; do not compute them."
 )
 FROZEN_SKIPPED = shared.FROZEN_SKIPPED.because(
     "Such a parameter can still hold a gradient from earlier, and an optimizer would go on applying it."
@@ -60,12 +60,6 @@ ZERO_GRAD_CALLED = Mistake(
     "zero-grad-called",
     "Your code called PyTorch's own `zero_grad`.",
     "This exercise asks you to do its work by hand.",
-)
-NEEDS_A_LIST = Mistake(
-    "needs-a-list",
-    "Your code does not work when `parameters` is a generator.",
-    "`model.parameters()` is one. It has no length and no index, and it gives each item only once. Use one loop, or "
-    "make a list first.",
 )
 GRADIENT_IS_A_NUMBER = Mistake(
     "gradient-not-a-tensor",

@@ -7,6 +7,7 @@ from torch.nn.functional import softplus
 from torch.optim import Optimizer
 
 from autograder.checking import Answer, Draw, Mistake, new_exercise
+from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import SteadyDropout, optimizer_for
 from autograder.lessons.mistakes import OLD_SCORES
 from autograder.lessons.oracles import weights
@@ -21,11 +22,9 @@ GENERATOR_CUT_OFF = Mistake(
     "`torch.no_grad()`, are right for the discriminator's loss only. And `g_loss.backward()` must come before "
     "the generator's step.",
 )
-SHAPES_DO_NOT_FIT = Mistake(
-    "real-and-fake-shapes",
-    "Your code combined two tensors whose shapes do not fit.",
-    "`real` and `noise` may have different numbers of samples. Take the mean of each term by itself. If you make "
-    "labels, give them the shape of the scores that they go with.",
+SHAPES_DO_NOT_FIT = shared.SHAPES_DO_NOT_BROADCAST.because(
+    "`real` and `noise` may have different numbers of samples. Take the mean of each term by itself. If you "
+    "make labels, give them the shape of the scores that they go with."
 )
 
 gan_step = new_exercise(

@@ -100,9 +100,7 @@ step_two_models.mistake(
     but({"), x)": '), x, reduction="none").sum(1).mean()'}),
 )
 step_two_models.mistake(
-    "other-reconstruction-loss",
-    "Your loss is not the mean squared error.",
-    "Use `F.mse_loss` as it is: no absolute values, no root and no factor.",
+    shared.NOT_SQUARED_ERROR.because("Use `F.mse_loss` as it is: no absolute values, no root and no factor."),
     *each("F.mse_loss", "F.l1_loss", "F.smooth_l1_loss", "0.5 * F.mse_loss"),
     but({"), x)": "), x).sqrt()"}),
 )
@@ -308,29 +306,28 @@ train_epoch.mistake(
     but({"model.parameters()": "optimizer.param_groups[0]['params']"}),
 )
 train_epoch.mistake(
-    "other-norm",
-    "The clipping measures the gradient with another norm.",
-    "The norm is the square root of the sum of all the squared values. That is the default of `clip_grad_norm_`.",
+    shared.CLIPPED_BY_ANOTHER_NORM.because(
+        "The norm is the square root of the sum of all the squared values. That is the default of `clip_grad_norm_`."
+    ),
     *each("(), max_norm)", "(), max_norm, 1)", "(), max_norm, torch.inf)"),
     by_hand("sum(g.norm() for g in held)"),
     by_hand("sum(g.square().sum() for g in held)"),
 )
 train_epoch.mistake(
-    "always-rescaled",
-    "A gradient whose norm is below `max_norm` is made larger.",
-    "Clipping only ever makes a gradient smaller. Leave it alone if its norm is within the limit.",
+    shared.SHORT_GRADIENT_STRETCHED.because(
+        "Clipping only ever makes a gradient smaller. Leave it alone if its norm is within the limit."
+    ),
     by_hand("sum(g.square().sum() for g in held).sqrt()", "max_norm / norm"),
 )
 train_epoch.mistake(
-    "other-limit",
-    "The gradient is clipped to another limit than `max_norm`.",
-    "Clip the group's mean gradient to `max_norm` itself.",
+    shared.OTHER_LIMIT,
     *each("(), max_norm)", "(), 1.0)", "(), max_norm * window)", "(), max_norm * len(group))"),
 )
 train_epoch.mistake(
-    "groups-out-of-order",
-    "A group does not hold the next `window` batches of the list.",
-    "Take the batches in their order. Each one belongs to exactly one group.",
+    shared.BATCHES_OUT_OF_ORDER.because(
+        "A group holds the next `window` batches. Take the batches in their order. Each one belongs to exactly "
+        "one group."
+    ),
     *each("[start : start + window]", "[::-1][start : start + window]", "[start : start + window + 1]", "[:window]"),
     but({"len(batches), window)": "len(batches))"}),
     but({"batches[start : start + window]": "batches[start // window :: -(-len(batches) // window)]"}),
@@ -403,9 +400,7 @@ gan_step.mistake(
     but({term: term.replace("mean()", "sum() / len(real)") for term in (FAKE, G_LOSS)}),
 )
 gan_step.mistake(
-    "discriminator-signs",
-    "A sign in the discriminator's loss is wrong.",
-    "Real scores go into `softplus` with a minus, and fake scores with none. The two terms are added.",
+    shared.DISCRIMINATOR_SIGNS,
     but({"-discriminator(real)": "discriminator(real)", "discriminator(fake.d": "-discriminator(fake.d"}),
     but({"-discriminator(real)": "discriminator(real)"}),
     but({"discriminator(fake.d": "-discriminator(fake.d"}),

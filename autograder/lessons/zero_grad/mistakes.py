@@ -4,7 +4,6 @@ from autograder.checking import Mistake
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons import mistakes as shared
 
-STALE_GRADIENTS = shared.STALE_GRADIENTS
 CLEARED_BEFORE_STEP = Mistake(
     "cleared-before-step",
     "The gradients were cleared between `backward()` and `step()`.",
@@ -16,9 +15,6 @@ NO_STEP = Mistake(
     "`backward()` only fills `.grad`; `step()` changes the weights. If you wrote that call, check its parentheses, "
     "and the condition of any `if` around it.",
 )
-OPTIMIZER_NOT_USED = shared.OPTIMIZER_NOT_USED
-LOSS_FN_NOT_USED = shared.LOSS_FN_NOT_USED
-LOSS_ARGUMENTS_SWAPPED = shared.LOSS_ARGUMENTS_SWAPPED
 NO_BACKWARD = Mistake(
     "no-backward",
     "`step()` ran before any gradient had reached the parameters.",
@@ -30,7 +26,6 @@ LOSS_IS_TENSOR = Mistake(
     "A loss tensor can keep its autograd graph alive, so a list of them grows in memory. `.item()` gives a "
     "plain Python float.",
 )
-LOSS_AFTER_UPDATE = shared.LOSS_AFTER_UPDATE
 STEPS_TOO_EARLY = Mistake(
     "steps-too-early",
     "The first step comes after one batch, not after a full group.",
@@ -60,10 +55,8 @@ NO_GRAPH = Mistake(
     "`.detach()` and `torch.no_grad()` cut that path. So does freezing: a model stays frozen, also in the next "
     "call, until you set `requires_grad` to True again.",
 )
-BACKWARD_AFTER_CHANGE = Mistake(
-    "backward-after-change",
-    "A tensor that `backward()` needs was changed after the forward pass.",
-    "`step()` changes the weights in place. Call `backward()` on a loss before any optimizer steps.",
+BACKWARD_AFTER_CHANGE = shared.OUTPUT_CHANGED_IN_PLACE.because(
+    "`step()` changes the weights in place. Call `backward()` on a loss before any optimizer steps."
 )
 BACKWARD_RESULT_USED = Mistake(
     "backward-result-used",
@@ -82,25 +75,16 @@ TRAINING_ERRORS = {
     BACKWARD_RESULT_USED: "NoneType' object has no attribute 'item'",
 }
 
-LOSS_NOT_FLOAT = Mistake(
-    "loss-not-float",
-    "What you returned is not a Python float.",
-    "Return the loss, and nothing else. `.item()`, with its parentheses, turns a tensor into a plain float.",
+LOSS_NOT_FLOAT = shared.NOT_PYTHON_NUMBERS.because(
+    "Return the loss, and nothing else. `.item()`, with its parentheses, turns a tensor into a plain float."
 )
-LOSS_ROUNDED = Mistake(
-    "loss-rounded",
-    "The loss that you return is rounded.",
-    "A small loss would become 0. Return all of it, and round only when you print.",
+LOSS_ROUNDED = shared.RESULTS_ROUNDED.because(
+    "A small loss would become 0. Return all of it, and round only when you print."
 )
 LOSS_RESCALED = Mistake(
     "loss-rescaled",
     "The loss that you return is multiplied or divided by the number of samples.",
     "Some loops do that to add up the loss of an epoch. Here, return the loss as it is.",
-)
-RESULT_NOT_WANTED = Mistake(
-    "result-not-wanted",
-    "Your function returns a value, and it should return nothing.",
-    "Its work is to change the objects that it is given.",
 )
 LOSS_FN_OPTIONS = Mistake(
     "loss-fn-options",
@@ -113,7 +97,6 @@ INPUT_ALTERED = Mistake(
     "The model did not get the input as it was given.",
     "The caller has prepared it for this model. Do not reshape, convert or replace it.",
 )
-OUTPUT_ALTERED = shared.OUTPUT_ALTERED
 TARGET_ALTERED = Mistake(
     "target-altered",
     "`loss_fn` did not get `y` as it is.",
@@ -123,12 +106,6 @@ BATCHES_JOINED = Mistake(
     "batches-joined",
     "Several batches went through the model as one.",
     "BatchNorm then mixes their samples, and one loss over all the rows is not the same as a loss for each batch.",
-)
-RAN_IN_OTHER_MODE = shared.RAN_IN_OTHER_MODE
-EXTRA_STEPS = Mistake(
-    "extra-steps",
-    "An optimizer steps more than once for one batch.",
-    "Each `step()` moves the weights again. Let all the gradients arrive, and then step once.",
 )
 STEPS_EVERY_BATCH = Mistake(
     "steps-every-batch",

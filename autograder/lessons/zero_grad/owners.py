@@ -9,6 +9,7 @@ from torch.nn.functional import mse_loss
 from torch.optim import Optimizer
 
 from autograder.checking import Answer, Draw, Mistake, expect, new_exercise
+from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import SteadyDropout, network
 from autograder.lessons.oracles import weights
 from autograder.lessons.zero_grad.mistakes import TRAINING_ERRORS
@@ -114,11 +115,9 @@ LEFTOVERS_STEPPED = Mistake(
     "The slow optimizer also steps for the batches that are left over at the end.",
     "In this exercise it steps only when it has collected `every` batches.",
 )
-EXTRA_FORWARD_PASS = Mistake(
-    "extra-forward-pass",
-    "A batch goes through the model more than once.",
+EXTRA_FORWARD_PASS = shared.RAN_AGAIN.because(
     "One forward pass and one `backward()` give both optimizers their gradients. A pass after a step sees "
-    "other weights.",
+    "other weights."
 )
 
 step_two_optimizers = new_exercise(

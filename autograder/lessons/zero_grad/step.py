@@ -5,8 +5,9 @@ from functools import partial
 from torch import nn
 
 from autograder.checking import Answer, Draw, Mistake, new_exercise
+from autograder.lessons.mistakes import STALE_GRADIENTS
 from autograder.lessons.oracles import weights
-from autograder.lessons.zero_grad.mistakes import STALE_GRADIENTS, TRAINING_ERRORS
+from autograder.lessons.zero_grad.mistakes import TRAINING_ERRORS
 from autograder.lessons.zero_grad.training import (
     UNTRAINED,
     Gradients,

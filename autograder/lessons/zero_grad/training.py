@@ -15,15 +15,9 @@ from torch.optim import Adam, Optimizer
 from autograder.checking import Draw, Mistake, OneOf, expect, expect_close, fail
 from autograder.checking.compare import describe
 from autograder.lessons.awkward import Trait, network, optimizer_for
+from autograder.lessons.mistakes import LOSS_AFTER_UPDATE, RESULT_NOT_WANTED
 from autograder.lessons.oracles import parameters_of
-from autograder.lessons.zero_grad.mistakes import (
-    LOSS_AFTER_UPDATE,
-    LOSS_IS_TENSOR,
-    LOSS_NOT_FLOAT,
-    LOSS_RESCALED,
-    LOSS_ROUNDED,
-    RESULT_NOT_WANTED,
-)
+from autograder.lessons.zero_grad.mistakes import LOSS_IS_TENSOR, LOSS_NOT_FLOAT, LOSS_RESCALED, LOSS_ROUNDED
 
 Batch = tuple[Tensor, Tensor]
 LossFunction = Callable[..., Tensor]

@@ -11,20 +11,22 @@ from torch.optim import Optimizer
 from autograder.checking import Mistake, expect, fail
 from autograder.checking.mistakes import INPUT_CHANGED
 from autograder.checking.verdict import CaseFailed, Finding
+from autograder.lessons.mistakes import (
+    EXTRA_STEPS,
+    LOSS_ARGUMENTS_SWAPPED,
+    LOSS_FN_NOT_USED,
+    OPTIMIZER_NOT_USED,
+    OUTPUT_ALTERED,
+    RAN_IN_OTHER_MODE,
+)
 from autograder.lessons.oracles import parameters_of
 from autograder.lessons.zero_grad.mistakes import (
     BATCHES_JOINED,
     CLEARED_BEFORE_STEP,
-    EXTRA_STEPS,
     INPUT_ALTERED,
-    LOSS_ARGUMENTS_SWAPPED,
-    LOSS_FN_NOT_USED,
     LOSS_FN_OPTIONS,
     NO_BACKWARD,
     NO_STEP,
-    OPTIMIZER_NOT_USED,
-    OUTPUT_ALTERED,
-    RAN_IN_OTHER_MODE,
     STEPS_EVERY_BATCH,
     STEPS_MISTIMED,
     STEPS_TOO_EARLY,
