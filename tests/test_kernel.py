@@ -161,8 +161,8 @@ def test_exit_in_an_answer_does_not_end_the_kernel(kernel):
 
 def test_a_breakpoint_works_and_its_time_does_not_count(kernel):
     kernel.run("waiting = [1]\n" + right_after("if waiting and waiting.pop(): breakpoint()"))
-    shown = kernel.run(CHECK, typed=["import time; time.sleep(2)", "p 'rows', len(x)", "c"])
-    assert ("('rows', 5)" in shown.text.partition("✓")[0], "4 of 4 cases pass" in shown.text) == (True, True)
+    shown = kernel.run(CHECK, typed=["import time; time.sleep(2)", "p 'axes', x.dim()", "c"])
+    assert ("('axes', 2)" in shown.text.partition("✓")[0], "4 of 4 cases pass" in shown.text) == (True, True)
 
 
 def test_leaving_the_debugger_ends_the_check(kernel):
