@@ -5,6 +5,7 @@ import random
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -113,6 +114,18 @@ def test_the_kernels_state_does_not_matter_and_is_left_as_found():
     assert random.getstate() == before[1]
 
 
+def test_numpys_random_numbers_go_on_where_they_were():
+    np.random.seed(7)
+    verdict_of("def double(x): return 2 * x")
+    assert np.random.rand() == np.random.RandomState(7).rand()
+
+
+def test_a_global_hook_is_off_in_a_check_and_back_after_it():
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, output: output + 1):
+        assert verdict_of("def double(x): return torch.nn.Identity()(2 * x)").status == "passed"
+        assert torch.nn.Identity()(0) == 1
+
+
 def test_a_pass_writes_nothing_to_stderr(capfd):
     def noisy(x):
         warnings.warn("careful", stacklevel=1)
@@ -133,7 +146,7 @@ def test_a_librarys_deprecation_warning_is_not_shown_as_the_answers():
 
 def test_a_learners_text_stays_text_in_html():
     page = verdict_html(verdict_of("def double(x):\n print('<img src=x>')\n raise ValueError('`<script>`')"))
-    assert "&lt;script&gt;" in page
+    assert "&lt;script&gt;" in page and "&lt;img src=x&gt;" in page
     assert "<script" not in page
     assert "<img" not in page
 
@@ -153,7 +166,9 @@ def test_the_notebook_calls(capsys):
     assert all(words in said for words in ("Hint 2", "✗ clear_gradients", "0 of 22 points", "not run yet"))
 
 
-@pytest.mark.parametrize(("key", "says"), [("01_zero_grad/step", "has no exercise"), ("train_step", "no lesson")])
+@pytest.mark.parametrize(
+    ("key", "says"), [("01_zero_grad/step", "has no exercise.*train_step"), ("train_step", "no lesson.*01_zero_grad")]
+)
 def test_a_wrong_name_lists_the_right_ones(key, says):
     with pytest.raises(UserError, match=says):
         autograder.check(key)

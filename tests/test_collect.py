@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from autograder.classroom import archive
+from autograder.grading.course import Course
 from tests.classroom import NOTEBOOK, collect, enrol, gradschool, write, zipped
 from tests.notebooks import LESSON, as_bytes, blank, hand_in, save, solved
 
@@ -30,6 +31,7 @@ def submitted(course):
         (f"submissions/libo_3_77_{LESSON}-2.ipynb", f"bo2/{NOTEBOOK}"),
         (f"docy_9_77_{NOTEBOOK}", f"cy/{NOTEBOOK}"),
         ("ekada_1_77_timestamp.txt", "ada/other-timestamp.txt"),
+        ("ada/submission_secret.txt", "ada/other-submission_secret.txt"),
         ("Ada Ek_8_assignsubmission_file/a<b>.ipynb", "ada/a_b_.ipynb"),
     ],
 )
@@ -60,6 +62,30 @@ def test_a_folder_is_collected_without_its_links(course, tmp_path):
     (tmp_path / "in" / "bo.ipynb").symlink_to(course / "solutions" / LESSON / NOTEBOOK)
     assert "it is a link" in gradschool(course, "collect", LESSON, tmp_path / "in", status=1).output
     assert submitted(course) == {f"ada/{NOTEBOOK}": b"work"}
+
+
+def test_files_that_would_get_one_name_are_all_kept(course):
+    collect(course, {"ada/a?.ipynb": b"first", "ada/a*.ipynb": b"second"})
+    assert sorted(submitted(course).values()) == [b"first", b"second"]
+
+
+def test_nothing_is_written_through_a_link_that_leaves_the_course(course, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (course / "submitted").mkdir(exist_ok=True)
+    (course / "submitted/ada").symlink_to(elsewhere)
+    assert "leads out of the course" in collect(course, {"ada.ipynb": b"work"}, status=1)
+    assert list(elsewhere.iterdir()) == []
+
+
+def test_a_files_name_cannot_act_on_the_terminal(course):
+    said = collect(course, {"zed\x1b[2J.ipynb": b"work"}, status=1)
+    assert "zed?[2J" in said and "\x1b" not in said
+
+
+def test_nothing_is_collected_while_another_command_changes_the_course(course):
+    with Course(course).locked():
+        assert "Another gradschool command" in collect(course, {"ada.ipynb": b"work"}, status=2)
+    assert submitted(course) == {}
 
 
 def test_the_courses_own_folder_is_not_collected_into_itself(course):
@@ -106,7 +132,9 @@ def test_a_resubmission_replaces_the_work_and_an_older_download_does_not(course)
     assert "older than what was collected" in collect(course, first)
     assert "was kept" in collect(course, {"ekada_1_101_work.zip": b"PK"}, status=1)
     assert submitted(course) == {f"ada/{NOTEBOOK}": as_bytes(solved())}
-    assert (course / "replaced" / "ada" / LESSON / "1" / NOTEBOOK).read_bytes() == as_bytes(blank())
+    collect(course, {f"ekada_1_102_{NOTEBOOK}": b"third"})
+    kept = {path.parent.name: path.read_bytes() for path in (course / "replaced/ada" / LESSON).glob(f"*/{NOTEBOOK}")}
+    assert kept == {"1": as_bytes(blank()), "2": as_bytes(solved())}
 
 
 def test_the_right_download_replaces_that_of_another_lesson(course):

@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import time
+from dataclasses import replace
 
 import pytest
 from bs4 import BeautifulSoup
@@ -11,8 +12,15 @@ from nbconvert.filters.markdown_mistune import markdown2html_mistune
 from nbgrader.utils import notebook_hash
 from playwright.sync_api import expect
 
+from autograder.checking.verdict import CaseResult, Finding, Picture, Verdict
+from autograder.classroom.answers import answer_to
+from autograder.classroom.marks import Mark
+from autograder.classroom.outline import Question
+from autograder.classroom.students import Student
 from autograder.display.student_text import as_markdown
 from autograder.grading.one_notebook import built_in_master
+from autograder.grading.result import Result
+from autograder.grading.result import TestResult as OneTest
 from tests.browser import browser, local_page  # noqa: F401
 from tests.classroom import NOTEBOOK, book, collect, enrol, feedback_page, gradschool, mark_by_hand, marks
 from tests.notebooks import (
@@ -103,6 +111,34 @@ def test_feedback_has_no_solution_and_nothing_of_a_hidden_case(course):
     assert "HIDDEN INPUT" not in page and "hidden=True" not in page
 
 
+def given_to_the_page(verdict, test):
+    result = Result("graded", [OneTest(test.grade_id, "train_step", 0, 2, verdict)])
+    mark = Mark(Student("ada"), LESSON, 2, "graded", result=result)
+    return repr(answer_to(Question("train_step", "", [test]), mark).verdicts)
+
+
+def test_no_part_of_a_hidden_failure_is_given_to_the_page():
+    finding = Finding("SECRET", picture=Picture("SECRET", [], []), code=("SECRET",))
+    verdict = Verdict("key", "failed", (CaseResult("case", finding, printed="SECRET"),), printed="SECRET")
+    test = built_in_master(LESSON).tests[0]
+    assert given_to_the_page(verdict, test).count("SECRET") == 5
+    assert "SECRET" not in given_to_the_page(replace(verdict, hidden=True), test)
+
+
+def test_the_error_of_an_instructors_plain_test_is_shown_only_if_it_has_no_hidden_part():
+    verdict = Verdict("key", "failed", note="AssertionError: it should be SECRET")
+    test = replace(built_in_master(LESSON).tests[0], check="")
+    assert "SECRET" not in given_to_the_page(verdict, test)
+    assert "SECRET" in given_to_the_page(verdict, replace(test, source=test.blank.source))
+
+
+def test_the_pages_forbid_script_and_requests_by_their_policy(course):
+    for path in (feedback_page(course, "eve"), course / "reports" / f"{LESSON}.html"):
+        head = BeautifulSoup(path.read_text(encoding="utf-8").partition("<body>")[0], "html.parser")
+        (policy,) = head.select("meta[http-equiv=Content-Security-Policy]")
+        assert policy["content"] == "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
 def test_nbgrader_releases_the_pages_even_if_some_work_came_another_way(course):
     run("nbgrader", "release_feedback", LESSON, cwd=course)
     released = (
@@ -135,10 +171,11 @@ def test_the_report_counts_the_class(course):
         '```"><script>x</script>\ny\n```',
         "[a]: javascript:x\n\n[a]",
         '![x](data:image/png;base64,AA"onerror="x)',
+        "![x](https://example.invalid/who_reads.png)",
         "</div>\r\r<script>x</script>",
         "[" * 30_000 + "<script>x</script>",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_markdown_stays_harmless_when_formgrader_renders_it_again(source):
     tags = BeautifulSoup(markdown2html_mistune(as_markdown("markdown", source, {})), "html.parser").find_all()

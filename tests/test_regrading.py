@@ -8,11 +8,18 @@ from pathlib import Path
 import pytest
 from nbgrader.api import Gradebook
 
-from autograder.classroom.export import export, export_to
+from autograder.checking.verdict import Verdict
+from autograder.classroom.export import as_csv, export, export_to
 from autograder.classroom.grade import grade
 from autograder.errors import UserError
+from autograder.files import write_atomically
 from autograder.grading import fingerprint
 from autograder.grading.course import Course
+from autograder.grading.gradebook import LessonBook, open_gradebook
+from autograder.grading.job import Limits
+from autograder.grading.one_notebook import built_in_master
+from autograder.grading.result import Result
+from autograder.grading.result import TestResult as OneTest
 from tests.notebooks import FULL, LESSON, NEVER_CLEARS, add, cell_of, code, hand_in, run, save, solved
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -57,14 +64,47 @@ def test_only_what_changed_is_graded_again(course, capsys, monkeypatch):
     assert unchanged() == 0
 
 
+def test_a_changed_helper_file_is_other_work(tmp_path):
+    first, second = (fingerprint.of_submission(save(tmp_path / "mine.py", text).parent) for text in (b"1", b"2"))
+    assert first != second
+
+
+def test_a_result_does_not_hold_for_other_limits():
+    master = built_in_master(LESSON)
+    assert fingerprint.of_lesson(master, Limits()) != fingerprint.of_lesson(master, Limits(cell_seconds=99))
+
+
+def test_scores_are_not_stored_without_their_explanation(course, monkeypatch):
+    monkeypatch.setattr("autograder.grading.gradebook.encode", lambda result: 1 / 0)
+    with open_gradebook(Course(course)) as gradebook, pytest.raises(ZeroDivisionError):
+        LessonBook(gradebook, Course(course).master(LESSON)).commit("ada", Result("graded"), None)
+    with book(course) as gradebook:
+        assert gradebook.assignment_submissions(LESSON) == []
+
+
+def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    def fills_the_disk(path, content):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    path = save(tmp_path / "work.ipynb", b"old")
+    monkeypatch.setattr(Path, "write_bytes", fills_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        write_atomically(path, b"new")
+    assert path.read_bytes() == b"old"
+
+
 def test_manual_marks_and_comments_survive(course):
     hand_in(course, "ada", solved())
     grade(course, LESSON)
     mark_by_hand(course, "ada")
+    with book(course) as gradebook:
+        gradebook.find_grade("train_step_test", LESSON, LESSON, "ada").extra_credit = 0.25
+        gradebook.db.commit()
     hand_in(course, "ada", solved(train_step=NEVER_CLEARS))
     grade(course, LESSON)
     row = exported(course)["ada"]
-    assert (row["score"], row["awaiting_manual_mark"]) == (str(FULL - 2 + 1.5), "0")
+    assert (row["score"], row["awaiting_manual_mark"]) == (str(FULL - 2 + 1.5 + 0.25), "0")
     with book(course) as gradebook:
         assert gradebook.find_comment("none_or_zeros", LESSON, LESSON, "ada").comment == "Nearly."
 
@@ -94,6 +134,19 @@ def test_export_replaces_a_table_but_not_the_gradebook(course):
     assert f"{LESSON},{FULL}," in (course / "marks.csv").read_text()
 
 
+def test_a_result_is_not_current_once_nbgrader_has_replaced_its_scores(course):
+    result = Result(
+        "graded", [OneTest("train_step_test", "train_step", 2, 2, Verdict("key", "passed"))], fingerprint="f"
+    )
+    with open_gradebook(Course(course)) as gradebook:
+        lesson = LessonBook(gradebook, Course(course).master(LESSON))
+        lesson.commit("ada", result, None)
+        assert lesson.current("ada", "f") == result
+        gradebook.find_grade("train_step_test", LESSON, LESSON, "ada").auto_score = 0
+        gradebook.db.commit()
+        assert lesson.current("ada", "f") is None
+
+
 def test_a_damaged_resubmission_does_not_keep_the_old_score(course):
     hand_in(course, "ada", solved())
     grade(course, LESSON)
@@ -107,7 +160,8 @@ def test_a_damaged_resubmission_does_not_keep_the_old_score(course):
 
 def test_export_lists_everybody_and_keeps_names_as_text(course):
     with book(course) as gradebook:
-        gradebook.add_student("007", last_name="King, Jr.", first_name="=1+1")
+        gradebook.add_student("007", last_name="King, Jr.", first_name="=1+1", email="king@x.edu")
+        gradebook.add_student("008", email="king@x.edu")
     grade(course, LESSON)
     hand_in(course, "late", solved())
     rows = exported(course)
@@ -118,6 +172,14 @@ def test_export_lists_everybody_and_keeps_names_as_text(course):
         "missing",
     ]
     assert (rows["late"]["score"], rows["late"]["status"]) == ("", "not_graded")
+    with book(course) as gradebook:
+        gradebook.add_student("late", email="late@x.edu")
+    with pytest.raises(UserError, match="007 and 008 have the same email"):
+        export(course, "moodle")
+
+
+def test_no_text_is_exported_as_a_formula():
+    assert as_csv([["=a", "+a", "-a", "@a", " =a", "a-b", -1.0]]) == "'=a,'+a,'-a,'@a,' =a,a-b,-1\r\n"
 
 
 def test_nothing_is_recorded_if_the_lessons_own_solution_fails(course):
@@ -163,6 +225,8 @@ def test_a_wrong_setting_is_named(course, line, cause):
 def test_a_bad_timestamp_is_flagged_until_it_is_corrected(course):
     stamp = save(hand_in(course, "ada", solved()).with_name("timestamp.txt"), b"last Friday")
     assert grade(course, LESSON)["ada"].status == "needs_review"
+    with book(course) as gradebook:
+        assert gradebook.find_submission_notebook(LESSON, LESSON, "ada").flagged
     save(stamp, b"2026-01-30 23:59:00 UTC")
     assert grade(course, LESSON)["ada"].status == "graded"
 
@@ -170,7 +234,7 @@ def test_a_bad_timestamp_is_flagged_until_it_is_corrected(course):
 def test_an_instructors_plain_test_cell_counts_only_if_it_runs_to_its_end(course, quick):
     path = course / "solutions" / LESSON / f"{LESSON}.ipynb"
     grading = {"grade": True, "grade_id": "doc", "locked": True, "points": 4, "schema_version": 3, "solution": False}
-    test = code("assert train_step.__name__ == 'train_step'\n1 if train_step.__doc__ else 4")
+    test = code("assert train_step.__name__ == 'train_step'\n1 if train_step.__doc__ else 40")
     save(path, add(json.loads(path.read_bytes()), test | {"id": "doc", "metadata": {"nbgrader": grading}}))
     run("nbgrader", "generate_assignment", LESSON, "--force", cwd=course)
     hand_in(course, "full", solved())

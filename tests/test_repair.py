@@ -144,10 +144,11 @@ def test_a_deleted_answer_is_not_attempted(scored):
 
 
 def test_a_demonstration_runs_only_if_a_students_cell_needs_it(tmp_path):
-    def runs_the_first_one(notebook):
-        return any("def fit_line" in step.source for step in plan(rebuilt(tmp_path, notebook).slots))
+    def runs_the_first_one(notebook, **options):
+        return any("def fit_line" in step.source for step in plan(rebuilt(tmp_path, notebook).slots, **options))
 
     assert not runs_the_first_one(solved())
+    assert runs_the_first_one(solved(), demonstrations=True)
     assert runs_the_first_one(solved(train_step=right_after("fit_line")))
     assert runs_the_first_one(solved(train_step=right_after("globals()['fit_line']")))
 

@@ -9,22 +9,29 @@ from contextlib import closing
 import pytest
 
 from autograder.errors import UserError
+from autograder.grading.course import Course
 from autograder.grading.executor import LocalExecutor
 from autograder.grading.job import Job, Settings, Step
 from autograder.grading.one_notebook import built_in_master
 from autograder.grading.reading import read_notebook
 from autograder.grading.sandbox.isolation import _without, clean_environment
 from autograder.grading.scoring import prepare_cells, score
+from autograder.paths import PACKAGE
+from tests.classroom import configure
 from tests.notebooks import FULL, LESSON, NEVER_CLEARS, add, right_after, save, solved
+
+# Any other reason for having no isolation is a fault of ours, and must not skip the tests.
+MACHINES_FAULT = ("it needs Linux", "this kernel or container does not offer", "there is no system call filter")
 
 
 @pytest.fixture(scope="module")
 def attempt(warm):
     """Runs one cell in a worker, and returns its error, or "" if it ran."""
 
-    def run(source, isolate=True):
-        with closing(LocalExecutor(Settings(LESSON, isolate=isolate), 1, warm)) as executor:
+    def run(source, isolate=True, hidden=()):
+        with closing(LocalExecutor(Settings(LESSON, isolate=isolate, hidden=hidden), 1, warm)) as executor:
             if isolate and (reason := executor.probe()[0].not_isolated):
+                assert reason.startswith(MACHINES_FAULT), reason
                 pytest.skip(f"this machine cannot isolate: {reason}")
             return executor.submit(Job([Step("code", 0, source)])).result().results[0].error
 
@@ -62,7 +69,7 @@ def test_the_installation_cannot_be_opened_for_writing(attempt):
 
 def test_a_files_permissions_cannot_be_changed(attempt, tmp_path):
     mode = save(tmp_path / "gradebook.db", b"marks").stat().st_mode
-    attempt(f"import os\nos.chmod({str(tmp_path / 'gradebook.db')!r}, 0)")
+    assert attempt(f"import os\nos.chmod({str(tmp_path / 'gradebook.db')!r}, 0)") == ""
     assert (tmp_path / "gradebook.db").stat().st_mode == mode
 
 
@@ -83,6 +90,11 @@ def test_other_processes_cannot_be_signalled(attempt):
         other.communicate(b"\n")
 
 
+@pytest.mark.parametrize("option", ["start_new_session=True", "process_group=0"])
+def test_a_child_cannot_leave_the_group_that_is_ended_with_the_worker(attempt, option):
+    assert_isolation_forbids(attempt, f"import subprocess\nsubprocess.run(['true'], {option})")
+
+
 def test_the_scratch_folder_works(attempt):
     assert (
         attempt("import shutil, torch\ntorch.save(torch.ones(1), 'a')\nshutil.copy2('a', 'b')\ntorch.load('b')") == ""
@@ -92,13 +104,31 @@ def test_the_scratch_folder_works(attempt):
 def test_the_instructors_environment_is_left_behind(monkeypatch, attempt):
     monkeypatch.setenv("LMS_TOKEN", "secret")
     assert "LMS_TOKEN" not in clean_environment()
-    assert attempt("import os\nassert os.environ['HOME'] == os.getcwd()", isolate=False) == ""
+    assert "PYTEST_CURRENT_TEST" in os.environ  # So it was when the workers' parent started.
+    lines = ["import os", "assert os.environ['HOME'] == os.getcwd()", "assert 'PYTEST_CURRENT_TEST' not in os.environ"]
+    assert attempt("\n".join(lines), isolate=False) == ""
 
 
 def test_a_course_inside_a_readable_folder_is_left_out(tmp_path):
     for name in ("lib/a", "src/course/b", "src/other/c"):
         save(tmp_path / name, b"")
+    (tmp_path / "shortcut").symlink_to(tmp_path / "src/course")
     assert set(_without(tmp_path, [tmp_path / "src/course"])) == {tmp_path / "lib", tmp_path / "src/other"}
+
+
+def test_a_hidden_folder_is_out_of_reach_among_readable_ones(attempt):
+    hidden = (str(PACKAGE / "classroom"),)
+    assert "PermissionError" in attempt(f"open({str(PACKAGE / 'classroom/grade.py')!r}).close()", hidden=hidden)
+    assert attempt(f"open({str(PACKAGE / 'grading/job.py')!r}).close()", hidden=hidden) == ""
+
+
+def test_a_course_is_isolated_by_default(course):
+    assert Course(course).settings(LESSON).isolate
+
+
+def test_a_course_hides_itself_and_its_exchange(course, tmp_path):
+    configure(course, f"c.Exchange.root = {str(tmp_path / 'exchange')!r}")
+    assert {str(course), str(tmp_path / "exchange")} <= set(Course(course).settings(LESSON).hidden)
 
 
 FORKS = ["import os, time", "for _ in range(4):", "    if not os.fork(): break", "time.sleep(60)"]

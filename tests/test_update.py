@@ -61,6 +61,7 @@ def test_own_cells_and_edits_keep_their_text_outputs_and_order(old, quick):
     output = {"output_type": "stream", "name": "stdout", "text": "größe\n"}
     picture = {"a.png": {"image/png": "AAAA"}}
     cell_of(notebook, "none_or_zeros")["attachments"] = picture
+    cell_of(notebook, "train_step").update(outputs=[output], execution_count=6)
     cell_of(notebook, "setup_1")["source"] += "\nimport math"
     demonstration = next(cell for cell in notebook["cells"] if "def fit_line" in cell["source"])
     demonstration["source"] += "\n# My remark."
@@ -79,6 +80,7 @@ def test_own_cells_and_edits_keep_their_text_outputs_and_order(old, quick):
     assert [joined.index(words) for words in order] == sorted(joined.index(words) for words in order)
     assert "return 0.0" in joined
     assert new["cells"][place(new, "train_step_test") + 1]["outputs"] == [output]
+    assert cell_of(new, "train_step")["outputs"] == [output]
     assert cell_of(new, "none_or_zeros")["attachments"] == picture
     assert new["metadata"]["kernelspec"]["name"] == "mine"
     assert check_notebook(path_of(old))[1].score == earned == 2
