@@ -177,6 +177,11 @@ def test_right_for_one_sample_is_said_only_if_it_was_seen(centre):
     assert "With one sample" not in verdict_of(centre, "x - x.max()").finding.evidence
 
 
+def test_a_result_that_cannot_be_explained_still_gets_its_verdict(centre):
+    verdict = verdict_of(centre, "(lambda a: a.append(a) or a)([])")
+    assert verdict.finding.evidence.startswith("The result is a list")
+
+
 def test_a_wrong_device_does_not_hide_a_failure_on_the_cpu(centre):
     centre.case("device")(lambda answer, draw: expect(False, "Elsewhere.", WRONG_DEVICE))
     assert verdict_of(centre, "x").shown_case.title == "plain"

@@ -69,7 +69,7 @@ def judge(
             break
     results = [outcome.result for outcome in outcomes]
     if not run.stopped:
-        with suppress(_GivenUp):
+        with suppress(Exception):  # An answer can return anything. If that cannot be explained, its failure stands.
             results = explained(exercise, answer, outcomes, seed, run.aside)
     verdict = replace(verdict, cases=tuple(results), stopped=run.stopped, no_gpu=no_gpu)
     if any(result.finding for result in results):

@@ -119,7 +119,8 @@ def expect_backward(function: Answer, reference: Answer, x: Tensor, what: str) -
     """`expect_gradient`, which also says so if only the gradient is wrong."""
 
     def values_are_right() -> bool:
-        return matches(function(x.clone()), reference(x.cpu().double()).to(x))
+        # At several points: a loss is one number, which can be right by chance.
+        return all(matches(function(scale * x), reference(scale * x.cpu().double()).to(x)) for scale in (1, 0.5, 2))
 
     def gradient_is_finite() -> bool:
         leaf = x.clone().requires_grad_()
