@@ -176,7 +176,7 @@ def grade(
 @_plain_errors()
 def feedback(lesson: Lesson) -> None:
     """Write a page for each student into feedback/, and a zip of them for the LMS into reports/."""
-    from autograder.classroom.feedback import write_feedback
+    from autograder.classroom.pages.feedback import write_feedback
 
     write_feedback(Path.cwd(), lesson)
 
@@ -185,7 +185,7 @@ def feedback(lesson: Lesson) -> None:
 @_plain_errors()
 def report(lesson: Lesson) -> None:
     """Write one page on the class: its marks, its commonest mistakes, and who needs you."""
-    from autograder.classroom.report import write_report
+    from autograder.classroom.pages.report import write_report
 
     print(f"Wrote {write_report(Path.cwd(), lesson)}")
 
@@ -219,7 +219,7 @@ def build(
     check: Annotated[bool, typer.Option("--check", help="Change nothing; exit 1 if out of date.")] = False,
 ) -> None:
     """Make the notebooks again from the lessons' sources."""
-    from autograder.classroom import building
+    from autograder.authoring import building
 
     if check:
         raise typer.Exit(0 if building.check_build(Path.cwd(), lesson) else 1)

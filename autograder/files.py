@@ -1,4 +1,4 @@
-"""Writes a file so that an interruption cannot leave half of it."""
+"""What it takes to write a file safely."""
 
 import os
 from pathlib import Path
@@ -10,3 +10,8 @@ def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(content)
     os.replace(partial, path)
+
+
+def valid_text(text: str) -> str:
+    """Replaces lone surrogates, which JSON and file names allow but no UTF-8 file can hold."""
+    return text.encode("utf-8", "replace").decode()

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from autograder.classroom.new_course import make_course
-from autograder.classroom.simulation import known_answers, mixed_answers, with_answers
+from autograder.demo.simulation import known_answers, mixed_answers, with_answers
 from autograder.grading.one_notebook import built_in_master
 from autograder.paths import NOTEBOOKS, SOLUTIONS
 

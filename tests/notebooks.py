@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from autograder.classroom.simulation import with_answers
+from autograder.demo.simulation import with_answers
 from autograder.grading.one_notebook import built_in_master
 from autograder.paths import NOTEBOOKS
 

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 from autograder.authoring.build import build_contents, build_lesson, find_drift
 from autograder.authoring.source import read_lesson
 from autograder.classroom.grade import grade
-from autograder.classroom.simulation import with_answers
 from autograder.cli import app
+from autograder.demo.simulation import with_answers
 from autograder.errors import UserError
 from autograder.grading.code import analyse
 from autograder.grading.one_notebook import check_notebook

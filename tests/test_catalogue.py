@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from autograder.checking.programs import LessonSource
-from autograder.classroom.simulation import known_answers
+from autograder.demo.simulation import known_answers
 from autograder.lessons import built_in
 from autograder.paths import PACKAGE, SOLUTIONS, lesson_names
 from autograder.proving.source import read_answers

@@ -7,11 +7,11 @@ import shutil
 import pytest
 
 from autograder.authoring.build import find_drift
-from autograder.classroom.building import build
+from autograder.authoring.building import build
 from autograder.classroom.export import export
-from autograder.classroom.feedback import write_feedback
 from autograder.classroom.grade import grade
-from autograder.classroom.simulation import with_answers
+from autograder.classroom.pages.feedback import write_feedback
+from autograder.demo.simulation import with_answers
 from autograder.errors import UserError
 from tests.manual import CHECKS, SOURCE, write_lesson
 from tests.notebooks import hand_in

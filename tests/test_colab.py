@@ -15,7 +15,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 
 from autograder.classroom.grade import grade
-from autograder.classroom.simulation import with_answers
+from autograder.demo.simulation import with_answers
 from autograder.grading.one_notebook import built_in_master
 from autograder.paths import lesson_names
 from tests.classroom import gradschool

@@ -11,8 +11,8 @@ import pytest
 from autograder.checking.keys import id_in
 from autograder.checking.running import judge
 from autograder.classroom.export import export
-from autograder.classroom.feedback import write_feedback
 from autograder.classroom.grade import grade
+from autograder.classroom.pages.feedback import write_feedback
 from autograder.grading.code import analyse
 from autograder.grading.one_notebook import built_in_master, check_notebook
 from autograder.grading.reading import read_notebook

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from autograder.errors import UserError
-from autograder.grading.timestamps import parse_time
+from autograder.times import parse_time
 from tests.classroom import book, configure, enrol, gradschool, mark_by_hand, marks
 from tests.notebooks import LESSON, hand_in, save, solved
 

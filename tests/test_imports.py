@@ -27,12 +27,14 @@ MAY_IMPORT = {
     "kernel": _CHECKS | {"display", "learner"},
     "notebook": _NOTEBOOK,
     "__init__": {"kernel", "notebook"},
-    "authoring": _NOTEBOOK,
-    "grading": _NOTEBOOK,
+    "times": {"errors"},
+    "lms": {"errors", "files", "times", "display"},
+    "grading": _NOTEBOOK | {"times"},
+    "authoring": _NOTEBOOK | {"grading"},
     "student": _NOTEBOOK | {"grading"},
-    "classroom": _NOTEBOOK | {"authoring", "grading"},
+    "classroom": _NOTEBOOK | {"authoring", "grading", "lms", "times"},
     "cli": _NOTEBOOK | {"authoring", "grading", "classroom", "proving", "student"},
-    "demo": {"cli", "classroom", "grading"},
+    "demo": _CHECKS | {"classroom", "grading", "lms"},
 }
 
 
@@ -56,6 +58,11 @@ def test_the_file_for_colab_holds_all_that_a_notebook_imports():
     assert {part.removesuffix(".py") for part in PARTS} == _NOTEBOOK | {"__init__"}
 
 
+def test_only_the_pages_and_nbgraders_buttons_import_the_pages():
+    for path in PACKAGE.glob("classroom/*.py"):
+        assert path.stem == "buttons" or ["classroom", "pages"] not in [name[:2] for name in imported(path)], path
+
+
 def test_no_lesson_imports_another():
     lessons = {path.parent.name for path in PACKAGE.glob("lessons/*/__init__.py")}
     for path in PACKAGE.glob("lessons/*/*.py"):
@@ -67,8 +74,9 @@ def test_no_lesson_imports_another():
     [
         ("import autograder.cli; autograder.cli.app(['--help'], standalone_mode=False)", "torch nbgrader"),
         ("import autograder; autograder.hint('01_zero_grad/train_step')", "nbgrader tensorflow"),
-        ("import autograder.classroom.grade, autograder.classroom.report", "torch"),
+        ("import autograder.classroom.grade, autograder.classroom.pages.report", "torch"),
         ("import IPython, autograder.kernel.set_up, autograder.student.progress", "torch nbgrader msgspec"),
+        ("import autograder.lms.senders, autograder.lms.writers", "nbgrader sqlalchemy"),
         ("import autograder.proving.report", "IPython nbformat nbgrader jupytext typer"),
     ],
 )

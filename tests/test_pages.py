@@ -13,14 +13,14 @@ from nbgrader.utils import notebook_hash
 from playwright.sync_api import expect
 
 from autograder.checking.verdict import CaseResult, Finding, Picture, Verdict
-from autograder.classroom.answers import answer_to
 from autograder.classroom.marks import Mark
-from autograder.classroom.outline import Question
-from autograder.classroom.students import Student
+from autograder.classroom.pages.answers import answer_to
+from autograder.classroom.pages.outline import Question
 from autograder.display.student_text import as_markdown
 from autograder.grading.one_notebook import built_in_master
 from autograder.grading.result import Result
 from autograder.grading.result import TestResult as OneTest
+from autograder.lms.people import Student
 from tests.browser import browser, local_page  # noqa: F401
 from tests.classroom import NOTEBOOK, book, collect, enrol, feedback_page, gradschool, mark_by_hand, marks
 from tests.notebooks import (

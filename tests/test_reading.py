@@ -12,7 +12,7 @@ from autograder.grading.finding import Missing, find_notebook
 from autograder.grading.one_notebook import built_in_master, identify
 from autograder.grading.reading import Unreadable, read_notebook
 from autograder.grading.scoring import prepare, prepare_cells
-from autograder.grading.timestamps import read_timestamp
+from autograder.times import read_timestamp
 from tests.notebooks import LESSON, code, save, solved
 
 MASTER = built_in_master(LESSON)

@@ -9,7 +9,7 @@ import pytest
 from nbgrader.api import Gradebook
 
 from autograder.checking.verdict import Verdict
-from autograder.classroom.export import as_csv, export, export_to
+from autograder.classroom.export import export, export_to
 from autograder.classroom.grade import grade
 from autograder.errors import UserError
 from autograder.files import write_atomically
@@ -20,6 +20,7 @@ from autograder.grading.job import Limits
 from autograder.grading.one_notebook import built_in_master
 from autograder.grading.result import Result
 from autograder.grading.result import TestResult as OneTest
+from autograder.lms.writers import as_csv
 from tests.notebooks import FULL, LESSON, NEVER_CLEARS, add, cell_of, code, hand_in, run, save, solved
 
 pytestmark = pytest.mark.usefixtures("quick")

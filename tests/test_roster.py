@@ -3,9 +3,10 @@ import io
 import openpyxl
 import pytest
 
-from autograder.classroom.roster_file import read_roster
-from autograder.classroom.students import Student, read_students
+from autograder.classroom.students import read_students
 from autograder.errors import UserError
+from autograder.lms.people import Student
+from autograder.lms.roster_file import read_roster
 from tests.classroom import book, enrol, gradschool, write
 
 CLEAN = 'id,first_name,last_name,email\n007,Zoë,O’Neil,z@x.edu\n010,Martin,"King, Jr.",m@x.edu\n011,Zoë,O’Neil,\n'

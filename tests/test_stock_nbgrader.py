@@ -9,7 +9,7 @@ import pytest
 from nbgrader.api import Gradebook
 
 from autograder.classroom.grade import grade
-from autograder.classroom.simulation import known_answers, mixed_answers
+from autograder.demo.simulation import known_answers, mixed_answers
 from autograder.grading.one_notebook import built_in_master
 from autograder.paths import SOLUTIONS, lesson_names
 from tests.notebooks import (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from autograder.classroom.simulation import with_answers
+from autograder.demo.simulation import with_answers
 from autograder.grading.one_notebook import built_in_master, check_notebook
 from autograder.paths import NOTEBOOKS, lesson_names
 from tests.classroom import configure, gradschool

@@ -1,1 +1,1 @@
-"""A student's folder, an instructor's course, and the paperwork around grading."""
+"""An instructor's course, and the paperwork around grading."""

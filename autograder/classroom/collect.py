@@ -10,19 +10,20 @@ from dataclasses import replace
 from datetime import datetime, tzinfo
 from pathlib import Path
 
-from autograder.classroom.archive import open_archive, unpack
-from autograder.classroom.layouts import Parcel, sort_into_parcels
 from autograder.classroom.receipts import Receipt, may_hold_work, receipts
-from autograder.classroom.senders import match_senders
-from autograder.classroom.students import Directory, read_students
-from autograder.classroom.worksheet import Worksheet, read_worksheet
+from autograder.classroom.students import read_students
 from autograder.display.terminal import printable
 from autograder.errors import UserError
 from autograder.grading.course import SECRET, Course
 from autograder.grading.finding import find_notebook, submitted_files
 from autograder.grading.gradebook import open_gradebook
 from autograder.grading.master import Master
-from autograder.grading.timestamps import TIMESTAMP, parse_time, read_timestamp, timestamp_bytes
+from autograder.lms.archive import open_archive, unpack
+from autograder.lms.layouts import Parcel, sort_into_parcels
+from autograder.lms.people import Directory
+from autograder.lms.senders import match_senders
+from autograder.lms.worksheet import Worksheet, read_worksheet
+from autograder.times import TIMESTAMP, parse_time, read_timestamp, timestamp_bytes
 
 REPLACED = "replaced"
 Files = dict[str, bytes]

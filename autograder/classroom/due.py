@@ -8,12 +8,13 @@ from sqlalchemy import select
 
 from autograder.classroom.lateness import LatePolicy
 from autograder.classroom.marks import ENTRIES, NOTEBOOKS, extensions, lesson_marks, waiting_extensions
-from autograder.classroom.students import Directory, read_students
+from autograder.classroom.students import read_students
 from autograder.display.terminal import printable
 from autograder.errors import UserError
 from autograder.grading.course import Course
 from autograder.grading.gradebook import find_lesson, open_gradebook
-from autograder.grading.timestamps import parse_time, show_time
+from autograder.lms.people import Directory
+from autograder.times import parse_time, show_time
 
 
 def due(folder: Path, lesson: str, when: str | None = None, student: str | None = None) -> None:

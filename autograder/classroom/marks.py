@@ -11,13 +11,14 @@ from sqlalchemy import select
 
 from autograder.classroom.lateness import LatePolicy
 from autograder.classroom.receipts import Receipt, may_hold_work, receipts
-from autograder.classroom.students import Student, read_students
+from autograder.classroom.students import read_students
 from autograder.errors import UserError
 from autograder.grading.course import Course
 from autograder.grading.gradebook import Records, find_lesson, graded_lessons, read_result
 from autograder.grading.result import Result
-from autograder.grading.timestamps import read_timestamp
 from autograder.grading.whole_class import is_outdated
+from autograder.lms.people import Student
+from autograder.times import read_timestamp
 
 ENTRIES, NOTEBOOKS = api.SubmittedAssignment.__table__, api.SubmittedNotebook.__table__
 

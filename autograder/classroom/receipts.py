@@ -6,8 +6,8 @@ from datetime import datetime
 
 from nbgrader import api
 
-from autograder.classroom.layouts import Layout
 from autograder.grading.gradebook import Records
+from autograder.lms.layouts import Layout
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,13 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from autograder.classroom.roster_file import read_roster
-from autograder.classroom.students import Directory, Student, read_students, write_students
-from autograder.classroom.tables import Table
+from autograder.classroom.students import read_students, write_students
 from autograder.display.terminal import printable
 from autograder.grading.course import Course
 from autograder.grading.gradebook import open_gradebook
+from autograder.lms.people import Directory, Student
+from autograder.lms.roster_file import read_roster
+from autograder.lms.tables import Table
 
 
 def import_roster(folder: Path, path: Path) -> None:

@@ -18,8 +18,8 @@ from autograder.checking.devices import grading_device
 from autograder.errors import UserError
 from autograder.grading.job import Limits, Settings
 from autograder.grading.master import Master, load_master
-from autograder.grading.timestamps import find_zone
 from autograder.paths import lesson_names
+from autograder.times import find_zone
 
 CONFIG = "nbgrader_config.py"
 # nbgrader's exchange puts this file in a submission, and files the feedback under what it holds.

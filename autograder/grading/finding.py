@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autograder.errors import UserError
+from autograder.files import valid_text
 from autograder.grading.code import analyse
 from autograder.grading.master import Master
 from autograder.grading.matching import count_answers
-from autograder.grading.reading import Notebook, Unreadable, read_notebook, valid_text
+from autograder.grading.reading import Notebook, Unreadable, read_notebook
 
 MAX_NOTEBOOKS = 50
 _MAX_MODULES_BYTES = 2**20

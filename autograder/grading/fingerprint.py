@@ -9,8 +9,8 @@ from autograder import __version__
 from autograder.grading.finding import submitted_files
 from autograder.grading.job import Limits, encode
 from autograder.grading.master import Master
-from autograder.grading.timestamps import TIMESTAMP
 from autograder.paths import PACKAGE
+from autograder.times import TIMESTAMP
 
 
 def _digest(parts: Iterable[bytes]) -> str:

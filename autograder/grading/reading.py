@@ -11,6 +11,7 @@ import msgspec
 
 from autograder.cell_code import text_id
 from autograder.errors import UserError
+from autograder.files import valid_text
 
 MAX_MEGABYTES = 64
 MAX_NESTING = 100
@@ -81,11 +82,6 @@ def notebook_from(content: Any, name: str) -> Notebook:
     if sum(len(cell.source) for cell in notebook.cells if cell.kind == "code") > MAX_SOURCE_MEGABYTES * 2**20:
         raise Unreadable(f"{name} is over the size limit of {MAX_SOURCE_MEGABYTES} MB of code. Delete pasted data.")
     return notebook
-
-
-def valid_text(text: str) -> str:
-    """Replaces lone surrogates, which JSON and file names allow but no UTF-8 file can hold."""
-    return text.encode("utf-8", "replace").decode()
 
 
 def _decode(data: bytes, name: str) -> object:

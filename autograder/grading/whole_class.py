@@ -20,7 +20,7 @@ from autograder.grading.master import Master
 from autograder.grading.reading import Unreadable
 from autograder.grading.result import Result, Status
 from autograder.grading.scoring import Scored, Submission, prepare, prepare_cells, score
-from autograder.grading.timestamps import TIMESTAMP, read_timestamp, timestamp_bytes
+from autograder.times import TIMESTAMP, read_timestamp, timestamp_bytes
 
 
 @dataclass

@@ -9,8 +9,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from autograder.checking.capture import Printed
+from autograder.files import valid_text
 from autograder.grading.job import StepResult
-from autograder.grading.reading import valid_text
 
 _INSTALLERS = ("pip", "conda", "mamba", "micromamba", "uv")
 

@@ -4,10 +4,10 @@ import re
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from autograder.classroom.layouts import Parcel
-from autograder.classroom.students import Directory
-from autograder.classroom.worksheet import Worksheet
 from autograder.errors import UserError
+from autograder.lms.layouts import Parcel
+from autograder.lms.people import Directory
+from autograder.lms.worksheet import Worksheet
 
 _FIXES = {
     "canvas": "Give `gradschool roster` Canvas's gradebook export.",

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from autograder.classroom.archive import Entry
-from autograder.classroom.students import Directory
+from autograder.lms.archive import Entry
+from autograder.lms.people import Directory
 
 Layout = Literal["canvas", "moodle", "blackboard", "plain"]
 

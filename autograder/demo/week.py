@@ -3,22 +3,22 @@
 import itertools
 import json
 import random
-import sys
 import zipfile
 from datetime import datetime, timedelta
 from pathlib import Path
 
 from autograder.classroom.collect import collect
 from autograder.classroom.due import due, store_penalties
-from autograder.classroom.export import as_csv, export_to
-from autograder.classroom.feedback import write_feedback
+from autograder.classroom.export import export_to
 from autograder.classroom.grade import grade
 from autograder.classroom.new_course import make_course
-from autograder.classroom.report import write_report
+from autograder.classroom.pages.feedback import write_feedback
+from autograder.classroom.pages.report import write_report
 from autograder.classroom.roster import import_roster
-from autograder.classroom.simulation import known_answers, mixed_answers, with_answers
+from autograder.demo.simulation import known_answers, mixed_answers, with_answers
 from autograder.grading.course import CONFIG, Course
 from autograder.grading.gradebook import open_gradebook
+from autograder.lms.writers import as_csv
 
 LESSON = "01_zero_grad"
 _NAMES = (
@@ -109,7 +109,3 @@ def demo(folder: Path, size: int = 30) -> Path:
         print(f"  {path.as_uri()}")
     print(f"The marks for upload are in {folder / 'marks.csv'}.")
     return folder
-
-
-if __name__ == "__main__":
-    demo(Path(sys.argv[1]))

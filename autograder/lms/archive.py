@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from autograder.errors import UserError
-from autograder.grading.reading import valid_text
+from autograder.files import valid_text
 
 MAX_MEGABYTES, MAX_FILES = 4096, 100_000
 MAX_STUDENT_MEGABYTES, MAX_STUDENT_FILES = 256, 2000

@@ -9,16 +9,17 @@ from pathlib import Path
 
 from nbgrader import api
 
-from autograder.classroom import outline
-from autograder.classroom.answers import answer_to, read_work
 from autograder.classroom.marks import Mark, cautions, cell_rows, graded_marks
-from autograder.classroom.report import REPORTS
+from autograder.classroom.pages import outline
+from autograder.classroom.pages.answers import answer_to, read_work
+from autograder.classroom.pages.report import REPORTS
 from autograder.display import pages
 from autograder.display.terminal import printable
 from autograder.files import write_atomically
 from autograder.grading.course import SECRET, Course
 from autograder.grading.gradebook import find_lesson, open_gradebook
-from autograder.grading.timestamps import TIMESTAMP, show_time
+from autograder.lms.writers import feedback_name
+from autograder.times import TIMESTAMP, show_time
 
 
 def write_feedback(folder: Path, lesson: str) -> None:
@@ -39,8 +40,8 @@ def write_feedback(folder: Path, lesson: str) -> None:
             html = pages.render("feedback.html", mark=mark, answers=answers, own=own, time=time, **common)
             page = html.encode(errors="replace")
             _write_for_exchange(course, mark, page)
-            if mark.receipt and (name := _name_in_lms(mark)):
-                for_lms[mark.receipt.layout][name] = page
+            if (sent := mark.receipt) and (name := feedback_name(sent.layout, sent.who, sent.lms_id, sent.version)):
+                for_lms[sent.layout][name] = page
         print(f"Wrote {len(marks)} pages, as {course.directory.feedback_directory}/<student>/{lesson}/{lesson}.html.")
         for layout, files in for_lms.items():
             path = Path(REPORTS) / f"{lesson}-feedback-{layout}.zip"
@@ -64,17 +65,6 @@ def _write_for_exchange(course: Course, mark: Mark, page: bytes) -> None:
         elif not (folder / name).is_file():
             write_atomically(folder / name, otherwise.encode())
     write_atomically(folder / f"{mark.lesson}.html", page)
-
-
-def _name_in_lms(mark: Mark) -> str:
-    """Canvas and Moodle find the student from the numbers in the name, which are those of the download."""
-    if not (receipt := mark.receipt):
-        return ""
-    return {
-        "canvas": receipt.version and f"{receipt.who}_{receipt.lms_id}_{receipt.version}_feedback.html",
-        "moodle": f"{receipt.who}_{receipt.lms_id}_assignsubmission_file_feedback.html",
-        "blackboard": f"{receipt.who}_feedback.html",
-    }.get(receipt.layout, "")
 
 
 def _zipped(files: dict[str, bytes]) -> bytes:

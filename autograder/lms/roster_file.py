@@ -4,9 +4,9 @@ import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from autograder.classroom.students import Student
-from autograder.classroom.tables import Table, read_table
 from autograder.errors import UserError
+from autograder.lms.people import Student
+from autograder.lms.tables import Table, read_table
 
 COLUMNS = {
     "number": ("studentid", "id", "idnumber", "studentnumber", "studentno", "sisuserid", "sid", "userid"),

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
 from pathlib import Path
 
-from autograder.classroom.roster_file import COLUMNS, IDENTIFYING
-from autograder.classroom.students import Directory
-from autograder.classroom.tables import read_table
 from autograder.errors import UserError
-from autograder.grading.timestamps import parse_time
+from autograder.lms.people import Directory
+from autograder.lms.roster_file import COLUMNS, IDENTIFYING
+from autograder.lms.tables import read_table
+from autograder.times import parse_time
 
 _TIMES = ("lastmodifiedsubmission", "submitted", "submittedat")
 

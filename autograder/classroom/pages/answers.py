@@ -6,7 +6,7 @@ from pathlib import Path
 
 from autograder.checking.verdict import CaseResult, Finding, Status, Verdict
 from autograder.classroom.marks import Mark
-from autograder.classroom.outline import Question
+from autograder.classroom.pages.outline import Question
 from autograder.display import text
 from autograder.display.student_text import Images
 from autograder.errors import UserError

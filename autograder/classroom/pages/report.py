@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autograder.checking.mistakes import Mistake
-from autograder.classroom import outline
-from autograder.classroom.answers import Answer, answer_to
 from autograder.classroom.marks import Mark, graded_marks
+from autograder.classroom.pages import outline
+from autograder.classroom.pages.answers import Answer, answer_to
 from autograder.display import pages
 from autograder.files import write_atomically
 from autograder.grading.course import Course
 from autograder.grading.gradebook import find_lesson, open_gradebook
-from autograder.grading.timestamps import show_time
+from autograder.times import show_time
 
 REPORTS = "reports"
 _MISTAKES_SHOWN = 6

@@ -1,0 +1,1 @@
+"""A simulated class. No student wrote any of its work."""

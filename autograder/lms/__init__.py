@@ -1,0 +1,1 @@
+"""The files that learning management systems give and take. Nothing here knows the gradebook."""
