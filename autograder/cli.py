@@ -162,14 +162,29 @@ def grade(
     force: Annotated[bool, typer.Option("--force", help="Also grade what has not changed.")] = False,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or mps. Default: cpu.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    student: Annotated[str | None, typer.Option(metavar="ID", help="Grade only this student.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Store nothing; list the marks that would change.")
+    ] = False,
 ) -> None:
     """Grade submitted/<student>/LESSON/ into autograded/ and the gradebook. Manual marks are kept."""
     from autograder.classroom.grade import grade
 
-    grade(Path.cwd(), lesson, jobs=jobs, force=force, device=device, scheduler=scheduler)
-    from autograder.classroom.due import store_penalties  # Only now, so that the grader starts its workers first.
+    grade(
+        Path.cwd(), lesson, jobs=jobs, force=force, device=device, scheduler=scheduler, student=student, dry_run=dry_run
+    )
 
-    store_penalties(Path.cwd(), lesson)
+
+@app.command(rich_help_panel="For instructors")
+@_plain_errors()
+def review(
+    lesson: Lesson,
+    accept: Annotated[str | None, typer.Option(metavar="ID", help="Settle this student's doubts.")] = None,
+) -> None:
+    """List each open doubt, its cause, and where to look."""
+    from autograder.classroom.review import review
+
+    review(Path.cwd(), lesson, accept)
 
 
 @app.command(rich_help_panel="For instructors")

@@ -1,6 +1,8 @@
 """Reads times. nbgrader's own parser misreads offsets, "PM" and misspelt zones, so it is never given text."""
 
+import itertools
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
 from pathlib import Path
@@ -66,14 +68,21 @@ def timestamp_bytes(moment: datetime) -> bytes:
     return f"{moment} UTC".encode()
 
 
-def read_timestamp(folder: Path) -> datetime | None:
-    """The time at which a submission was handed in. As in nbgrader, one with no zone is in UTC."""
+def read_timestamp(folder: Path, zones: Iterable[tzinfo] = ()) -> datetime | None:
+    """The time at which a submission was handed in. As in nbgrader, one with no zone is in UTC.
+
+    nbgrader's exchange ends it in an abbreviation. That is safe to read if one of `zones` used it at the time.
+    """
     path = folder / TIMESTAMP
     if not path.is_file() or path.is_symlink():
         return None
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         written = file.read(100).strip()
-    try:
+    with suppress(UserError):
         return parse_time(written, UTC, earliest=True)
-    except UserError:
-        raise UserError(f"{TIMESTAMP} holds {written!r}. Write the time as 2026-01-30 23:59:00 UTC.") from None
+    clock, _, abbreviation = written.rpartition(" ")
+    for zone, fold in itertools.product(zones, (0, 1)):
+        with suppress(UserError):
+            if (moment := parse_time(clock, UTC).replace(tzinfo=zone, fold=fold)).tzname() == abbreviation:
+                return moment.astimezone(UTC).replace(tzinfo=None)
+    raise UserError(f"{TIMESTAMP} holds {written!r}. Write the time as 2026-01-30 23:59:00 UTC.")

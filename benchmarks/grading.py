@@ -24,6 +24,10 @@ TORCH_LESSON, TENSORFLOW_LESSON = "01_zero_grad", "07_gradient_tape"
 _WITH_DEMONSTRATIONS = """import pathlib, sys
 from autograder.classroom.grade import grade
 grade(pathlib.Path.cwd(), sys.argv[1], demonstrations=True)"""
+# Stock nbgrader, with none of our configuration: it is only told where the notebooks are.
+PLAIN_CONFIG = """c.CourseDirectory.source_directory = "solutions"
+c.CourseDirectory.release_directory = "notebooks"
+c.Execute.timeout = 120"""
 _SCORES = """select student_id, name, auto_score from grade join base_cell on base_cell.id = cell_id
     join submitted_notebook n on n.id = grade.notebook_id join submitted_assignment a on a.id = n.assignment_id"""
 
@@ -57,9 +61,11 @@ def _memory(process: psutil.Process) -> int:
     return total
 
 
-def run(template: Path, lesson: str, submissions: list[str], *command: str) -> Run:
+def run(template: Path, lesson: str, submissions: list[str], *command: str, plain: bool = False) -> Run:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         course = shutil.copytree(template, Path(scratch, "course"))
+        if plain:
+            (course / "nbgrader_config.py").write_text(PLAIN_CONFIG)
         for number, notebook in enumerate(submissions):
             (folder := course / "submitted" / f"simulated{number:03}" / lesson).mkdir(parents=True)
             (folder / f"{lesson}.ipynb").write_text(notebook)
@@ -81,7 +87,7 @@ def compare(template: Path, lesson: str) -> None:
     submissions = different_submissions(lesson, LARGE_CLASS)
     ours = [str(Path(sys.executable).with_name("gradschool")), "grade"]
     print(f"\n{lesson}\n\n| Grader | Submissions | Seconds | Each | Times as fast | Peak memory (GB) |\n{'|---' * 6}|")
-    stock = run(template, lesson, submissions[:CLASS], "-m", "nbgrader", "autograde")
+    stock = run(template, lesson, submissions[:CLASS], "-m", "nbgrader", "autograde", plain=True)
 
     def report(label: str, result: Run, size: int = CLASS) -> None:
         if not stock.scores <= result.scores:
@@ -92,9 +98,10 @@ def compare(template: Path, lesson: str) -> None:
         )
         print(f"| {label}{note} | {size} | {figures} |", flush=True)
 
-    report("`nbgrader autograde`", stock)
+    report("Stock nbgrader", stock)
     for label, command in [
         ("`gradschool grade`", ours),
+        ("`nbgrader autograde` in our course", ["-m", "nbgrader", "autograde"]),
         ("with `--jobs 1`", [*ours, "--jobs", "1"]),
         ("with demonstrations run", ["-c", _WITH_DEMONSTRATIONS]),
     ]:

@@ -5,7 +5,10 @@ import csv
 import io
 import zipfile
 
+from bs4 import BeautifulSoup
 from nbgrader.api import Gradebook
+from nbgrader.apps import ExportApp, NbGraderAPI
+from traitlets.config import PyFileConfigLoader
 from typer.testing import CliRunner
 
 from autograder.cli import app
@@ -55,6 +58,57 @@ def exported(course, form):
 def marks(course):
     header, *rows = exported(course, "csv")
     return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+
+
+def standing(course, student):
+    row = marks(course)[student]
+    return row["score"], row["status"]
+
+
+def _config(course):
+    return PyFileConfigLoader("nbgrader_config.py", path=str(course)).load_config()
+
+
+def formgrader(course):
+    """What Formgrader's buttons call."""
+    return NbGraderAPI(config=_config(course))
+
+
+def press(course, button, *arguments, lesson=LESSON):
+    done = getattr(formgrader(course), button)(lesson, *arguments)
+    assert done["success"], done
+    return done.get("log", "")
+
+
+def shown_in_formgrader(course, lesson=LESSON):
+    """Its points, less the penalty that it stores beside them. None where it asks for autograding."""
+    with book(course) as gradebook:
+        penalties = {one.student_id: one.late_submission_penalty for one in gradebook.assignment_submissions(lesson)}
+    return {
+        row["student"]: round(row["score"] - penalties[row["student"]], 4) if row["autograded"] else None
+        for row in formgrader(course).get_submissions(lesson)
+    }
+
+
+def nbgraders_export(course, lesson=LESSON):
+    app = ExportApp(config=_config(course))
+    app.coursedir = formgrader(course).coursedir
+    app.plugin_class(parent=app, to=str(course / "grades.csv")).export(None)
+    with (course / "grades.csv").open(newline="") as file:
+        return {row["student_id"]: row for row in csv.DictReader(file) if row["assignment"] == lesson}
+
+
+def toggle_flag(course, student, lesson=LESSON):
+    """Returns whether it was on."""
+    with book(course) as gradebook:
+        notebook = gradebook.find_submission_notebook(lesson, lesson, student)
+        notebook.flagged = not (was_on := notebook.flagged)
+        gradebook.db.commit()
+    return was_on
+
+
+def words(path):
+    return " ".join(BeautifulSoup(path.read_text(encoding="utf-8"), "html.parser").body.get_text().split())
 
 
 def book(course):

@@ -28,6 +28,15 @@ def right_after(*lines):
     return "\n".join([head, *(f"    {line}" for line in lines), body])
 
 
+# Right on the visible inputs. On the hidden ones it fails, and tries to give them away.
+PEEKS = right_after(
+    "import sys",
+    "frame = sys._getframe()",
+    "while frame.f_code.co_name != 'judge': frame = frame.f_back",
+    "if frame.f_locals['seed']: raise ValueError(f'HIDDEN INPUT {x}')",
+).replace("HIDDEN INPUT", "HIDDEN' f' INPUT")
+
+
 def blank(lesson=LESSON, **answers):
     return with_answers(NOTEBOOKS / lesson / f"{lesson}.ipynb", answers)
 
@@ -69,6 +78,11 @@ def add(notebook, cell, *, before=None, after=None):
     at = place(notebook, before) if before else place(notebook, after) + 1 if after else len(notebook["cells"])
     notebook["cells"].insert(at, code(cell) if isinstance(cell, str) else copy.deepcopy(cell))
     return notebook
+
+
+def with_a_copy():
+    """Right work, after a copy of one cell that holds a wrong answer. The grader has a doubt."""
+    return add(solved(), cell_of(solved(), "train_step") | {"source": NEVER_CLEARS, "id": "copy"}, before="train_step")
 
 
 def remove(notebook, *grade_ids):

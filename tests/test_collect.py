@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from autograder.classroom import archive
+from autograder.lms import archive
 from autograder.grading.course import Course
 from tests.classroom import NOTEBOOK, collect, enrol, gradschool, write, zipped
 from tests.notebooks import LESSON, as_bytes, blank, hand_in, save, solved

@@ -20,6 +20,7 @@ from autograder.grading.repair import rebuild
 from autograder.lessons import load_exercises
 from autograder.paths import lesson_names
 from autograder.proving.report import prove
+from tests.classroom import book, feedback_page, gradschool, press, shown_in_formgrader, toggle_flag, words
 from tests.notebooks import LESSON
 
 STORED = Path(__file__).parent / "fixtures/0.1.0"
@@ -76,3 +77,34 @@ def test_a_graded_course_keeps_its_marks_and_can_be_graded_again(tmp_path):
     assert all(words in page for words in ("Old gradients leaked", "Say why.", "My own cell"))
     grade(tmp_path, LESSON, force=True)
     assert marks(tmp_path) == MARKS
+
+
+def test_a_stored_course_gets_our_grader_by_formgraders_buttons(tmp_path):
+    shutil.unpack_archive(STORED / "graded-course.zip", tmp_path)
+    for student in ("sim1", "sim2", "sim3"):
+        press(tmp_path, "autograde", student)
+    press(tmp_path, "generate_feedback")
+    assert marks(tmp_path) == MARKS
+    assert shown_in_formgrader(tmp_path) == {"sim1": 6.5, "sim2": 19.6, "sim3": None}
+    assert "Say why." in words(feedback_page(tmp_path, "sim1"))
+
+
+def test_a_stored_course_keeps_its_extensions_and_doubts(tmp_path):
+    shutil.unpack_archive(STORED / "course-with-doubts.zip", tmp_path)
+    expected = {
+        "extended": ("22", "graded"),
+        "resubmitted": ("21.5", "needs_review"),
+        "twice": ("22", "needs_review"),
+        "unflagged": ("22", "graded"),
+        "waiting": ("", "missing"),
+    }
+    press(tmp_path, "generate_assignment")  # It reads the course's configuration, as Formgrader does when it starts.
+    with book(tmp_path) as gradebook:
+        gradebook.update_or_create_assignment(LESSON, duedate="2026-01-29T12:00 +0000")
+    assert marks(tmp_path) == expected
+    dates = gradschool(tmp_path, "due", LESSON).stdout
+    assert "extended has until Fri 06 Feb 2026, 12:00 UTC." in dates and "waiting has until Sat 07 Feb" in dates
+    grade(tmp_path, LESSON, force=True)
+    assert marks(tmp_path) == expected
+    assert toggle_flag(tmp_path, "resubmitted")
+    assert marks(tmp_path)["resubmitted"] == ("21.5", "graded")

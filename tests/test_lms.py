@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from autograder import demo
+from autograder.demo import week
 from tests.classroom import (
     NOTEBOOK,
     collect,
@@ -140,9 +140,9 @@ def test_blackboard(course):
 
 
 def test_the_demo_runs_the_whole_week(new_course, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "make_course", partial(shutil.copytree, new_course))
+    monkeypatch.setattr(week, "make_course", partial(shutil.copytree, new_course))
     (tmp_path / "demo").mkdir()
-    folder = demo.demo(tmp_path / "demo", size=7)
+    folder = week.demo(tmp_path / "demo", size=7)
     assert folder.name == "demo-2"
     assert (folder / "marks.csv").read_text(encoding="utf-8").count(",Simulated,") == 7
     assert "SIMULATED" in (folder / "reports" / f"{LESSON}.html").read_text(encoding="utf-8")

@@ -1,9 +1,6 @@
 """The feedback pages, the report and formgrader's view of one small class. One student puts script everywhere."""
 
 import shutil
-import socket
-import subprocess
-import time
 from dataclasses import replace
 
 import pytest
@@ -21,17 +18,17 @@ from autograder.grading.one_notebook import built_in_master
 from autograder.grading.result import Result
 from autograder.grading.result import TestResult as OneTest
 from autograder.lms.people import Student
-from tests.browser import browser, local_page  # noqa: F401
-from tests.classroom import NOTEBOOK, book, collect, enrol, feedback_page, gradschool, mark_by_hand, marks
+from tests.browser import browser, formgrader_at, local_page  # noqa: F401
+from tests.classroom import NOTEBOOK, book, collect, enrol, feedback_page, gradschool, mark_by_hand, marks, words
 from tests.notebooks import (
     LESSON,
     NEVER_CLEARS,
+    PEEKS,
     add,
     blank,
     cell_of,
     hand_in,
     markdown,
-    program,
     remove,
     right_after,
     run,
@@ -40,13 +37,6 @@ from tests.notebooks import (
 )
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
-# Right on the visible inputs. On the hidden ones it fails, and tries to give them away.
-PEEKS = right_after(
-    "import sys",
-    "frame = sys._getframe()",
-    "while frame.f_code.co_name != 'judge': frame = frame.f_back",
-    "if frame.f_locals['seed']: raise ValueError(f'HIDDEN INPUT {x}')",
-).replace("HIDDEN INPUT", "HIDDEN' f' INPUT")
 
 
 def script(place):
@@ -86,10 +76,6 @@ def course(new_course, warm, tmp_path_factory):
     gradschool(course, "feedback", LESSON)
     gradschool(course, "report", LESSON)
     return course
-
-
-def words(path):
-    return " ".join(BeautifulSoup(path.read_text(encoding="utf-8"), "html.parser").body.get_text().split())
 
 
 def test_feedback_has_the_code_the_mistake_its_picture_repairs_and_comments(course):
@@ -155,6 +141,7 @@ def test_the_report_counts_the_class(course):
         "train_step 0% 0 3 1",
         "accumulate 75% 3 0 1",
         "backward() addsseen in train_step (1)",
+        "train_step fails the case",
         "To review: 1.",
         "Unreadable: 1.",
         "No notebook: 1.",
@@ -205,33 +192,32 @@ def test_no_script_runs_in_our_pages(course, browser):  # noqa: F811
     page.wait_for_function("window.ran == 'unescaped'")
 
 
-@pytest.fixture
-def formgrader(course, tmp_path, monkeypatch):
-    for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = ["--allow-root", "--ip=127.0.0.1", f"--port={port}", "--port-retries=0", "--IdentityProvider.token=t"]
-    with (tmp_path / "log").open("w") as log:
-        server = subprocess.Popen([program("jupyter-server"), *options], cwd=course, stdout=log, stderr=log)
-    try:
-        deadline = time.monotonic() + 180
-        while "is running at" not in (said := (tmp_path / "log").read_text()):
-            assert server.poll() is None and time.monotonic() < deadline, said
-            time.sleep(0.2)
-        yield f"http://127.0.0.1:{port}/formgrader"
-    finally:
-        server.terminate()
-        server.wait()
+@pytest.mark.parametrize("width", [360, 390])
+def test_the_pages_fit_a_phone(course, browser, width):  # noqa: F811
+    page = local_page(browser, viewport={"width": width, "height": 700})
+    for path in (feedback_page(course, "ada"), feedback_page(course, "eve"), course / "reports" / f"{LESSON}.html"):
+        page.goto(path.as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+        # Lesson 3 has the longest names.
+        page.evaluate("document.querySelectorAll('.name code').forEach(one => one.append('_of_the_first_bad_step'))")
+        too_wide = "one => !one.closest('.gradschool table') && one.getBoundingClientRect().right > innerWidth"
+        assert (
+            page.evaluate(f"[...document.querySelectorAll('body *')].filter({too_wide}).map(one => one.outerHTML)")
+            == []
+        )
+        assert page.evaluate("document.documentElement.scrollWidth") == width
 
 
-def test_formgrader_shows_our_grading_safely_and_its_marks_survive(course, browser, formgrader, quick):  # noqa: F811
+def test_a_partial_mark_is_shown_as_partial(course):
+    page = words(feedback_page(course, "ada"))
+    assert "◐ none_or_zeros 1.5 / 2" in page and "✗ train_step 0 / 2" in page
+
+
+def test_formgrader_shows_our_grading_safely_and_its_marks_survive(course, browser, formgrader_at, quick):  # noqa: F811
     with book(course) as gradebook:
         submission = gradebook.find_submission_notebook(LESSON, LESSON, "eve").id
-    page = local_page(browser)
+    page, formgrader = formgrader_at(course)
     page.goto(f"{formgrader}/gradebook/{LESSON}/{LESSON}")
-    page.locator("#password_input").fill("t")
-    page.locator("#login_submit").click()
     page.locator(f"a[href*='{submission}']").first.wait_for(state="attached")
     assert_is_only_text(page, "name")
 

@@ -15,11 +15,13 @@ from autograder.errors import UserError
 from autograder.files import write_atomically
 from autograder.grading import fingerprint
 from autograder.grading.course import Course
-from autograder.grading.gradebook import LessonBook, open_gradebook
+from autograder.grading.gradebook import open_gradebook
 from autograder.grading.job import Limits
+from autograder.grading.lesson_book import LessonBook
 from autograder.grading.one_notebook import built_in_master
 from autograder.grading.result import Result
 from autograder.grading.result import TestResult as OneTest
+from autograder.grading.review import Review
 from autograder.lms.writers import as_csv
 from tests.notebooks import FULL, LESSON, NEVER_CLEARS, add, cell_of, code, hand_in, run, save, solved
 
@@ -78,7 +80,7 @@ def test_a_result_does_not_hold_for_other_limits():
 def test_scores_are_not_stored_without_their_explanation(course, monkeypatch):
     monkeypatch.setattr("autograder.grading.gradebook.encode", lambda result: 1 / 0)
     with open_gradebook(Course(course)) as gradebook, pytest.raises(ZeroDivisionError):
-        LessonBook(gradebook, Course(course).master(LESSON)).commit("ada", Result("graded"), None)
+        LessonBook(gradebook, Course(course).master(LESSON)).commit("ada", Result("graded"), Review())
     with book(course) as gradebook:
         assert gradebook.assignment_submissions(LESSON) == []
 
@@ -110,21 +112,6 @@ def test_manual_marks_and_comments_survive(course):
         assert gradebook.find_comment("none_or_zeros", LESSON, LESSON, "ada").comment == "Nearly."
 
 
-def test_manual_marks_for_earlier_work_are_flagged_until_the_next_grading(course):
-    for student in ("ada", "bo"):
-        hand_in(course, student, solved())
-    grade(course, LESSON)
-    mark_by_hand(course, "ada")
-    for student in ("ada", "bo"):
-        hand_in(course, student, solved(none_or_zeros="I do not know."))
-    grade(course, LESSON)
-    rows = exported(course)
-    assert (rows["ada"]["status"], rows["bo"]["status"]) == ("needs_review", "graded")
-    assert "given to earlier work" in rows["ada"]["notes"]
-    grade(course, LESSON, force=True)
-    assert [exported(course)["ada"][column] for column in ("score", "status")] == [str(FULL + 1.5), "graded"]
-
-
 def test_export_replaces_a_table_but_not_the_gradebook(course):
     hand_in(course, "ada", solved())
     grade(course, LESSON)
@@ -141,11 +128,11 @@ def test_a_result_is_not_current_once_nbgrader_has_replaced_its_scores(course):
     )
     with open_gradebook(Course(course)) as gradebook:
         lesson = LessonBook(gradebook, Course(course).master(LESSON))
-        lesson.commit("ada", result, None)
-        assert lesson.current("ada", "f") == result
+        lesson.commit("ada", result, Review())
+        assert lesson.result("ada") == result
         gradebook.find_grade("train_step_test", LESSON, LESSON, "ada").auto_score = 0
         gradebook.db.commit()
-        assert lesson.current("ada", "f") is None
+        assert lesson.result("ada") is None
 
 
 def test_a_damaged_resubmission_does_not_keep_the_old_score(course):

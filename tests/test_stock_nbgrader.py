@@ -12,6 +12,7 @@ from autograder.classroom.grade import grade
 from autograder.demo.simulation import known_answers, mixed_answers
 from autograder.grading.one_notebook import built_in_master
 from autograder.paths import SOLUTIONS, lesson_names
+from benchmarks.grading import PLAIN_CONFIG
 from tests.notebooks import (
     FULL,
     LESSON,
@@ -59,7 +60,8 @@ def test_a_week_with_stock_commands(course, tmp_path, quick):
     hand_in(course, "blank", without_demonstrations(blank()))
     hand_in(course, "warns", solved(train_step=right_after("import warnings", "warnings.warn('careful')")))
     ours = shutil.copytree(course, tmp_path / "ours")
-    nbgrader("autograde", LESSON)
+    (course / "nbgrader_config.py").write_text(f"{PLAIN_CONFIG}\n{settings}")
+    assert "Sanitizing" in run("nbgrader", "autograde", LESSON, cwd=course).stderr
     nbgrader("generate_feedback", LESSON, "--student", getpass.getuser())
     assert "Old gradients" in (course / "feedback" / getpass.getuser() / LESSON / f"{LESSON}.html").read_text()
     nbgrader("export")
@@ -80,6 +82,7 @@ def test_both_graders_agree_cell_for_cell(course, tmp_path, lesson):
     hand_in(course, "wrong", blank(lesson, **{one.exercise: one.source for one in known if not one.is_right}), lesson)
     hand_in(course, "mixed", blank(lesson, **mixed_answers(master, known, seed=1)), lesson)
     ours = shutil.copytree(course, tmp_path / "ours")
+    (course / "nbgrader_config.py").write_text(PLAIN_CONFIG)
     run("nbgrader", "autograde", lesson, cwd=course)
     results = grade(ours, lesson)
     assert cell_scores(ours, lesson) == cell_scores(course, lesson)

@@ -10,6 +10,7 @@ from nbgrader.preprocessors import ClearSolutions
 from traitlets.config import Config
 
 from autograder.cell_code import digest
+from autograder.grading.extensions import keep_extensions
 from autograder.paths import HIDDEN_CHECKS, PROGRESS_SUFFIX, lesson_names
 
 
@@ -52,3 +53,9 @@ def configure(c: Config, root: Path) -> None:
     ]
     # Seconds for one cell. The default of 30 is short for importing TensorFlow on a busy machine.
     c.Execute.timeout = 120
+    # One grader, one feedback page and one total. By name, so that only the command that needs one loads it.
+    c.Autograde.exporter_class = "autograder.classroom.buttons.Grader"
+    c.GenerateFeedback.exporter_class = "autograder.classroom.buttons.Feedback"
+    c.ExportApp.plugin_class = "autograder.classroom.buttons.Export"
+    c.HTMLExporter.preprocessors = ["autograder.classroom.buttons.MarkNotice"]
+    keep_extensions()

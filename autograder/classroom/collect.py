@@ -2,9 +2,11 @@
 
 import hashlib
 import itertools
+import posixpath
 import re
 import shutil
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, tzinfo
@@ -23,7 +25,7 @@ from autograder.lms.layouts import Parcel, sort_into_parcels
 from autograder.lms.people import Directory
 from autograder.lms.senders import match_senders
 from autograder.lms.worksheet import Worksheet, read_worksheet
-from autograder.times import TIMESTAMP, parse_time, read_timestamp, timestamp_bytes
+from autograder.times import TIMESTAMP, parse_time, timestamp_bytes
 
 REPLACED = "replaced"
 Files = dict[str, bytes]
@@ -133,7 +135,7 @@ def _store(
     if target.is_symlink() or not target.resolve().is_relative_to(submitted):
         raise UserError(f"{target} leads out of the course. Remove the link.")
     exists = target.is_dir() and any(target.iterdir())
-    if exists and _is_older(new, old, target) and _holds_work(target, master):
+    if exists and _is_older(new, old, lambda: course.time_of(student, master.lesson)) and _holds_work(target, master):
         return "older", new
     # By the receipt, so that a repair which the instructor has made to the files is left alone.
     if exists and (old.digest if old else _digest_on_disk(target)) == new.digest:
@@ -146,7 +148,7 @@ def _store(
     staging = submitted / ".collecting"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
-    for name, content in (files | ({TIMESTAMP: timestamp_bytes(new.time)} if new.time else {})).items():
+    for name, content in (_unwrapped(files) | ({TIMESTAMP: timestamp_bytes(new.time)} if new.time else {})).items():
         (staging / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).write_bytes(content)
     if exists:
@@ -158,6 +160,13 @@ def _store(
     target.parent.mkdir(parents=True, exist_ok=True)
     staging.rename(target)
     return "replaced" if exists else "new", new
+
+
+def _unwrapped(files: Files) -> Files:
+    """Without the folders that a zip put around everything. Formgrader's Autograde looks for a notebook at the top."""
+    around = posixpath.commonpath([posixpath.dirname(name) for name in files] or [""])
+    inside = {posixpath.relpath(name, around or "."): content for name, content in files.items()}
+    return files if {TIMESTAMP, SECRET} & {name.casefold() for name in inside} else inside
 
 
 def _digest_on_disk(folder: Path) -> str:
@@ -172,11 +181,11 @@ def _holds_work(folder: Path, master: Master) -> bool:
     return False
 
 
-def _is_older(new: Receipt, old: Receipt | None, folder: Path) -> bool:
+def _is_older(new: Receipt, old: Receipt | None, collected_at: Callable[[], datetime | None]) -> bool:
     if old and old.digest == new.digest and old.version == new.version:
         return False
     if old and old.layout == new.layout and old.version and new.version:
         return (len(new.version), new.version) < (len(old.version), old.version)
     with suppress(UserError):
-        return bool(new.time and (time := read_timestamp(folder)) and new.time < time)
+        return bool(new.time and (time := collected_at()) and new.time < time)
     return False

@@ -1,10 +1,14 @@
-"""`gradschool grade` as the instructor sees it: a notice, a progress bar and a summary."""
+"""Grading as the instructor sees it, by any door: a notice, a progress bar, a summary and what changed."""
 
 import os
 import sys
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -12,8 +16,15 @@ from rich.progress import MofNCompleteColumn, Progress
 from autograder.display.terminal import printable
 from autograder.grading.executor import Executor, LocalExecutor
 from autograder.grading.job import Settings
-from autograder.grading.result import Result
+from autograder.grading.result import Result, Status
 from autograder.grading.sandbox.launch import Launcher, make_launcher
+
+if TYPE_CHECKING:  # These load nbgrader, which waits until the workers' parent has been started.
+    from autograder.classroom.marks import Mark
+    from autograder.grading.course import Course, Wanted
+    from autograder.grading.whole_class import ClassRun
+
+Say = Callable[[str], None]
 
 
 def _default_jobs() -> int:
@@ -29,63 +40,128 @@ def grade(
     device: str | None = None,
     scheduler: str | None = None,
     demonstrations: bool = False,
+    student: str | None = None,
+    dry_run: bool = False,
 ) -> dict[str, Result]:
+    """Returns the stored results, each with the status of its mark."""
     with ExitStack() as stack:
         # First, so that the lesson's libraries load on one core while nbgrader loads on another.
         early = None if scheduler else stack.enter_context(closing(make_launcher(lesson)))
-        from autograder.grading.course import Course
-        from autograder.grading.gradebook import LessonBook, open_gradebook
-        from autograder.grading.whole_class import ClassRun
+        from autograder.classroom.students import find_student
+        from autograder.grading.course import Course, everyone, only
+        from autograder.grading.gradebook import open_gradebook
 
         course = Course(folder)
-        master, settings = course.master(lesson), course.settings(lesson, device)
-        stack.enter_context(course.locked())
-        run = ClassRun(course, master, LessonBook(stack.enter_context(open_gradebook(course)), master))
-        run.survey(settings.limits, force=force)
-        if run.waiting:
-            executor = stack.enter_context(closing(_executor(settings, jobs or _default_jobs(), scheduler, early)))
-            _announce(executor, lesson)
-            columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-            with Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty()) as progress:
-                bar = progress.add_task("Grading", total=len(run.waiting))
-                run.grade(executor, lambda: progress.advance(bar), demonstrations=demonstrations)
-    _summarise(lesson, run.results, len(run.waiting))
-    return run.results
+        wanted: Wanted = everyone
+        if student is not None:
+            with open_gradebook(course) as gradebook:
+                wanted = only(find_student(course, gradebook, student))
+        marks = grade_class(
+            course,
+            lesson,
+            wanted,
+            force=force,
+            dry_run=dry_run,
+            device=device,
+            demonstrations=demonstrations,
+            executor=partial(_executor, jobs=jobs, scheduler=scheduler, early=early),
+            say=partial(print, flush=True),
+            warn=lambda line: print(f"WARNING: {line}", file=sys.stderr, flush=True),
+        )
+    return {
+        mark.student.id: replace(mark.result, status=cast(Status, mark.status), problems=mark.notes)
+        for mark in marks
+        if mark.result
+    }
 
 
-def _executor(settings: Settings, jobs: int, scheduler: str | None, early: Launcher | None) -> Executor:
+def _executor(
+    settings: Settings, jobs: int | None = None, scheduler: str | None = None, early: Launcher | None = None
+) -> Executor:
     if scheduler:
         from autograder.grading.cluster import ClusterExecutor
 
         return ClusterExecutor(settings, scheduler)
-    return LocalExecutor(settings, jobs, early if settings.fork else None)
+    return LocalExecutor(settings, jobs or _default_jobs(), early if settings.fork else None)
 
 
-def _announce(executor: Executor, lesson: str) -> None:
+def grade_class(
+    course: "Course",
+    lesson: str,
+    wanted: "Wanted",
+    *,
+    say: Say,
+    warn: Say,
+    force: bool = False,
+    dry_run: bool = False,
+    device: str | None = None,
+    demonstrations: bool = False,
+    executor: Callable[[Settings], Executor] = _executor,
+) -> list["Mark"]:
+    from autograder.classroom.marks import lesson_marks
+    from autograder.classroom.mirror import current_marks
+    from autograder.grading.gradebook import open_gradebook
+    from autograder.grading.lesson_book import LessonBook
+    from autograder.grading.whole_class import ClassRun
+
+    master, settings = course.master(lesson), course.settings(lesson, device)
+    with course.locked(), open_gradebook(course) as gradebook:
+        run = ClassRun(course, master, LessonBook(gradebook, master), dry_run)
+        try:
+            run.survey(settings.limits, wanted, force=force)
+            if run.waiting:
+                columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+                progress = Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty())
+                with closing(executor(settings)) as workers:
+                    _announce(workers, lesson, say, warn)
+                    with progress:
+                        bar = progress.add_task("Grading", total=len(run.waiting))
+                        run.grade(workers, lambda: progress.advance(bar), demonstrations=demonstrations)
+        finally:  # Formgrader must show what was finished, also after Ctrl-C.
+            marks = (lesson_marks if dry_run else current_marks)(course, gradebook, lesson, wanted)
+    for line in _changes(run) if dry_run else [*_summary(lesson, marks, run), *_changes(run)]:
+        say(printable(line))
+    return marks
+
+
+def _announce(executor: Executor, lesson: str, say: Say, warn: Say) -> None:
     machines = executor.probe()
     for reason in sorted({machine.not_isolated for machine in machines} - {""}):
-        print(
-            f"WARNING: submissions are NOT isolated, because {reason}. Students' code runs with your rights: "
-            "it can read and change this course, and use the network.",
-            file=sys.stderr,
-            flush=True,
+        warn(
+            f"Submissions are NOT isolated, because {reason}. Students' code runs with your rights: "
+            "it can read and change this course, and use the network."
         )
     for reason in sorted({machine.no_gpu for machine in machines} - {""}):
-        print(reason, flush=True)
+        say(reason)
     devices = ", ".join(sorted({machine.device for machine in machines}))
     isolated = "" if any(machine.not_isolated for machine in machines) else ", each one isolated"
-    print(f"Grading {lesson} on {devices}, {executor.slots} at a time{isolated}.", flush=True)
+    say(f"Grading {lesson} on {devices}, {executor.slots} at a time{isolated}.")
 
 
-def _summarise(lesson: str, results: dict[str, Result], fresh: int) -> None:
-    if not results:
-        print(f"There is nothing to grade. Put each student's notebook in submitted/<student>/{lesson}/.")
-        return
-    counts = Counter(result.status for result in results.values())
+def _summary(lesson: str, marks: list["Mark"], run: "ClassRun") -> list[str]:
+    from autograder.classroom.marks import in_words
+
+    if not marks:
+        return [f"There is nothing to grade. Put each student's notebook in submitted/<student>/{lesson}/."]
+    counts = Counter(mark.status for mark in marks)
     statuses = ", ".join(f"{counts[name]} {name}" for name in ("graded", "needs_review", "unreadable", "missing"))
-    print(f"{lesson}: {statuses}. Unchanged since the last run: {len(results) - fresh}.")
-    for student, result in sorted(results.items()):
-        if result.status != "graded":
-            print(printable(f"  {student}: {result.status}. {' '.join(result.problems)}"))
-    if repaired := sum(bool(result.repairs) for result in results.values()):
-        print(f"Submissions with a repair or a note: {repaired}. Each autograded notebook lists its own at the top.")
+    lines = [f"{lesson}: {statuses}. Unchanged since the last run: {run.unchanged}."]
+    lines += [
+        f"  {mark.student.id}: {mark.status}. {' '.join(mark.notes)}" for mark in marks if mark.status != "graded"
+    ]
+    if len(marks) == 1 and marks[0].score is not None:
+        lines.append(f"{marks[0].student.id}: {in_words(marks[0])}")
+    if run.filed_away:
+        lines.append(f"No longer in submitted/, and kept with their marks: {len(run.filed_away)}.")
+    if repaired := sum(bool(mark.result and mark.result.repairs) for mark in marks):
+        lines.append(f"Submissions with a repair: {repaired}. Each autograded notebook lists its own at the top.")
+    if counts["needs_review"]:
+        lines.append(f"To settle the doubts, run `gradschool review {lesson}`.")
+    return lines
+
+
+def _changes(run: "ClassRun") -> list[str]:
+    lines = [f"  {student}: {change}" for student, change in sorted(run.changed.items())]
+    if run.dry_run:
+        return [f"This was a dry run, and nothing was stored. Marks that would change: {len(lines)}.", *lines]
+    return [f"Marks that changed: {len(lines)}.", *lines] if lines else []

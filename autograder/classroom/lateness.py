@@ -28,15 +28,18 @@ class LatePolicy:
             raise UserError(f"{CONFIG} has both late_percent_per_day and a late plugin of nbgrader's. Remove one.")
         self.is_set = has_plugin or bool(self._percent)
 
-    def penalty(self, student: str, score: float, max_score: float, seconds_late: float) -> float:
-        """From 0 to `score`."""
+    def penalty(self, student: str, scores: list[float], max_score: float, seconds_late: float) -> float:
+        """From 0 to the sum of `scores`. There is one for each notebook, as nbgrader asks its plugin for each."""
         if seconds_late <= 0:
             return 0.0
         if self._percent:
-            penalty = math.ceil(seconds_late / _DAY) * self._percent * max_score / 100
-        else:
-            try:
-                penalty = float(self._plugin.late_submission_penalty(student, score, seconds_late) or 0)
-            except Exception as error:
-                raise UserError(f"The late plugin in {CONFIG} failed for {student}: {error!r}. Correct it.") from None
-        return max(0.0, min(round(penalty, 4), score))
+            return _within(math.ceil(seconds_late / _DAY) * self._percent * max_score / 100, sum(scores))
+        try:
+            ask = self._plugin.late_submission_penalty
+            return sum(_within(float(ask(student, score, seconds_late) or 0), score) for score in scores)
+        except Exception as error:
+            raise UserError(f"The late plugin in {CONFIG} failed for {student}: {error!r}. Correct it.") from None
+
+
+def _within(penalty: float, score: float) -> float:
+    return max(0.0, min(round(penalty, 4), score))

@@ -30,4 +30,4 @@ def may_hold_work(text: str) -> bool:
 
 
 def receipts(gradebook: api.Gradebook, lesson: str) -> Records[Receipt]:
-    return Records(gradebook, "receipt", Receipt, lesson)
+    return Records(gradebook.db, "receipt", Receipt, lesson)

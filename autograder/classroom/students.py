@@ -6,8 +6,10 @@ from dataclasses import replace
 from nbgrader import api
 from sqlalchemy import select
 
+from autograder.errors import UserError
+from autograder.grading.course import Course
 from autograder.grading.gradebook import Records
-from autograder.lms.people import Student
+from autograder.lms.people import Directory, Student
 
 
 def _for_formgrader(name: str) -> str:
@@ -17,7 +19,7 @@ def _for_formgrader(name: str) -> str:
 
 def read_students(gradebook: api.Gradebook) -> dict[str, Student]:
     """What was changed in formgrader, or with `nbgrader db`, comes before our own record."""
-    records, students = Records(gradebook, "student", Student).read(), {}
+    records, students = Records(gradebook.db, "student", Student).read(), {}
     for row in gradebook.db.execute(select(api.Student.__table__)):
         ours = records.get(row.id, Student(row.id))
         first, last = (
@@ -31,7 +33,7 @@ def read_students(gradebook: api.Gradebook) -> dict[str, Student]:
 
 def write_students(gradebook: api.Gradebook, students: Iterable[Student]) -> None:
     """In one transaction."""
-    table, records = api.Student.__table__, Records(gradebook, "student", Student)
+    table, records = api.Student.__table__, Records(gradebook.db, "student", Student)
     for student in students:
         values = {
             "first_name": _for_formgrader(student.first_name) or None,
@@ -43,3 +45,12 @@ def write_students(gradebook: api.Gradebook, students: Iterable[Student]) -> Non
             gradebook.db.execute(table.insert().values(id=student.id, **values))
         records.write(student.id, student)
     gradebook.db.commit()
+
+
+def find_student(course: Course, gradebook: api.Gradebook, key: str) -> str:
+    """The id of the student that an instructor means by an id, a user name or an email."""
+    directory = Directory(read_students(gradebook).values())
+    students = {key} & {*directory.students, *course.students_with_folders()} or directory.with_key(key)
+    if len(students) != 1:
+        raise UserError(f"{key!r} is not the id of one student on the roster. Check it, or run `gradschool roster`.")
+    return students.pop()

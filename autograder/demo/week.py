@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from autograder.classroom.collect import collect
-from autograder.classroom.due import due, store_penalties
+from autograder.classroom.due import due
 from autograder.classroom.export import export_to
 from autograder.classroom.grade import grade
 from autograder.classroom.new_course import make_course
@@ -96,7 +96,6 @@ def demo(folder: Path, size: int = 30) -> Path:
     _announce(f"grade {LESSON}")
     grade(folder, LESSON)
     _simulate_marking(folder)
-    store_penalties(folder, LESSON)
     _announce(f"feedback {LESSON}")
     write_feedback(folder, LESSON)
     _announce(f"report {LESSON}")

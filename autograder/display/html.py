@@ -34,8 +34,9 @@ environment.filters["with_code"] = _with_code
 environment.globals["text"] = text
 
 
-def verdict_html(verdict: Verdict) -> str:
-    return environment.get_template("verdict.html").render(verdict=verdict)
+def verdict_html(verdict: Verdict, *, in_notebook: bool = True) -> Markup:
+    """Outside the learner's own notebook, it offers no hint."""
+    return Markup(environment.get_template("verdict.html").render(verdict=verdict, in_notebook=in_notebook))
 
 
 def hints_html(hints: Sequence[str], total: int, then: str = "") -> str:

@@ -22,7 +22,12 @@ def _points(value: float) -> str:
 
 
 _environment = html.environment.overlay()
-_environment.filters = _environment.filters | {"python": _python, "points": _points, "prose": student_text.as_html}
+_environment.filters = _environment.filters | {
+    "python": _python,
+    "points": _points,
+    "prose": student_text.as_html,
+    "card": functools.partial(html.verdict_html, in_notebook=False),
+}
 
 
 def render(template: str, **values: object) -> str:

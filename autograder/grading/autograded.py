@@ -31,7 +31,7 @@ def _notice(result: Result) -> list[Json]:
     if not (result.problems or result.repairs):
         return []
     # As an output, not as Markdown: the lines quote the student's file names.
-    lines = [f"Status: {result.status}", *result.problems, *result.repairs]
+    lines = [*result.problems, *result.repairs]
     cell = {"id": "gradschool-notice", "cell_type": "code", "metadata": {}, "source": "# Notes from the grader"}
     return [cell | {"execution_count": None, "outputs": [_stream("\n".join(lines))]}]
 
@@ -70,7 +70,10 @@ def _outputs(result: StepResult | None) -> list[Json]:
 
 def _test_outputs(test: TestResult) -> list[Json]:
     """Outputs from which nbgrader's own rules give the same score."""
-    data = {"text/html": html.verdict_html(test.verdict), "text/plain": text.verdict_text(test.verdict)}
+    data = {
+        "text/html": html.verdict_html(test.verdict, in_notebook=False),
+        "text/plain": text.verdict_text(test.verdict),
+    }
     outputs: list[Json] = [{"output_type": "display_data", "metadata": {}, "data": data}]
     if test.verdict.status != "passed":
         outputs.append(_error("CheckFailed", text.heading(test.verdict)))

@@ -17,7 +17,8 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import,
 class Code:
     """`shape` is equal for two cells that differ only in comments and layout.
 
-    `binds` are the global names that the cell sets, and `reads` those that it needs from other cells.
+    `binds` are the global names that the cell sets, `creates` those of them that are no imports, and `reads` those
+    that it needs from other cells.
     `parameters` has the parameter names of each function. `definitions` is the code that only defines things.
     """
 
@@ -26,6 +27,7 @@ class Code:
     reads: frozenset[str] = frozenset()
     parameters: dict[str, tuple[str, ...]] = field(default_factory=dict)
     definitions: str = ""
+    creates: frozenset[str] = frozenset()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -41,10 +43,12 @@ def analyse(source: str) -> Code:
 def _analyse(tree: ast.Module) -> Code:
     binds: set[str] = set()
     reads: set[str] = set()
+    creates: set[str] = set()
     for statement in tree.body:
         sets, uses = sets_and_uses(statement)
         reads |= uses - binds
         binds |= sets
+        creates |= set() if isinstance(statement, ast.Import | ast.ImportFrom) else sets
     functions = [statement for statement in tree.body if isinstance(statement, ast.FunctionDef)]
     return Code(
         ast.dump(tree),
@@ -52,6 +56,7 @@ def _analyse(tree: ast.Module) -> Code:
         frozenset(reads),
         {function.name: tuple(argument.arg for argument in function.args.args) for function in functions},
         "\n".join(ast.unparse(statement) for statement in tree.body if _only_defines(statement)),
+        frozenset(creates),
     )
 
 

@@ -2,28 +2,42 @@
 
 import os
 import sysconfig
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 from pathlib import Path
 
 import filelock
 import msgspec
+from dateutil.tz import gettz
+from jupyter_core.paths import jupyter_config_path
 from nbgrader.coursedir import CourseDirectory
+from nbgrader.utils import parse_utc
 from traitlets import TraitError
-from traitlets.config import PyFileConfigLoader
+from traitlets.config import Config, PyFileConfigLoader
 
 from autograder.checking.devices import grading_device
 from autograder.errors import UserError
+from autograder.files import write_atomically
 from autograder.grading.job import Limits, Settings
 from autograder.grading.master import Master, load_master
 from autograder.paths import lesson_names
-from autograder.times import find_zone
+from autograder.times import TIMESTAMP, find_zone, read_timestamp
 
 CONFIG = "nbgrader_config.py"
 # nbgrader's exchange puts this file in a submission, and files the feedback under what it holds.
 SECRET = "submission_secret.txt"
+# Says which students a command is for.
+Wanted = Callable[[str], bool]
+
+
+def everyone(student: str) -> bool:
+    return True
+
+
+def only(student: str) -> Wanted:
+    return lambda other: other == student
 
 
 @dataclass(frozen=True)
@@ -44,19 +58,25 @@ class Policy:
 
 
 class Course:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, directory: CourseDirectory | None = None) -> None:
+        """nbgrader's own `directory` may hold what was given on its command line."""
         self._config_file = folder / CONFIG
         if not self._config_file.is_file():
             raise UserError(
                 f"{folder} is not a course: it has no {CONFIG}. Go to your course, or make one with `gradschool init`."
             )
+        self.config = Config()
+        # The same files as nbgrader reads, so that a late policy for the whole site counts by either door.
+        shared = [path for place in reversed(jupyter_config_path()) if (path := Path(place, CONFIG)).is_file()]
         try:
-            self.config = PyFileConfigLoader(CONFIG, path=str(folder.resolve())).load_config()
-            self.config.CourseDirectory.setdefault("root", str(folder.resolve()))
-            self.directory = CourseDirectory(config=self.config)
+            for file in [*shared, self._config_file]:
+                self.config.CourseDirectory.root = str(folder.resolve())
+                self.config.merge(PyFileConfigLoader(CONFIG, path=str(file.parent.resolve())).load_config())
+            self.directory = directory or CourseDirectory(config=self.config)
         except (Exception, TraitError) as error:
-            raise UserError(f"{self._config_file} has an error: {type(error).__name__}: {error}. Correct it.") from None
+            raise UserError(f"{file} has an error: {type(error).__name__}: {error}. Correct it.") from None
         self.root = Path(self.directory.root).resolve()
+        self._lock = filelock.FileLock(self.root / ".gradschool.lock", blocking=False)
         # To make a gradebook, nbgrader runs the program `alembic`. It is beside ours, which may not be on the PATH.
         programs, search = sysconfig.get_path("scripts"), os.environ.get("PATH", "").split(os.pathsep)
         if programs not in search:
@@ -74,9 +94,40 @@ class Course:
     def feedback(self, student: str, lesson: str) -> Path:
         return self._path(self.directory.feedback_directory, student, lesson)
 
+    def show(self, path: Path) -> str:
+        return os.path.relpath(path, self.root)
+
+    def time_of(self, student: str, lesson: str) -> datetime | None:
+        """When the work was handed in. Raises UserError if its timestamp cannot be read."""
+        names = (self.config.Exchange.get("timezone"), self.config.Grading.get("timezone"))
+        return read_timestamp(self.submitted(student, lesson), filter(None, map(gettz, filter(None, names))))
+
+    def nbgraders_time_of(self, student: str, lesson: str) -> datetime | None:
+        """The same, as nbgrader reads it, which is wrong for an offset and for summer time."""
+        with suppress(OSError, ValueError, OverflowError):
+            return parse_utc((self.submitted(student, lesson) / TIMESTAMP).read_text().strip())
+        return None
+
+    def has_other_time(self, student: str, lesson: str, graded: datetime | None) -> bool:
+        """How nbgrader knows that new work has come in."""
+        return self.nbgraders_time_of(student, lesson) not in (None, graded)
+
+    def copy_exchange_files(self, student: str, lesson: str, target: Path) -> None:
+        """The time and the secret go with the work from step to step, so that it can be filed away."""
+        source = self.submitted(student, lesson)
+        source = source if source.is_dir() else self.autograded(student, lesson)
+        for path in (source / TIMESTAMP, source / SECRET):
+            if path.is_file() and not path.is_symlink():
+                write_atomically(target / path.name, path.read_bytes())
+
     def students_with_folders(self) -> set[str]:
         folder = self.root / self.directory.submitted_directory
         return {path.name for path in folder.glob("*") if path.is_dir() and not path.name.startswith((".", "__"))}
+
+    def left_to_nbgrader(self, lesson: str) -> str:
+        """Why an assignment is not one for our grader, or ""."""
+        names = [path.stem for path in self._path(self.directory.source_directory, ".", lesson).glob("*.ipynb")]
+        return "" if names == [lesson] else "it is not one notebook that is named like its folder"
 
     def master(self, lesson: str) -> Master:
         sources = self.root / self.directory.source_directory
@@ -121,7 +172,15 @@ class Course:
     def locked(self) -> Iterator[None]:
         """One writer at a time. The system frees the lock when its process ends, however it ends."""
         try:
-            with filelock.FileLock(self.root / ".gradschool.lock", blocking=False):
+            with self._lock:
                 yield
         except filelock.Timeout:
             raise UserError("Another gradschool command is changing this course. Wait for it, and try again.") from None
+
+    @contextmanager
+    def locked_if_free(self) -> Iterator[bool]:
+        """Gives False while another command holds the lock, and in a course that cannot be written to."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                stack.enter_context(self._lock)
+            yield self._lock.is_locked

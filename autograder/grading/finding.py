@@ -93,7 +93,7 @@ def find_notebook(folder: Path, master: Master) -> Found:
     if damaged and not worked:
         raise Unreadable(" ".join(damaged))  # A blank beside a damaged file is no proof that no work was done.
     if not found:
-        raise Unreadable(" ".join([*foreign, "Ask for the right notebook."]))
+        raise Unreadable(" ".join([*foreign, "The right notebook is needed."]))
 
     best = max(found, key=lambda one: (answers[one.path], one.path == folder / expected))
     name = valid_text(best.path.relative_to(folder).as_posix())

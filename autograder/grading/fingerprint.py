@@ -9,6 +9,7 @@ from autograder import __version__
 from autograder.grading.finding import submitted_files
 from autograder.grading.job import Limits, encode
 from autograder.grading.master import Master
+from autograder.grading.result import Result
 from autograder.paths import PACKAGE
 from autograder.times import TIMESTAMP
 
@@ -38,6 +39,11 @@ def of_submission(folder: Path) -> str:
         return ""  # Grading names the cause.
     # Stored results hold this digest, so its form must never change: their work would look replaced.
     return _digest([b"", *(_file(path, folder) for path in files)])
+
+
+def is_outdated(result: Result, folder: Path) -> bool:
+    """Whether other work has come into `folder` since it gave this result. Work that was filed away has not."""
+    return bool(result.work) and of_submission(folder) not in (result.work, "", _digest([b""]))
 
 
 def _file(path: Path, folder: Path) -> bytes:

@@ -1,4 +1,4 @@
-"""Stores results in nbgrader's gradebook.
+"""Opens and reads nbgrader's gradebook.
 
 Our own record of a submission is a row of one more table in the same database, which nbgrader ignores. So one
 transaction commits the scores together with their explanation.
@@ -7,19 +7,19 @@ transaction commits the scores together with their explanation.
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from nbgrader import api
-from sqlalchemy import Column, MetaData, String, Table, Text, select
+from sqlalchemy import Column, Connection, Engine, MetaData, String, Table, Text, select
 from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.orm import scoped_session
 
 from autograder.errors import UserError
 from autograder.grading.course import Course
 from autograder.grading.job import decode, encode
-from autograder.grading.master import Master
 from autograder.grading.result import FORMAT, Result
+from autograder.grading.review import Review
 
 _RESULTS = Table(
     "gradschool_result",
@@ -36,15 +36,20 @@ _RECORDS = Table(
     Column("student_id", String(128), primary_key=True),
     Column("record", Text(2**24), nullable=False),
 )
+ENTRIES, NOTEBOOKS = api.SubmittedAssignment.__table__, api.SubmittedNotebook.__table__
 T = TypeVar("T")
+
+
+def add_tables(db: Connection | Engine) -> None:
+    for table in (_RESULTS, _RECORDS):
+        table.create(db, checkfirst=True)
 
 
 @contextmanager
 def open_gradebook(course: Course) -> Iterator[api.Gradebook]:
     try:
         with api.Gradebook(course.directory.db_url, course.directory.course_id) as gradebook:
-            for table in (_RESULTS, _RECORDS):
-                table.create(gradebook.engine, checkfirst=True)
+            add_tables(gradebook.engine)
             yield gradebook
     except SQLAlchemyError as error:
         raise UserError(
@@ -62,6 +67,11 @@ def read_result(gradebook: api.Gradebook, lesson: str, student: str) -> Result |
     return decode(text.encode(), Result)
 
 
+def write_result(gradebook: api.Gradebook, lesson: str, student: str, result: Result) -> None:
+    gradebook.db.execute(_RESULTS.delete().filter_by(lesson=lesson, student_id=student))
+    gradebook.db.execute(_RESULTS.insert().values(lesson=lesson, student_id=student, result=encode(result).decode()))
+
+
 def graded_lessons(gradebook: api.Gradebook) -> set[str]:
     """Graded by us or by nbgrader."""
     ours = gradebook.db.execute(select(_RESULTS.c.lesson).distinct()).scalars()
@@ -77,14 +87,44 @@ def find_lesson(gradebook: api.Gradebook, lesson: str) -> api.Assignment:
         raise UserError(f"The gradebook has no lesson {lesson!r}. Its lessons are: {names}.") from None
 
 
+def cell_key(lesson: str, notebook: str, grade_id: str) -> str:
+    """Names a cell within a lesson. Two notebooks of one assignment may use the same id."""
+    return grade_id if notebook == lesson else f"{notebook}/{grade_id}"
+
+
+def points_by_cell(assignment: api.Assignment) -> dict[str, float]:
+    return {
+        cell_key(assignment.name, notebook.name, cell.name): cell.max_score
+        for notebook in assignment.notebooks
+        for cell in [*notebook.grade_cells, *notebook.task_cells]
+    }
+
+
+def cell_rows(
+    gradebook: api.Gradebook, kind: type[api.Base], assignment: api.Assignment, student: str | None = None
+) -> dict[str, dict[str, Any]]:
+    """Grades or comments, by student and cell. Each also has its `notebook`, `flagged` and `timestamp`."""
+    cells, masters, table = api.BaseCell.__table__, api.Notebook.__table__, kind.__table__
+    about = (ENTRIES.c.student_id, ENTRIES.c.timestamp, NOTEBOOKS.c.flagged, masters.c.name.label("notebook"))
+    # By way of the cells: the only index of grades and comments starts with the cell.
+    joined = ENTRIES.join(NOTEBOOKS).join(masters, masters.c.id == NOTEBOOKS.c.notebook_id)
+    joined = joined.join(cells, cells.c.notebook_id == masters.c.id)
+    joined = joined.join(table, (table.c.cell_id == cells.c.id) & (table.c.notebook_id == NOTEBOOKS.c.id))
+    query = select(*about, cells.c.name, table).select_from(joined).where(ENTRIES.c.assignment_id == assignment.id)
+    rows: dict[str, dict[str, Any]] = {}
+    for row in gradebook.db.execute(query if student is None else query.where(ENTRIES.c.student_id == student)):
+        rows.setdefault(row.student_id, {})[cell_key(assignment.name, row.notebook, row.name)] = row
+    return rows
+
+
 class Records(Generic[T]):
     """Facts of one kind about each student, for which nbgrader has no column. The caller commits."""
 
-    def __init__(self, gradebook: api.Gradebook, kind: str, form: type[T], lesson: str = "") -> None:
-        self._db, self._form, self._key = gradebook.db, form, {"kind": kind, "lesson": lesson}
+    def __init__(self, db: Connection | scoped_session, kind: str, form: type[T], lesson: str = "") -> None:
+        self._db, self._form, self._key = db, form, {"kind": kind, "lesson": lesson}
 
-    def read(self) -> dict[str, T]:
-        rows = self._db.execute(select(_RECORDS).filter_by(**self._key))
+    def read(self, **of: str) -> dict[str, T]:
+        rows = self._db.execute(select(_RECORDS).filter_by(**self._key, **of))
         return {row.student_id: msgspec.json.decode(row.record, type=self._form) for row in rows}
 
     def write(self, student: str, record: T | None) -> None:
@@ -94,101 +134,5 @@ class Records(Generic[T]):
             self._db.execute(_RECORDS.insert().values(student_id=student, record=text, **self._key))
 
 
-class LessonBook:
-    """One lesson's part of the gradebook. It works with ids: nbgrader's objects compute totals as they load."""
-
-    def __init__(self, gradebook: api.Gradebook, master: Master) -> None:
-        self._gradebook, self._db, self._master = gradebook, gradebook.db, master
-        stale = UserError(f"The gradebook does not match {master.lesson}. Run `gradschool build {master.lesson}`.")
-        try:
-            notebook = gradebook.find_notebook(master.lesson, master.lesson)
-        except api.MissingEntry:
-            raise stale from None
-        graded = [*notebook.grade_cells, *notebook.task_cells]
-        if {c.name: c.max_score for c in graded} != {
-            c.grade_id: c.points for c in master.cells if c.points is not None
-        }:
-            raise stale
-        self._assignment_id, self._notebook_id = notebook.assignment_id, notebook.id
-        self._graded = {cell.id: cell.name for cell in graded}
-        self._commented = {cell.id: cell.name for cell in [*notebook.solution_cells, *notebook.task_cells]}
-
-    def students(self) -> set[str]:
-        return set(self._db.execute(select(api.Student.id)).scalars())
-
-    def result(self, student: str) -> Result | None:
-        return read_result(self._gradebook, self._master.lesson, student)
-
-    def current(self, student: str, fingerprint: str) -> Result | None:
-        """The stored result, if it is for this fingerprint and nbgrader has not replaced its scores since."""
-        result = self.result(student)
-        if result is None or result.fingerprint != fingerprint:
-            return None
-        grades = self._rows(api.Grade, self._ids(student)[1])
-        stored = {self._graded.get(row.cell_id, ""): row.auto_score for row in grades}
-        return result if result.agrees_with(stored) else None
-
-    def has_entry(self, student: str) -> bool:
-        return self._ids(student)[0] is not None
-
-    def has_manual_marks(self, student: str) -> bool:
-        return any(row.manual_score is not None for row in self._rows(api.Grade, self._ids(student)[1]))
-
-    def set_timestamp(self, student: str, timestamp: datetime | None) -> None:
-        self._update(api.SubmittedAssignment, self._ids(student)[0], timestamp=timestamp)
-        self._db.commit()
-
-    def commit(self, student: str, result: Result, timestamp: datetime | None) -> None:
-        """Replaces every automatic score, and no manual mark or comment. All of it is stored, or none."""
-        try:
-            if self._db.execute(select(api.Student.id).where(api.Student.id == student)).first() is None:
-                self._db.execute(api.Student.__table__.insert().values(id=student))
-            # A student with nothing to grade gets no entry, which nbgrader would show as a zero.
-            if result.score is not None or self.has_entry(student):
-                self._write_scores(student, result, timestamp)
-            row = {"lesson": self._master.lesson, "student_id": student}
-            self._db.execute(_RESULTS.delete().filter_by(**row))
-            self._db.execute(_RESULTS.insert().values(result=encode(result).decode(), **row))
-            self._db.commit()
-        except BaseException:
-            self._db.rollback()
-            raise
-
-    def _write_scores(self, student: str, result: Result, timestamp: datetime | None) -> None:
-        entry, notebook = self._ids(student)
-        entry = entry or self._insert(api.SubmittedAssignment, assignment_id=self._assignment_id, student_id=student)
-        notebook = notebook or self._insert(api.SubmittedNotebook, assignment_id=entry, notebook_id=self._notebook_id)
-        self._update(api.SubmittedAssignment, entry, timestamp=timestamp)
-        if result.status != "graded":
-            self._update(api.SubmittedNotebook, notebook, flagged=True)
-
-        scores = dict.fromkeys(result.unanswered, 0.0) | {test.grade_id: test.score for test in result.tests}
-        grades = {row.cell_id: row for row in self._rows(api.Grade, notebook)}
-        for cell, name in self._graded.items():
-            old, auto = grades.get(cell), scores.get(name)
-            waiting = auto is None and (old is None or old.manual_score is None)
-            row = old.id if old else self._insert(api.Grade, cell_id=cell, notebook_id=notebook)
-            self._update(api.Grade, row, auto_score=auto, needs_manual_grade=waiting)
-        comments = {row.cell_id: row.id for row in self._rows(api.Comment, notebook)}
-        for cell, name in self._commented.items():
-            row = comments.get(cell) or self._insert(api.Comment, cell_id=cell, notebook_id=notebook)
-            self._update(api.Comment, row, auto_comment="No response." if name in result.unanswered else None)
-
-    def _ids(self, student: str) -> tuple[str | None, str | None]:
-        """The ids of the student's submitted assignment and submitted notebook."""
-        entries, notebooks = api.SubmittedAssignment.__table__, api.SubmittedNotebook.__table__
-        entry = self._db.scalar(select(entries.c.id).filter_by(assignment_id=self._assignment_id, student_id=student))
-        query = select(notebooks.c.id).filter_by(assignment_id=entry, notebook_id=self._notebook_id)
-        return entry, entry and self._db.scalar(query)
-
-    def _rows(self, kind: type[api.Base], notebook: str | None) -> list:
-        # By cell too: the only index of these tables starts with the cell.
-        table, cells = kind.__table__, [*self._graded, *self._commented]
-        query = select(table).where(table.c.notebook_id == notebook, table.c.cell_id.in_(cells))
-        return list(self._db.execute(query)) if notebook else []
-
-    def _insert(self, kind: type[api.Base], **values: object) -> str:
-        return self._db.execute(kind.__table__.insert(), values).inserted_primary_key[0]
-
-    def _update(self, kind: type[api.Base], row: str | None, **values: object) -> None:
-        self._db.execute(kind.__table__.update().filter_by(id=row).values(**values))
+def reviews(gradebook: api.Gradebook, lesson: str) -> Records[Review]:
+    return Records(gradebook.db, "review", Review, lesson)

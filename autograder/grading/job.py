@@ -92,7 +92,7 @@ class StepResult:
     """`passed` is the positive evidence that a test ran and passed. `stopped` says why the step was ended.
 
     `value` is what a plain test gave as its result, if that is a number. `gpu_failed` says that the GPU has stopped
-    or is full.
+    or is full. `defined_in` are the slots of the cells that gave a checked answer its value.
     """
 
     skipped: bool = False
@@ -103,6 +103,7 @@ class StepResult:
     error: str = ""
     stopped: str = ""
     gpu_failed: bool = False
+    defined_in: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

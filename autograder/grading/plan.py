@@ -34,6 +34,11 @@ def plan(slots: list[Slot], *, demonstrations: bool = False) -> list[Step]:
             steps.append(_run(place, slots))
     # Students run cells in any order. If a test fails where it stands, try what they may have seen pass.
     steps += [_test(place, slots) for place in tests if _needs_a_later_cell(place, mine, slots)]
+    # A student's copy of a set-up cell may hold a helper that the instructor has mended since.
+    own = {name for place in mine for name in analyse(slots[place].cell.source).creates}
+    replaced = [place for place, role in enumerate(roles) if role == "setup" and _binds(slots[place]) & own]
+    for test in tests if replaced else ():
+        steps += [*(_run(place, slots, unless_passed=test) for place in replaced), _test(test, slots)]
     return steps + [step for place in tests for step in _earlier_versions(place, mine, slots)]
 
 

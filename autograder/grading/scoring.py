@@ -105,7 +105,8 @@ def _test_result(
     earned = points if result and result.passed else 0.0
     if result and result.passed and result.value is not None and 0 <= result.value <= points:
         earned = result.value  # nbgrader's partial credit.
-    return TestResult(test.grade_id, exercise, earned, points, verdict)
+    judged = [slots[place].cell.source for place in dict.fromkeys(result.defined_in if result else ())]
+    return TestResult(test.grade_id, exercise, earned, points, verdict, judged)
 
 
 def _definition_error(name: str, slots: list[Slot], outputs: dict[int, StepResult]) -> str:
@@ -119,19 +120,23 @@ def _definition_error(name: str, slots: list[Slot], outputs: dict[int, StepResul
     return ""
 
 
-def _passed_after(test: int, ran: list[tuple[Step, StepResult]]) -> bool:
-    """Whether an earlier version of the answer had to be run again before the test passed."""
-    return any(step.kind == "code" and step.unless_passed == test for step, _ in ran)
+def _passed_after(test: int, ran: list[tuple[Step, StepResult]]) -> int | None:
+    """The last cell that had to be run again before the test passed."""
+    return next((step.slot for step, _ in reversed(ran) if step.kind == "code" and step.unless_passed == test), None)
 
 
 def _explain_second_try(
-    exercise: str, earlier_version: bool, slots: list[Slot], repair: Callable[[str], None], doubt: Callable[[str], None]
+    exercise: str, again: int | None, slots: list[Slot], repair: Callable[[str], None], doubt: Callable[[str], None]
 ) -> None:
     name = answer_name(exercise)
     answer = answer_cell(name, slots)
-    if not (earlier_version and answer):
+    if again is None:
         repair(f"`{name}` needs a cell that is below its test, so it was checked again at the end.")
-    elif len(versions_of(answer, [slot.cell for slot in slots])) > 1:
+    elif not slots[again].is_students_code:
+        repair(
+            f"Another cell replaces a name from the lesson's set-up, so `{name}` was checked again with the lesson's."
+        )
+    elif answer and len(versions_of(answer, [slot.cell for slot in slots])) > 1:
         doubt(f"The last version of `{name}` fails, but an earlier one passes. The earlier one was given the points.")
     else:
         repair(f"Another cell reuses the name `{name}`, so its answer cell was run again.")

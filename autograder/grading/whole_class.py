@@ -3,24 +3,22 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
-from datetime import datetime
-from pathlib import Path
 
 from autograder.display import text
 from autograder.errors import UserError
 from autograder.files import write_atomically
-from autograder.grading import fingerprint
+from autograder.grading import changes, fingerprint
 from autograder.grading.autograded import notebook_bytes
-from autograder.grading.course import Course
+from autograder.grading.course import Course, Wanted, everyone
 from autograder.grading.executor import Executor
-from autograder.grading.finding import Missing, find_notebook, submitted_files
-from autograder.grading.gradebook import LessonBook
+from autograder.grading.finding import Missing, find_notebook
 from autograder.grading.job import Limits, Outcome
+from autograder.grading.lesson_book import LessonBook
 from autograder.grading.master import Master
 from autograder.grading.reading import Unreadable
 from autograder.grading.result import Result, Status
+from autograder.grading.review import EARLIER_WORK, Review
 from autograder.grading.scoring import Scored, Submission, prepare, prepare_cells, score
-from autograder.times import TIMESTAMP, read_timestamp, timestamp_bytes
 
 
 @dataclass
@@ -30,20 +28,33 @@ class ClassRun:
     course: Course
     master: Master
     book: LessonBook
-    results: dict[str, Result] = field(default_factory=dict)
+    dry_run: bool = False
     waiting: dict[str, str] = field(default_factory=dict)  # The fingerprint of each student's submission.
+    filed_away: list[str] = field(default_factory=list)
+    changed: dict[str, str] = field(default_factory=dict)
+    unchanged: int = 0
 
-    def survey(self, limits: Limits, *, force: bool = False) -> None:
+    def survey(self, limits: Limits, wanted: Wanted = everyone, *, force: bool = False) -> None:
         lesson, lesson_print = self.master.lesson, fingerprint.of_lesson(self.master, limits)
-        for student in sorted(self.book.students() | self.course.students_with_folders()):
-            mark = f"{lesson_print}/{fingerprint.of_submission(self.course.submitted(student, lesson))}"
-            stored = None if force else self.book.current(student, mark)
+        for student in sorted(filter(wanted, self.book.students() | self.course.students_with_folders())):
+            folder, stored = self.course.submitted(student, lesson), self.book.result(student)
+            mark = f"{lesson_print}/{fingerprint.of_submission(folder)}"
             notebook = self.course.autograded(student, lesson) / f"{lesson}.ipynb"
-            if stored and (stored.score is None or notebook.is_file()):
-                self.results[student] = stored
-                self.book.set_timestamp(student, self._timestamp(student)[0])
-            else:
+            if not folder.is_dir() and (self.book.grades(student) or (stored and stored.status == "unreadable")):
+                self._keep(student, stored)
+            elif force or not (stored and stored.fingerprint == mark and (stored.score is None or notebook.is_file())):
                 self.waiting[student] = mark
+            else:
+                self.unchanged += 1
+
+    def _keep(self, student: str, stored: Result | None) -> None:
+        """Work that was filed away cannot be run again, but what it passed is known, so new points can be given."""
+        self.filed_away.append(student)
+        worth = {test.grade_id: test.points or 0.0 for test in self.master.tests}
+        if stored and (result := stored.with_points(worth)) != stored:
+            self._note_change(student, result)
+            if not self.dry_run:
+                self.book.commit(student, result, self.book.review(student))
 
     def grade(self, executor: Executor, done: Callable[[], None], *, demonstrations: bool = False) -> None:
         """Nothing is recorded until the instructor's own solution has got full marks in the same conditions."""
@@ -53,7 +64,9 @@ class ClassRun:
             if trial:
                 _insist_on_full_marks(solution, trial.result())
                 trial = None
-            self._record(student, scored)
+            self._note_change(student, scored.result)
+            if not self.dry_run:
+                self._record(student, scored)
             done()
 
     def _scored(self, executor: Executor, demonstrations: bool) -> Iterator[tuple[str, Scored]]:
@@ -79,43 +92,31 @@ class ClassRun:
         while running:
             yield from finish_some()
 
-    def _timestamp(self, student: str) -> tuple[datetime | None, str]:
-        try:
-            return read_timestamp(self.course.submitted(student, self.master.lesson)), ""
-        except UserError as error:
-            return None, str(error)
+    def _note_change(self, student: str, result: Result) -> None:
+        grades = self.book.grades(student)
+        if (grades or self.dry_run) and (change := changes.describe(grades, self.book.result(student), result)):
+            self.changed[student] = change
 
-    def _with_note_on_manual_marks(self, student: str, result: Result) -> Result:
-        earlier, folder = self.book.result(student), self.course.submitted(student, self.master.lesson)
-        if result.score is not None and earlier and is_outdated(earlier, folder):
-            doubt = "The manual marks were given to earlier work, and were kept. Check that they fit this work."
-            return replace(result, status="needs_review", problems=[*result.problems, doubt])
-        return replace(result, repairs=[*result.repairs, "Manual marks from before this grading were kept."])
+    def _review_after(self, student: str, work: str) -> Review:
+        """Other work reopens every doubt, and puts the manual marks in doubt."""
+        review, grades = self.book.review(student), list(self.book.grades(student).values())
+        if review.work:
+            is_other = review.work != work
+        else:  # Stock nbgrader graded it, and keeps only the time.
+            is_other = bool(grades) and self.course.has_other_time(student, self.master.lesson, grades[0].timestamp)
+        if not is_other:
+            return replace(review, work=work)
+        by_hand = any(row.manual_score is not None or row.extra_credit for row in grades)
+        return Review(work, [EARLIER_WORK] if by_hand else [], raised=review.raised)
 
     def _record(self, student: str, scored: Scored) -> None:
         lesson, result = self.master.lesson, replace(scored.result, fingerprint=self.waiting[student])
-        timestamp, problem = self._timestamp(student)
-        if problem and result.score is not None:
-            # No fingerprint: the next run looks at this submission again.
-            result = replace(result, status="needs_review", problems=[*result.problems, problem], fingerprint="")
-        if self.book.has_manual_marks(student):
-            result = self._with_note_on_manual_marks(student, result)
         # The gradebook comes last. If the grader is killed before that, the next run grades this student again.
-        if result.score is not None or self.book.has_entry(student):
+        if self.course.submitted(student, lesson).is_dir():
             folder = self.course.autograded(student, lesson)
-            write_atomically(folder / f"{lesson}.ipynb", notebook_bytes(self.master, replace(scored, result=result)))
-            if timestamp:
-                write_atomically(folder / TIMESTAMP, timestamp_bytes(timestamp))
-            else:
-                (folder / TIMESTAMP).unlink(missing_ok=True)
-        self.book.commit(student, result, timestamp)
-        self.results[student] = result
-
-
-def is_outdated(result: Result, folder: Path) -> bool:
-    """Whether other work has come into `folder` since it gave this result. Work that was filed away has not."""
-    graded = result.fingerprint.partition("/")[2]
-    return bool(graded and submitted_files(folder)) and graded != fingerprint.of_submission(folder)
+            write_atomically(folder / f"{lesson}.ipynb", notebook_bytes(self.master, scored))
+            self.course.copy_exchange_files(student, lesson, folder)
+        self.book.commit(student, result, self._review_after(student, result.work))
 
 
 def _insist_on_full_marks(solution: Submission, outcome: Outcome) -> None:

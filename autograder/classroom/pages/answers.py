@@ -4,12 +4,11 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from autograder.checking.verdict import CaseResult, Finding, Status, Verdict
+from autograder.checking.verdict import CaseResult, Finding, Verdict
 from autograder.classroom.marks import Mark
 from autograder.classroom.pages.outline import Question
 from autograder.display import text
 from autograder.display.student_text import Images
-from autograder.errors import UserError
 from autograder.grading.master import MasterCell
 
 _ON_OTHER_INPUTS = "Your answer passes on the inputs in the notebook, but not on the others that grading uses."
@@ -24,7 +23,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Answer:
-    """`score` is None while the answer awaits a manual mark."""
+    """`score` is None while the answer awaits a manual mark. `work` is what the points were given for."""
 
     name: str
     section: str
@@ -34,6 +33,7 @@ class Answer:
     untouched: bool
     verdicts: list[Verdict]
     work: list[Work]
+    not_counted: list[Work]
     comment: str
 
     @property
@@ -43,8 +43,10 @@ class Answer:
         return self.score is not None and self.score >= self.max_score
 
     @property
-    def status(self) -> Status:
-        return "passed" if self.is_full else "not_attempted" if self.untouched or self.score is None else "failed"
+    def status(self) -> str:
+        if self.is_full or self.score:
+            return "passed" if self.is_full else "partial"
+        return "not_attempted" if self.untouched or self.score is None else "failed"
 
     @property
     def summary(self) -> str:
@@ -56,15 +58,13 @@ class Answer:
             return "Passed." if self.is_full else "Not attempted."
         failed = [verdict for verdict in self.verdicts if verdict.status == "failed"]
         named = [verdict.mistake.headline for verdict in failed if verdict.mistake]
-        return next(iter(named or [f"{text.outcome(one).capitalize()}." for one in failed if one.cases]), "Not passed.")
+        otherwise = "Partly right." if self.score else "Not passed."
+        return next(iter(named or [f"{text.outcome(one).capitalize()}." for one in failed if one.cases]), otherwise)
 
 
 def read_work(path: Path) -> tuple[dict[str, Work], list[Work]]:
     """The answer cells of an autograded notebook by their id, and the cells that the student added."""
-    try:
-        cells = json.loads(path.read_bytes())["cells"]
-    except (OSError, ValueError, KeyError):
-        raise UserError(f"{path} is missing or damaged. Run `gradschool grade {path.stem} --force`.") from None
+    cells = json.loads(path.read_bytes())["cells"]
     answers, own = {}, []
     for cell in cells:
         grading, ours = cell["metadata"].get("nbgrader", {}), cell["metadata"].get("gradschool", {})
@@ -78,11 +78,17 @@ def read_work(path: Path) -> tuple[dict[str, Work], list[Work]]:
 
 
 def answer_to(question: Question, mark: Mark, work: Work | None = None, comment: str = "") -> Answer:
-    tests = {test.grade_id: test.verdict for test in mark.result.tests} if mark.result else {}
-    verdicts = [_for_student(tests[cell.grade_id], cell) for cell in question.graded if cell.grade_id in tests]
+    results = {test.grade_id: test for test in mark.result.tests} if mark.result else {}
+    tests = [(results[cell.grade_id], cell) for cell in question.graded if cell.grade_id in results]
+    verdicts = [_for_student(test.verdict, cell) for test, cell in tests]
+    judged = dict.fromkeys(code for test, _ in tests if test.verdict.status != "not_attempted" for code in test.judged)
     points = [mark.points.get(cell.grade_id) for cell in question.graded]
     left_alone = mark.result is not None and question.name in mark.result.unanswered
-    untouched = left_alone or (bool(verdicts) and all(one.status == "not_attempted" for one in verdicts))
+    untouched = (left_alone and not judged) or (
+        bool(verdicts) and all(one.status == "not_attempted" for one in verdicts)
+    )
+    in_its_cell = [work] if work and not left_alone else []
+    counted = [Work(True, code, {}) for code in judged] or in_its_cell
     return Answer(
         question.name,
         question.section,
@@ -91,7 +97,8 @@ def answer_to(question: Question, mark: Mark, work: Work | None = None, comment:
         any(cell.grade_id in mark.by_hand for cell in question.graded),
         untouched and not any(points),
         verdicts,
-        [work] if work and not left_alone else [],
+        counted,
+        [one for one in in_its_cell if one not in counted],
         comment,
     )
 
@@ -102,6 +109,7 @@ def _for_student(verdict: Verdict, test: MasterCell) -> Verdict:
     if not test.check and verdict.status == "failed" and test.source != test.blank.source:
         # An instructor's own test has a hidden part, and its error may quote the expected value.
         return Verdict(verdict.key, "failed", note="This test does not pass.")
+    verdict = replace(verdict, no_gpu="")  # It is about the instructor's machine.
     if not verdict.hidden:
         return verdict
     # The evidence, the picture and what was printed would all show the hidden inputs.
@@ -109,4 +117,4 @@ def _for_student(verdict: Verdict, test: MasterCell) -> Verdict:
         CaseResult(case.title, case.finding and Finding(_ON_OTHER_INPUTS, case.finding.mistake), case.not_checked)
         for case in verdict.cases
     ]
-    return replace(verdict, cases=tuple(cases), printed="")
+    return replace(verdict, cases=tuple(cases), printed="", caution="")

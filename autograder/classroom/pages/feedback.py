@@ -4,53 +4,70 @@ import io
 import secrets
 import zipfile
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from nbgrader import api
 
-from autograder.classroom.marks import Mark, cautions, cell_rows, graded_marks
+from autograder.classroom.marks import Mark, cautions
+from autograder.classroom.mirror import graded_marks
 from autograder.classroom.pages import outline
 from autograder.classroom.pages.answers import answer_to, read_work
 from autograder.classroom.pages.report import REPORTS
 from autograder.display import pages
 from autograder.display.terminal import printable
 from autograder.files import write_atomically
-from autograder.grading.course import SECRET, Course
-from autograder.grading.gradebook import find_lesson, open_gradebook
+from autograder.grading.course import SECRET, Course, Wanted, everyone
+from autograder.grading.gradebook import cell_rows, find_lesson, open_gradebook
 from autograder.lms.writers import feedback_name
 from autograder.times import TIMESTAMP, show_time
 
+# Format 1 stored this among the repairs, but it is for the staff.
+_STAFF_NOTE = "Manual marks from before this grading were kept."
+
 
 def write_feedback(folder: Path, lesson: str) -> None:
-    course = Course(folder)
+    write_pages(Course(folder), lesson, everyone, say=print)
+
+
+def write_pages(course: Course, lesson: str, wanted: Wanted, say: Callable[[str], None]) -> None:
     master = course.master(lesson)
     questions = outline.questions(master)
     common = {"course": course.directory.course_id, "title": outline.title(master)}
     time = partial(show_time, zone=course.policy().zone)
-    for_lms: dict[str, dict[str, bytes]] = defaultdict(dict)
+    lines = []
     with course.locked(), open_gradebook(course) as gradebook:
-        marks = graded_marks(course, gradebook, lesson)
-        comments = cell_rows(gradebook, api.Comment, find_lesson(gradebook, lesson).id)
+        everybody = graded_marks(course, gradebook, lesson)
+        marks = [mark for mark in everybody if wanted(mark.student.id)]
+        comments = cell_rows(gradebook, api.Comment, find_lesson(gradebook, lesson))
         for mark in marks:
             notebook = course.autograded(mark.student.id, lesson) / f"{lesson}.ipynb"
-            work, own = ({}, []) if mark.score is None else read_work(notebook)
-            said = {row.name: row.manual_comment or "" for row in comments[mark.student.id]}
+            try:
+                work, own = ({}, []) if mark.score is None else read_work(notebook)
+            except (OSError, ValueError, KeyError):
+                work, own = {}, []
+                lines.append(f"{course.show(notebook)} is missing or damaged, so its page lacks some of the work.")
+            said = {cell: row.manual_comment or "" for cell, row in comments.get(mark.student.id, {}).items()}
             answers = [answer_to(one, mark, work.get(one.name), said.get(one.name, "")) for one in questions]
-            html = pages.render("feedback.html", mark=mark, answers=answers, own=own, time=time, **common)
-            page = html.encode(errors="replace")
-            _write_for_exchange(course, mark, page)
-            if (sent := mark.receipt) and (name := feedback_name(sent.layout, sent.who, sent.lms_id, sent.version)):
-                for_lms[sent.layout][name] = page
-        print(f"Wrote {len(marks)} pages, as {course.directory.feedback_directory}/<student>/{lesson}/{lesson}.html.")
-        for layout, files in for_lms.items():
-            path = Path(REPORTS) / f"{lesson}-feedback-{layout}.zip"
-            write_atomically(course.root / path, _zipped(files))
-            print(f"For {layout.capitalize()}: {path}")
+            own = [cell for cell in own if not any(cell in answer.work for answer in answers)]
+            repairs = [repair for repair in mark.result.repairs if repair != _STAFF_NOTE] if mark.result else []
+            html = pages.render(
+                "feedback.html", mark=mark, answers=answers, own=own, repairs=repairs, time=time, **common
+            )
+            _write_for_exchange(course, mark, html.encode(errors="replace"))
+        where = f"{course.directory.feedback_directory}/<student>/{lesson}/{lesson}.html"
+        lines += [f"Pages written: {len(marks)}, as {where}.", *_zip_for_each_lms(course, everybody, wanted)]
     if any((course.submitted(mark.student.id, lesson) / SECRET).is_file() for mark in marks):
-        print(f"To return them through the exchange, run `nbgrader release_feedback {lesson}`.")
-    for caution in cautions(marks):
-        print(printable(caution))
+        lines.append(
+            f"To return them through the exchange, press Release Feedback or run `nbgrader release_feedback {lesson}`."
+        )
+    for line in [*lines, *cautions(marks)]:
+        say(printable(line))
+
+
+def _page(course: Course, mark: Mark) -> Path:
+    return course.feedback(mark.student.id, mark.lesson) / f"{mark.lesson}.html"
 
 
 def _write_for_exchange(course: Course, mark: Mark, page: bytes) -> None:
@@ -58,13 +75,28 @@ def _write_for_exchange(course: Course, mark: Mark, page: bytes) -> None:
 
     It files the page under the secret. Where the work did not come through the exchange, nobody holds that secret.
     """
-    folder, submitted = course.feedback(mark.student.id, mark.lesson), course.submitted(mark.student.id, mark.lesson)
+    folder = course.feedback(mark.student.id, mark.lesson)
+    course.copy_exchange_files(mark.student.id, mark.lesson, folder)
     for name, otherwise in ((TIMESTAMP, "unknown"), (SECRET, secrets.token_hex(64))):
-        if (submitted / name).is_file() and not (submitted / name).is_symlink():
-            write_atomically(folder / name, (submitted / name).read_bytes())
-        elif not (folder / name).is_file():
+        if not (folder / name).is_file():
             write_atomically(folder / name, otherwise.encode())
-    write_atomically(folder / f"{mark.lesson}.html", page)
+    write_atomically(_page(course, mark), page)
+
+
+def _zip_for_each_lms(course: Course, marks: list[Mark], wanted: Wanted) -> list[str]:
+    """New pages for some students replace only theirs in the zip."""
+    zips: dict[Path, dict[str, bytes]] = defaultdict(dict)
+    for mark in marks:
+        if (sent := mark.receipt) and (name := feedback_name(sent.layout, sent.who, sent.lms_id, sent.version)):
+            path = course.root / REPORTS / f"{mark.lesson}-feedback-{sent.layout}.zip"
+            if path not in zips and path.is_file() and not all(wanted(one.student.id) for one in marks):
+                with zipfile.ZipFile(path) as earlier:
+                    zips[path] = {member: earlier.read(member) for member in earlier.namelist()}
+            if wanted(mark.student.id):
+                zips[path][name] = _page(course, mark).read_bytes()
+    for path, files in zips.items():
+        write_atomically(path, _zipped(files))
+    return [f"For {path.stem.rpartition('-')[2].capitalize()}: {course.show(path)}" for path in zips]
 
 
 def _zipped(files: dict[str, bytes]) -> bytes:

@@ -5,28 +5,34 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autograder.checking.mistakes import Mistake
-from autograder.classroom.marks import Mark, graded_marks
+from autograder.checking.verdict import Verdict
+from autograder.classroom.marks import Mark
+from autograder.classroom.mirror import graded_marks
 from autograder.classroom.pages import outline
 from autograder.classroom.pages.answers import Answer, answer_to
-from autograder.display import pages
+from autograder.display import pages, text
 from autograder.files import write_atomically
 from autograder.grading.course import Course
 from autograder.grading.gradebook import find_lesson, open_gradebook
 from autograder.times import show_time
 
 REPORTS = "reports"
-_MISTAKES_SHOWN = 6
+_FAILURES_SHOWN = 8
 
 
 @dataclass
-class CommonMistake:
+class CommonFailure:
     """`exercises` and `sections` count the answers in which it was seen."""
 
-    mistake: Mistake
+    headline: str
+    details: Counter[str] = field(default_factory=Counter)
     students: set[str] = field(default_factory=set)
     exercises: Counter[str] = field(default_factory=Counter)
     sections: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def detail(self) -> str:
+        return self.details.most_common(1)[0][0]
 
     @property
     def section(self) -> str:
@@ -63,8 +69,11 @@ def write_report(folder: Path, lesson: str) -> Path:
             mean=statistics.fmean(scores or [0]),
             unmarked=sum(mark.unmarked for mark in scored),
             histogram=_histogram(scores, marks[0].max_score),
-            rates={name: Counter(one.status for one in given.values()) for name, given in answers.items()},
-            mistakes=_common_mistakes(answers)[:_MISTAKES_SHOWN],
+            rates={
+                name: Counter(one.status.replace("partial", "failed") for one in given.values())
+                for name, given in answers.items()
+            },
+            failures=_common_failures(answers)[:_FAILURES_SHOWN],
             attention=attention,
             needing=len({mark.student.id for group in attention for mark in group.marks}),
         )
@@ -77,17 +86,28 @@ def _histogram(scores: list[float], max_score: float) -> list[int]:
     return [tenths[tenth] for tenth in range(10)]
 
 
-def _common_mistakes(answers: dict[str, dict[str, Answer]]) -> list[CommonMistake]:
+def _common_failures(answers: dict[str, dict[str, Answer]]) -> list[CommonFailure]:
     """By the number of students. One who makes a mistake in three exercises has one thing to learn."""
-    found: dict[str, CommonMistake] = {}
+    found: dict[str, CommonFailure] = {}
     for given in answers.values():
         for student, answer in given.items():
-            for slug, mistake in {one.mistake.slug: one.mistake for one in answer.verdicts if one.mistake}.items():
-                common = found.setdefault(slug, CommonMistake(mistake))
+            failures = [_failure(answer.name, one) for one in answer.verdicts if one.status == "failed"]
+            for key, (headline, detail) in {key: words for key, *words in failures}.items():
+                common = found.setdefault(key, CommonFailure(headline))
                 common.students.add(student)
+                common.details[detail] += 1
                 common.exercises[answer.name] += 1
                 common.sections[answer.section] += 1
     return sorted(found.values(), key=lambda common: -len(common.students))
+
+
+def _failure(name: str, verdict: Verdict) -> tuple[str, str, str]:
+    """What groups it with others, a headline and a detail. With no name, it is known by the case that failed."""
+    if mistake := verdict.mistake:
+        return mistake.slug, mistake.headline, mistake.why
+    case = verdict.shown_case
+    headline = f"`{name}` fails the case “{case.title}”." if case else f"`{name}` does not pass its test."
+    return headline, headline, f"For example: {text.message(verdict)}"
 
 
 def _attention(marks: list[Mark]) -> list[Group]:
@@ -97,7 +117,12 @@ def _attention(marks: list[Mark]) -> list[Group]:
     # Before the penalty, and without the answers that await a mark: this list is about understanding.
     behind = [mark for mark in marks if mark.score is not None and 2 * mark.earned < mark.max_score - mark.awaited]
     groups = [
-        Group("To review", "They have a mark, but the grader had a doubt.", having("needs_review"), with_notes=True),
+        Group(
+            "To review",
+            "They have a mark, with a doubt. Run `gradschool review`.",
+            having("needs_review"),
+            with_notes=True,
+        ),
         Group("Unreadable", "They have no mark. Ask for the file again.", having("unreadable"), with_notes=True),
         Group("Not graded yet", "Run `gradschool grade`.", having("not_graded")),
         Group("No notebook", "They have no mark.", having("missing")),

@@ -13,12 +13,13 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
 import autograder
 from autograder import notebook
+from autograder.cell_code import meant_to_define
 from autograder.checking import Exercise
 from autograder.checking.cpu_only import gpu_means_cpu
 from autograder.checking.devices import DEVICE_VARIABLE, choose_device, gpu_trouble
@@ -65,9 +66,14 @@ class _Session:
     exercises: dict[str, Exercise]
     device: str
     names_a_gpu: bool
+    defined_in: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def run(self, step: Step) -> StepResult:
+        before = {one.name: self.shell.user_ns.get(one.name) for one in self.exercises.values()}
         result = self._run(step)
+        for name in (name for name, value in before.items() if self.shell.user_ns.get(name) is not value):
+            builds_on = self.defined_in.get(name, ()) if name not in meant_to_define(step.source) else ()
+            self.defined_in[name] = (*builds_on, step.slot)
         os.environ[DEVICE_VARIABLE] = self.device  # The student's cells do not choose the device.
         if self.device == "cpu":
             return result
@@ -77,7 +83,8 @@ class _Session:
     def _run(self, step: Step) -> StepResult:
         if step.kind == "check":
             verdict = self._judge(step.check)
-            return StepResult(passed=verdict.status == "passed", verdict=verdict)
+            cells = self.defined_in.get(self.exercises[step.check].name, ())
+            return StepResult(passed=verdict.status == "passed", verdict=verdict, defined_in=cells)
         # Only a test is worth checking in. In a student's own cell these calls would just take time.
         quiet = step.kind == "code"
         for name in autograder.__all__:
