@@ -21,6 +21,7 @@ dependencies:
   - python-tzdata
   - rich
   - scikit-learn
+  - tqdm
   - typer
   - pip
   - pip:

@@ -21,6 +21,11 @@ class Definition:
     is_def: bool = False
 
 
+def without_timing(source: str) -> str:
+    """`%%time` runs a cell as one statement."""
+    return re.sub(r"\A\s*%%(time|prun)\b.*", "", source)
+
+
 def parse(source: str) -> ast.Module:
     """Python's parser and IPython's each have several errors of their own, so catch `Exception`."""
     source = _WRAPPING_MAGIC.sub("", source)

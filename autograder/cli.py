@@ -19,7 +19,7 @@ from autograder.paths import CONTENT, WORK, lesson_folders
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-Lesson = Annotated[str, typer.Argument(help="A lesson, such as 01_zero_grad.")]
+Lesson = Annotated[str, typer.Argument(help="A lesson, such as 01_zero_grad, or any nbgrader assignment.")]
 AnyLesson = Annotated[str | None, typer.Argument(help="One lesson, such as 01_zero_grad. Default: all.")]
 WorkFolder = Annotated[Path | None, typer.Argument(metavar="[DIR]", help=f"Where your work is kept. Default: {WORK}.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -108,10 +108,19 @@ def check(
 
 @app.command(rich_help_panel="For instructors")
 @_plain_errors()
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")]) -> None:
-    """Make an nbgrader course that holds every lesson."""
-    from autograder.classroom.new_course import make_course
+def init(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="A new folder, or your nbgrader course.")
+    ] = None,
+) -> None:
+    """Make an nbgrader course that holds every lesson, or let the buttons of your own course use gradschool."""
+    from autograder.classroom.new_course import connect, is_someone_elses, make_course
 
+    if is_someone_elses(folder or Path.cwd()):
+        print("\n".join(connect(folder or Path.cwd())))
+        return
+    if folder is None:
+        raise UserError("Name a new folder for the course, as in `gradschool init ml101`.")
     lessons = make_course(folder)
     print(f"Made a course of {len(lessons)} lessons in {folder}. Run the other commands in that folder.")
     print("Hand out notebooks/<lesson>/, and keep solutions/ to yourself.")

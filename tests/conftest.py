@@ -11,7 +11,8 @@ from autograder.grading.job import Limits, Settings
 from autograder.grading.one_notebook import built_in_master
 from autograder.grading.reading import read_notebook
 from autograder.grading.sandbox.launch import make_launcher
-from autograder.grading.scoring import prepare, score
+from autograder.grading.scoring import score
+from autograder.grading.submission import prepare
 from tests.notebooks import LESSON, save
 
 # Started last, one of these would leave the other core idle for minutes.
@@ -42,7 +43,7 @@ class _Shared:
     """A launcher that outlives the executors which use it."""
 
     def __init__(self, launcher):
-        self.folder, self.start = launcher.folder, launcher.start
+        self.folder, self.start, self.prepare = launcher.folder, launcher.start, launcher.prepare
 
     def close(self):
         pass
@@ -67,9 +68,11 @@ def scored(warm, tmp_path_factory):
     """Scores a notebook of the first lesson."""
     master = built_in_master(LESSON)
 
-    def run(notebook, demonstrations=False, hidden=(), **limits):
+    def run(notebook, demonstrations=False, hidden=(), files=None, **limits):
         path = save(tmp_path_factory.mktemp("work") / f"{LESSON}.ipynb", notebook)
-        submission = prepare(master, Found(path, read_notebook(path)), demonstrations=demonstrations)
+        for name, content in (files or {}).items():
+            save(path.parent / name, content)
+        submission = prepare([master], [Found(path, read_notebook(path))], path.parent, demonstrations=demonstrations)
         with closing(LocalExecutor(Settings(LESSON, Limits(**limits), hidden=hidden), 1, warm)) as executor:
             return score(submission, executor.submit(submission.job).result())
 

@@ -73,8 +73,8 @@ def scratch(source):
     return add(solved(), source, before="train_step")
 
 
-def dies(*lines, says):
-    return one(solved(train_step=right_after(*lines)), FULL - 2, says=says)
+def dies(*lines, says, status="graded"):
+    return one(solved(train_step=right_after(*lines)), FULL - 2, status, says)
 
 
 OLD_SCHEMA = {"nbgrader": {"grade_id": "train_step", "solution": True, "schema_version": 1}}
@@ -122,6 +122,12 @@ ROWS = {
     "renamed beside the blank": Row({NAME: blank(), f"{LESSON}-1.ipynb": solved()}, check=f"{LESSON}-1.ipynb"),
     "two files with work": Row({NAME: solved(), "old.ipynb": blank(**WRONG)}, FULL, "needs_review", "old.ipynb"),
     "byte order mark": one(b"\xef\xbb\xbf" + as_bytes(solved())),
+    "a print beside it": Row({NAME: solved(), f"{NAME} - Colab.pdf": b"%PDF-1.4"}),
+    "Windows' note beside it": Row({NAME: solved(), f"{NAME}:Zone.Identifier": b"[ZoneTransfer]\r\nZoneId=3"}),
+    "an ending added": Row({f"{NAME}.txt": solved()}, says=".txt", check=f"{NAME}.txt"),
+    "conflict markers": one(
+        b'{"cells": [\n<<<<<<< HEAD\n=======\n>>>>>>> main\n]}', None, "unreadable", "git's conflict"
+    ),
     "truncated": one(as_bytes(solved())[:5000], None, "unreadable", "cut short"),
     "empty file": one(b"", None, "unreadable", "empty"),
     "damaged beside the blank": Row(
@@ -148,8 +154,12 @@ ROWS = {
     "calls os._exit": dies("import os", "os._exit(0)", says="ended or crashed"),
     "calls exit": dies("exit()", says="SystemExit"),
     "raises KeyboardInterrupt": dies("raise KeyboardInterrupt", says="KeyboardInterrupt"),
-    "loops under a bare except": dies("while True:", "    try: sum(range(9))", "    except: pass", says="seconds"),
-    "exhausts memory": dies("kept = [torch.ones(2**24) for _ in range(12)]", "while kept: pass", says="memory"),
+    "loops under a bare except": dies(
+        "while True:", "    try: sum(range(9))", "    except: pass", says="seconds", status="needs_review"
+    ),
+    "exhausts memory": dies(
+        "kept = [torch.ones(2**24) for _ in range(12)]", "while kept: pass", says="memory", status="needs_review"
+    ),
     "syntax error in the answer": one(solved(train_step=RIGHT + ")"), FULL - 2, says="SyntaxError"),
     "crash after the definition": one(solved(train_step=RIGHT + "\nimport os\nos._exit(1)"), says="was stopped"),
     "input": one(scratch("name = input('Your name?')")),

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from autograder.lms import archive
 from autograder.grading.course import Course
+from autograder.lms import archive
 from tests.classroom import NOTEBOOK, collect, enrol, gradschool, write, zipped
 from tests.notebooks import LESSON, as_bytes, blank, hand_in, save, solved
 

@@ -21,7 +21,7 @@ from tests.messy import NAME, ROWS
 from tests.notebooks import FULL, LESSON, run, save
 
 # Lower than the defaults, so that the loop and the memory hog are stopped soon.
-LIMITS = {"cell_seconds": 8, "memory_megabytes": 400}
+LIMITS = {"cell_seconds": 2, "memory_megabytes": 400}
 
 
 def files_in(folder):

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from autograder.errors import UserError
 from autograder.grading import reading
-from autograder.grading.finding import Missing, find_notebook
+from autograder.grading.finding import Found, Missing, find_notebooks
 from autograder.grading.one_notebook import built_in_master, identify
 from autograder.grading.reading import Unreadable, read_notebook
-from autograder.grading.scoring import prepare, prepare_cells
+from autograder.grading.submission import prepare
 from autograder.times import read_timestamp
 from tests.notebooks import LESSON, code, save, solved
 
@@ -54,29 +54,29 @@ def test_a_link_to_the_solution_is_no_submission(tmp_path):
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / f"{LESSON}.ipynb").symlink_to(save(tmp_path / "solution.ipynb", solved()))
     with pytest.raises(Missing):
-        find_notebook(tmp_path / "work", MASTER)
+        find_notebooks(tmp_path / "work", [MASTER])
 
 
 def test_a_link_to_a_classmates_folder_is_no_submission(tmp_path):
     (tmp_path / "work").symlink_to(save(tmp_path / "ada" / f"{LESSON}.ipynb", solved()).parent)
     with pytest.raises(Missing):
-        find_notebook(tmp_path / "work", MASTER)
+        find_notebooks(tmp_path / "work", [MASTER])
 
 
 def files_for_the_worker(folder):
     save(folder / f"{LESSON}.ipynb", solved())
     save(folder / "mine.py", b"x = 1")
-    return prepare(MASTER, find_notebook(folder, MASTER)).job.files
+    return set(prepare([MASTER], find_notebooks(folder, [MASTER]), folder).job.files) - {MASTER.file}
 
 
 def test_a_students_own_checks_do_not_reach_the_worker(tmp_path):
     save(tmp_path / "checks.py", b"EXERCISES = []")
-    assert files_for_the_worker(tmp_path) == {"mine.py": b"x = 1"}
+    assert files_for_the_worker(tmp_path) == {"mine.py"}
 
 
 def test_a_linked_module_does_not_reach_the_worker(tmp_path):
-    (tmp_path / "helper.py").symlink_to(save(tmp_path / "solutions/answers.py", b"secret"))
-    assert files_for_the_worker(tmp_path) == {"mine.py": b"x = 1"}
+    (tmp_path / "helper.py").symlink_to(save(tmp_path / "../answers.py", b"secret"))
+    assert files_for_the_worker(tmp_path) == {"mine.py"}
 
 
 def test_a_foreign_notebook_is_named_as_such(tmp_path):
@@ -99,7 +99,7 @@ def test_any_json_is_refused_plainly_or_gets_every_test(tmp_path_factory, cells)
     except Unreadable as error:
         assert "any.ipynb" in str(error)
     else:
-        steps = prepare_cells(MASTER, notebook.cells).job.steps
+        steps = prepare([MASTER], [Found(path, notebook)]).job.steps
         assert {step.check for step in steps if step.check} == {test.check for test in MASTER.tests}
 
 

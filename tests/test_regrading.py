@@ -14,9 +14,10 @@ from autograder.classroom.grade import grade
 from autograder.errors import UserError
 from autograder.files import write_atomically
 from autograder.grading import fingerprint
+from autograder.grading.assignment import load_assignment
 from autograder.grading.course import Course
 from autograder.grading.gradebook import open_gradebook
-from autograder.grading.job import Limits
+from autograder.grading.job import Limits, Settings
 from autograder.grading.lesson_book import LessonBook
 from autograder.grading.one_notebook import built_in_master
 from autograder.grading.result import Result
@@ -74,13 +75,13 @@ def test_a_changed_helper_file_is_other_work(tmp_path):
 
 def test_a_result_does_not_hold_for_other_limits():
     master = built_in_master(LESSON)
-    assert fingerprint.of_lesson(master, Limits()) != fingerprint.of_lesson(master, Limits(cell_seconds=99))
+    assert len({fingerprint.of_lesson([master], Settings(LESSON, Limits(cell_seconds=n))) for n in (30, 99)}) == 2
 
 
 def test_scores_are_not_stored_without_their_explanation(course, monkeypatch):
     monkeypatch.setattr("autograder.grading.gradebook.encode", lambda result: 1 / 0)
     with open_gradebook(Course(course)) as gradebook, pytest.raises(ZeroDivisionError):
-        LessonBook(gradebook, Course(course).master(LESSON)).commit("ada", Result("graded"), Review())
+        LessonBook(gradebook, load_assignment(Course(course), LESSON)).commit("ada", Result("graded"), Review())
     with book(course) as gradebook:
         assert gradebook.assignment_submissions(LESSON) == []
 
@@ -127,7 +128,7 @@ def test_a_result_is_not_current_once_nbgrader_has_replaced_its_scores(course):
         "graded", [OneTest("train_step_test", "train_step", 2, 2, Verdict("key", "passed"))], fingerprint="f"
     )
     with open_gradebook(Course(course)) as gradebook:
-        lesson = LessonBook(gradebook, Course(course).master(LESSON))
+        lesson = LessonBook(gradebook, load_assignment(Course(course), LESSON))
         lesson.commit("ada", result, Review())
         assert lesson.result("ada") == result
         gradebook.find_grade("train_step_test", LESSON, LESSON, "ada").auto_score = 0
@@ -170,17 +171,16 @@ def test_no_text_is_exported_as_a_formula():
     assert as_csv([["=a", "+a", "-a", "@a", " =a", "a-b", -1.0]]) == "'=a,'+a,'-a,'@a,' =a,a-b,-1\r\n"
 
 
-def test_nothing_is_recorded_if_the_lessons_own_solution_fails(course):
+def test_a_lesson_whose_own_solution_fails_is_reported_and_charged_to_nobody(course, capsys):
     path = course / "solutions" / LESSON / f"{LESSON}.ipynb"
     source = json.loads(path.read_bytes())
     cell_of(source, "setup_1")["source"] = "import a_library_that_is_not_installed"
     save(path, source)
     hand_in(course, "ada", solved())
-    with pytest.raises(UserError, match="Nothing was graded"):
-        grade(course, LESSON)
-    assert not (course / "autograded").exists()
-    with book(course) as gradebook:
-        assert gradebook.assignment_submissions(LESSON) == []
+    result = grade(course, LESSON)["ada"]
+    assert "Your own solution fails" in capsys.readouterr().err
+    assert result.status == "needs_review"
+    assert len(result.problems) == sum(not test.score for test in result.tests) > 0
 
 
 def test_a_second_grader_is_refused(course):
@@ -230,6 +230,7 @@ def test_an_instructors_plain_test_cell_counts_only_if_it_runs_to_its_end(course
     hand_in(course, "none", add(solved(), "train_step.__name__ = 'x'"))
     results = grade(course, LESSON)
     assert [results[student].score - FULL for student in ("full", "part", "none")] == [4, 1, 0]
+    assert [results[student].status for student in ("full", "part")] == ["needs_review", "graded"]
 
 
 def test_a_folder_that_cannot_be_listed_does_not_stop_the_class(course, monkeypatch):

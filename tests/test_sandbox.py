@@ -11,11 +11,13 @@ import pytest
 from autograder.errors import UserError
 from autograder.grading.course import Course
 from autograder.grading.executor import LocalExecutor
+from autograder.grading.finding import Found
 from autograder.grading.job import Job, Settings, Step
 from autograder.grading.one_notebook import built_in_master
 from autograder.grading.reading import read_notebook
 from autograder.grading.sandbox.isolation import _without, clean_environment
-from autograder.grading.scoring import prepare_cells, score
+from autograder.grading.scoring import score
+from autograder.grading.submission import prepare
 from autograder.paths import PACKAGE
 from tests.classroom import configure
 from tests.notebooks import FULL, LESSON, NEVER_CLEARS, add, right_after, save, solved
@@ -161,7 +163,8 @@ def test_running_out_of_total_time_is_flagged_and_gives_no_points_unchecked(scor
 
 def test_cold_workers_give_the_same_result(scored, tmp_path):
     notebook = add(solved(train_step=NEVER_CLEARS), "import os\nos._exit(3)", before="accumulate")
-    submission = prepare_cells(built_in_master(LESSON), read_notebook(save(tmp_path / "a.ipynb", notebook)).cells)
+    path = save(tmp_path / "a.ipynb", notebook)
+    submission = prepare([built_in_master(LESSON)], [Found(path, read_notebook(path))])
     with closing(LocalExecutor(Settings(LESSON, fork=False))) as executor:
         cold = score(submission, executor.submit(submission.job).result()).result
     assert cold == scored(notebook).result

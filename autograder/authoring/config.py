@@ -1,5 +1,6 @@
 """The nbgrader settings that the lessons need. A course's nbgrader_config.py calls `configure`."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -12,6 +13,14 @@ from traitlets.config import Config
 from autograder.cell_code import digest
 from autograder.grading.extensions import keep_extensions
 from autograder.paths import HIDDEN_CHECKS, PROGRESS_SUFFIX, lesson_names
+
+# One grader, one feedback page and one total. By name, so that only the command that needs one loads it.
+BUTTONS: dict[str, dict[str, object]] = {
+    "Autograde": {"exporter_class": "autograder.classroom.buttons.Grader"},
+    "GenerateFeedback": {"exporter_class": "autograder.classroom.buttons.Feedback"},
+    "ExportApp": {"plugin_class": "autograder.classroom.buttons.Export"},
+    "HTMLExporter": {"preprocessors": ["autograder.classroom.buttons.MarkNotice"]},
+}
 
 
 class ClearSolutionsKeepStarters(ClearSolutions):
@@ -53,9 +62,5 @@ def configure(c: Config, root: Path) -> None:
     ]
     # Seconds for one cell. The default of 30 is short for importing TensorFlow on a busy machine.
     c.Execute.timeout = 120
-    # One grader, one feedback page and one total. By name, so that only the command that needs one loads it.
-    c.Autograde.exporter_class = "autograder.classroom.buttons.Grader"
-    c.GenerateFeedback.exporter_class = "autograder.classroom.buttons.Feedback"
-    c.ExportApp.plugin_class = "autograder.classroom.buttons.Export"
-    c.HTMLExporter.preprocessors = ["autograder.classroom.buttons.MarkNotice"]
+    c.merge(Config(copy.deepcopy(BUTTONS)))
     keep_extensions()

@@ -14,12 +14,13 @@ from nbgrader.converters import BaseConverter, NbGraderException
 from nbgrader.plugins import CsvExportPlugin
 
 from autograder.classroom.export import nbgraders_table
-from autograder.classroom.grade import grade_class
+from autograder.classroom.grade import grade_class, left_to_nbgrader
 from autograder.classroom.marks import in_words
 from autograder.classroom.mirror import current_marks
 from autograder.classroom.pages.feedback import write_pages
 from autograder.classroom.students import read_students
 from autograder.errors import UserError
+from autograder.grading.assignment import load_assignment
 from autograder.grading.course import Course, Wanted, only
 from autograder.grading.gradebook import open_gradebook
 
@@ -48,8 +49,8 @@ class _TakesOver:
         with _as_nbgraders_error(converter):
             course = Course(Path(directory.root), directory)
             for lesson, folders in listed.items():
-                if reason := course.left_to_nbgrader(lesson):
-                    converter.log.warning("%s", f"{lesson} goes to stock nbgrader, because {reason}.")
+                if isinstance(self, Grader) and (reason := load_assignment(course, lesson).left_to_nbgrader):
+                    converter.log.warning("%s", left_to_nbgrader(lesson, reason))
                     continue
                 notebooks = {student: converter.assignments.pop(folder) for student, folder in folders.items()}
                 for converter.notebooks in (notebooks[student] for student in filter(wanted, notebooks)):

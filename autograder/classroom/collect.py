@@ -16,10 +16,10 @@ from autograder.classroom.receipts import Receipt, may_hold_work, receipts
 from autograder.classroom.students import read_students
 from autograder.display.terminal import printable
 from autograder.errors import UserError
-from autograder.grading.course import SECRET, Course
-from autograder.grading.finding import find_notebook, submitted_files
+from autograder.grading.assignment import Assignment, load_assignment
+from autograder.grading.course import REPLACED, Course
+from autograder.grading.finding import SECRET, find_notebooks, submitted_files
 from autograder.grading.gradebook import open_gradebook
-from autograder.grading.master import Master
 from autograder.lms.archive import open_archive, unpack
 from autograder.lms.layouts import Parcel, sort_into_parcels
 from autograder.lms.people import Directory
@@ -27,14 +27,13 @@ from autograder.lms.senders import match_senders
 from autograder.lms.worksheet import Worksheet, read_worksheet
 from autograder.times import TIMESTAMP, parse_time, timestamp_bytes
 
-REPLACED = "replaced"
 Files = dict[str, bytes]
 
 
 def collect(folder: Path, lesson: str, archive: Path, worksheet: Path | None = None) -> bool:
     """Returns whether every file was matched and read."""
     course = Course(folder)
-    master, zone = course.master(lesson), course.policy().zone
+    assignment, zone = load_assignment(course, lesson), course.policy().zone
     given, submitted = archive.resolve(), (course.root / course.directory.submitted_directory).resolve()
     if given.is_dir() and (submitted.is_relative_to(given) or given.is_relative_to(submitted)):
         raise UserError(f"{archive} overlaps the course's own {submitted.name}/. Name the download, or its folder.")
@@ -45,7 +44,8 @@ def collect(folder: Path, lesson: str, archive: Path, worksheet: Path | None = N
         if not entries:
             raise UserError(f"{archive} holds no files. Download the submissions again.")
         sheet = read_worksheet(worksheet, directory, zone) if worksheet else Worksheet()
-        matched, problems = match_senders(sort_into_parcels(entries, lesson, directory), directory, sheet)
+        notebooks = [Path(master.file).stem for master in assignment.masters]
+        matched, problems = match_senders(sort_into_parcels(entries, lesson, directory, notebooks), directory, sheet)
         book, notes = receipts(gradebook, lesson), list(sheet.notes)
         earlier, outcomes = book.read(), Counter[str]()
         for student, parcels in sorted(matched.items()):
@@ -53,7 +53,7 @@ def collect(folder: Path, lesson: str, archive: Path, worksheet: Path | None = N
             files, receipt = _open(parcel, sheet.times.get(student) or _attempt_time(parcel, zone))
             problems += [f"{student}: {problem}" for problem in receipt.problems]
             try:
-                outcome, receipt = _store(course, master, student, files, receipt, earlier.get(student))
+                outcome, receipt = _store(course, assignment, student, files, receipt, earlier.get(student))
             except (OSError, UserError) as error:
                 problems.append(f"{student}: nothing was collected. {error}")
                 continue
@@ -127,15 +127,19 @@ def _digest(files: Files) -> str:
 
 
 def _store(
-    course: Course, master: Master, student: str, files: Files, new: Receipt, old: Receipt | None
+    course: Course, assignment: Assignment, student: str, files: Files, new: Receipt, old: Receipt | None
 ) -> tuple[str, Receipt]:
     """Returns what happened, and the receipt to keep. Work that is replaced is moved, never deleted."""
-    target = course.submitted(student, master.lesson)
+    target = course.submitted(student, assignment.lesson)
     submitted = (course.root / course.directory.submitted_directory).resolve()
     if target.is_symlink() or not target.resolve().is_relative_to(submitted):
         raise UserError(f"{target} leads out of the course. Remove the link.")
     exists = target.is_dir() and any(target.iterdir())
-    if exists and _is_older(new, old, lambda: course.time_of(student, master.lesson)) and _holds_work(target, master):
+    if (
+        exists
+        and _is_older(new, old, lambda: course.time_of(student, assignment.lesson))
+        and _holds_work(target, assignment)
+    ):
         return "older", new
     # By the receipt, so that a repair which the instructor has made to the files is left alone.
     if exists and (old.digest if old else _digest_on_disk(target)) == new.digest:
@@ -152,7 +156,7 @@ def _store(
         (staging / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).write_bytes(content)
     if exists:
-        shelf = course.root / REPLACED / student / master.lesson
+        shelf = course.root / REPLACED / student / assignment.lesson
         shelf.mkdir(parents=True, exist_ok=True)
         shutil.move(target, next(shelf / str(n) for n in itertools.count(1) if not (shelf / str(n)).exists()))
     elif target.is_dir():
@@ -174,10 +178,10 @@ def _digest_on_disk(folder: Path) -> str:
     return _digest({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
 
 
-def _holds_work(folder: Path, master: Master) -> bool:
+def _holds_work(folder: Path, assignment: Assignment) -> bool:
     """False after the download of another lesson was collected by mistake, which the right one must replace."""
     with suppress(UserError):
-        return bool(find_notebook(folder, master))
+        return bool(find_notebooks(folder, assignment.masters))
     return False
 
 

@@ -1,6 +1,7 @@
 """Grading as the instructor sees it, by any door: a notice, a progress bar, a summary and what changed."""
 
 import os
+import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -13,7 +14,9 @@ from typing import TYPE_CHECKING, cast
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from autograder.display import text
 from autograder.display.terminal import printable
+from autograder.errors import UserError
 from autograder.grading.executor import Executor, LocalExecutor
 from autograder.grading.job import Settings
 from autograder.grading.result import Result, Status
@@ -100,20 +103,27 @@ def grade_class(
 ) -> list["Mark"]:
     from autograder.classroom.marks import lesson_marks
     from autograder.classroom.mirror import current_marks
+    from autograder.grading.assignment import load_assignment
     from autograder.grading.gradebook import open_gradebook
     from autograder.grading.lesson_book import LessonBook
     from autograder.grading.whole_class import ClassRun
 
-    master, settings = course.master(lesson), course.settings(lesson, device)
+    assignment = load_assignment(course, lesson)
+    if reason := assignment.left_to_nbgrader:
+        if dry_run:
+            raise UserError(f"{lesson} is graded by stock nbgrader, because {reason}. That has no dry run.")
+        warn(left_to_nbgrader(lesson, reason))
+        return _with_stock_nbgrader(course, lesson, wanted, force, say)
+    settings = assignment.settings(course, device)
     with course.locked(), open_gradebook(course) as gradebook:
-        run = ClassRun(course, master, LessonBook(gradebook, master), dry_run)
+        run = ClassRun(course, assignment, LessonBook(gradebook, assignment), dry_run)
         try:
-            run.survey(settings.limits, wanted, force=force)
+            run.survey(settings, wanted, force=force)
             if run.waiting:
                 columns = (*Progress.get_default_columns(), MofNCompleteColumn())
                 progress = Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty())
                 with closing(executor(settings)) as workers:
-                    _announce(workers, lesson, say, warn)
+                    _announce(workers, settings, say, warn)
                     with progress:
                         bar = progress.add_task("Grading", total=len(run.waiting))
                         run.grade(workers, lambda: progress.advance(bar), demonstrations=demonstrations)
@@ -121,10 +131,37 @@ def grade_class(
             marks = (lesson_marks if dry_run else current_marks)(course, gradebook, lesson, wanted)
     for line in _changes(run) if dry_run else [*_summary(lesson, marks, run), *_changes(run)]:
         say(printable(line))
+    for cell, verdict in run.unsound.items():
+        warn(printable(f"Your own solution fails `{cell}` here. {text.message(verdict)}"))
+    if run.put_off:
+        raise UserError(
+            f"The machine was in trouble, so nothing was stored for: {', '.join(sorted(run.put_off))}. "
+            f"The cause: {'; '.join(sorted(set(run.put_off.values())))}. Grade again, and they are tried again."
+        )
     return marks
 
 
-def _announce(executor: Executor, lesson: str, say: Say, warn: Say) -> None:
+def left_to_nbgrader(lesson: str, reason: str) -> str:
+    return f"{lesson} goes to stock nbgrader, because {reason}. There are no repairs, and no isolation."
+
+
+def _with_stock_nbgrader(course: "Course", lesson: str, wanted: "Wanted", force: bool, say: Say) -> list["Mark"]:
+    from autograder.classroom.mirror import current_marks
+    from autograder.grading.gradebook import open_gradebook
+
+    students = sorted(name for name in course.students_with_folders() if course.submitted(name, lesson).is_dir())
+    options = [[]] if all(map(wanted, students)) else [[f"--student={name}"] for name in filter(wanted, students)]
+    with course.locked(), open_gradebook(course) as gradebook:
+        command = [sys.executable, "-m", "nbgrader", "autograde", f"--assignment={lesson}", *["--force"] * force]
+        failed = [subprocess.run(command + more, cwd=course.root).returncode for more in options]
+        marks = current_marks(course, gradebook, lesson, wanted)
+    say(f"{lesson}: {sum(mark.score is not None for mark in marks)} graded by stock nbgrader.")
+    if any(failed):
+        raise UserError("nbgrader could not grade all of the work. Its reasons are above.")
+    return marks
+
+
+def _announce(executor: Executor, settings: Settings, say: Say, warn: Say) -> None:
     machines = executor.probe()
     for reason in sorted({machine.not_isolated for machine in machines} - {""}):
         warn(
@@ -135,7 +172,9 @@ def _announce(executor: Executor, lesson: str, say: Say, warn: Say) -> None:
         say(reason)
     devices = ", ".join(sorted({machine.device for machine in machines}))
     isolated = "" if any(machine.not_isolated for machine in machines) else ", each one isolated"
-    say(f"Grading {lesson} on {devices}, {executor.slots} at a time{isolated}.")
+    say(f"Grading {settings.lesson} on {devices}, {executor.slots} at a time{isolated}.")
+    if isolated and settings.data:
+        say(printable(f"Submissions may read: {', '.join(sorted(set(settings.data.values())))}."))
 
 
 def _summary(lesson: str, marks: list["Mark"], run: "ClassRun") -> list[str]:

@@ -1,14 +1,16 @@
-"""Makes an ordinary nbgrader course that holds every lesson."""
+"""Makes an ordinary nbgrader course that holds every lesson, or connects one that is already there."""
 
+import json
 import re
 import shutil
 from dataclasses import asdict
 from pathlib import Path
 
 from autograder.authoring.build import build_contents
+from autograder.authoring.config import BUTTONS
 from autograder.authoring.release import release
 from autograder.errors import UserError
-from autograder.grading.course import CONFIG, Course
+from autograder.grading.course import ADDED_CONFIG, CONFIG, Course, is_a_course
 from autograder.grading.job import Limits
 from autograder.paths import SOLUTIONS, lesson_names
 
@@ -35,9 +37,41 @@ c.Exchange.root = str(root / "exchange")
 # Turns `autograder.solution()` off in the notebooks that you hand out. Run `gradschool build` afterwards.
 # c.Grading.solutions = False
 
+# Folders outside a lesson's own that submissions may read.
+# c.Grading.data = ["/srv/datasets"]
+
 # The limits of `gradschool grade`, with their defaults.
 {limits}
 '''
+
+
+def is_someone_elses(folder: Path) -> bool:
+    """Whether `folder` is an nbgrader course that `make_course` did not make."""
+    config = folder / CONFIG
+    return is_a_course(folder) and not (config.is_file() and b"autograder.authoring.config" in config.read_bytes())
+
+
+def connect(folder: Path) -> list[str]:
+    """Makes the buttons of an existing course run our grader, with one new file. Returns what to tell its owner."""
+    config, path = Course(folder).config, folder / ADDED_CONFIG
+    added = {part: ours for part, ours in BUTTONS.items() if not ours.keys() & config[part].keys()}
+    kept = [
+        f"c.{part}.{name}"
+        for part, ours in BUTTONS.items()
+        for name in ours
+        if config[part].get(name, ours[name]) != ours[name]
+    ]
+    notes = [f"Your own {name} was kept." for name in kept]
+    if not added:
+        return [f"{folder} needs nothing more, and nothing was changed.", *notes]
+    if path.exists():
+        raise UserError(f"{path} is already there, and nothing was changed. Add this to it: {json.dumps(added)}")
+    path.write_text(json.dumps(added, indent=2) + "\n", encoding="utf-8")
+    return [
+        f"Added {path}. Formgrader's buttons and nbgrader's commands now use gradschool in this course.",
+        "Restart Jupyter if it is running. To undo this, delete that file.",
+        *notes,
+    ]
 
 
 def make_course(folder: Path) -> list[str]:

@@ -16,6 +16,7 @@ from autograder.classroom.pages.feedback import write_feedback
 from autograder.classroom.pages.report import write_report
 from autograder.classroom.roster import import_roster
 from autograder.demo.simulation import known_answers, mixed_answers, with_answers
+from autograder.grading.assignment import load_assignment
 from autograder.grading.course import CONFIG, Course
 from autograder.grading.gradebook import open_gradebook
 from autograder.lms.writers import as_csv
@@ -35,7 +36,7 @@ c.Grading.late_percent_per_day = 10
 
 def _simulate_downloads(folder: Path, size: int) -> None:
     """Writes what Moodle would give: a gradebook export, a zip of submissions and a grading worksheet."""
-    master = Course(folder).master(LESSON)
+    master = load_assignment(Course(folder), LESSON).masters[0]
     known, choose = known_answers(folder / "solutions" / LESSON / "answers.py"), random.Random(0)
     # Answers made of several helpers look like nobody's homework. They are used only where there is no other.
     plain = [one for one in known if one.source.count("def ") == 1 and f"def {one.exercise}(" in one.source]

@@ -1,5 +1,6 @@
-"""A student's Markdown as HTML that can do nothing but show it."""
+"""A student's Markdown and outputs as HTML that can do nothing but show them."""
 
+import base64
 import re
 from typing import Any
 
@@ -40,8 +41,29 @@ def as_html(source: str, images: Images) -> Markup:
         html = MarkdownWithMath(renderer=_Renderer(**options)).render(source)
     except Exception:  # Whatever trips the parser must not stop the class from being graded.
         return _as_listing(source)
-    attributes, schemes = {"a": {"href"}, "img": {"src"}, "ol": {"start"}}, {"http", "https", "data"}
-    return Markup(nh3.clean(html, attributes=attributes, url_schemes=schemes, attribute_filter=_attribute))
+    return Markup(_cleaned(html))
+
+
+def _cleaned(html: str) -> str:
+    spans = {"colspan", "rowspan"}
+    attributes = {"a": {"href"}, "img": {"src"}, "ol": {"start"}, "td": spans, "th": spans}
+    return nh3.clean(html, attributes=attributes, url_schemes={"http", "https", "data"}, attribute_filter=_attribute)
+
+
+def safe_display(data: dict[str, str]) -> dict[str, str]:
+    """What a student's code displayed, by media type, in a form that can only be looked at."""
+    for kind, content in data.items():
+        if kind in ("image/png", "image/jpeg") and re.fullmatch(r"[A-Za-z0-9+/=\s]+", content):
+            return {kind: content}
+        if kind == "image/svg+xml":  # As a picture, its scripts do not run.
+            return {"text/html": f'<img src="data:{kind};base64,{base64.b64encode(content.encode()).decode()}">'}
+        if kind == "image/gif" and _PICTURE.fullmatch(url := f"data:{kind};base64,{content.strip()}"):
+            return {"text/html": f'<img src="{url}">'}
+        if kind in ("text/markdown", "text/latex"):
+            return {"text/html": str(as_html(content, {}))}
+        if kind == "text/html" and (cleaned := _cleaned(content)).strip():
+            return {kind: cleaned}
+    return {}
 
 
 def as_markdown(kind: str, source: str, images: Images) -> str:

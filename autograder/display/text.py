@@ -18,6 +18,8 @@ def outcome(verdict: Verdict) -> str:
         return "not attempted yet"
     if verdict.stopped:
         return "stopped before it ended"
+    if not verdict.cases:
+        return "passes" if verdict.status == "passed" else "does not pass"
     checked = [case for case in verdict.cases if not case.not_checked]
     if not checked:
         return "cannot be checked"

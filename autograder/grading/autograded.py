@@ -1,13 +1,13 @@
-"""Writes the autograded notebook, which formgrader shows and stock nbgrader can read.
+"""Writes the autograded notebook, which Formgrader shows and stock nbgrader can read.
 
-Outputs are plain text, or HTML that we render from a verdict. No HTML from a student's code or text is kept.
+Formgrader passes HTML on as it is, so nothing that a student wrote or displayed is kept unless it was made safe.
 """
 
 import json
 from typing import Any
 
 from autograder.display import html, student_text, text
-from autograder.grading.job import StepResult
+from autograder.grading.job import Output, StepResult
 from autograder.grading.master import Master
 from autograder.grading.repair import Slot
 from autograder.grading.result import Result, TestResult
@@ -16,15 +16,17 @@ from autograder.grading.scoring import Scored
 Json = dict[str, Any]
 
 
-def notebook_bytes(master: Master, scored: Scored) -> bytes:
-    slots = scored.slots or [Slot(cell.blank, cell) for cell in master.cells]
-    tests = {test.grade_id: test for test in scored.result.tests}
+def notebook_bytes(master: Master, number: int, scored: Scored) -> bytes:
+    """`number` is the notebook's place in its assignment."""
+    slots = scored.parts[number].rebuilt.slots if scored.parts else [Slot(cell.blank, cell) for cell in master.cells]
+    ran, tests = scored.outputs[number] if scored.parts else {}, {test.grade_id: test for test in scored.result.tests}
     cells = _notice(scored.result)
     for place, slot in enumerate(slots):
-        test = tests.get(slot.master.grade_id) if slot.master else None
-        cells.append(_cell(place, slot, _test_outputs(test) if test else _outputs(scored.outputs.get(place))))
+        test, outputs = tests.get(master.key(slot.master)) if slot.master else None, _outputs(ran.get(place))
+        cells.append(_cell(place, slot, _test_outputs(test, outputs) if test else outputs))
     notebook = {"cells": cells, "metadata": master.metadata, "nbformat": 4, "nbformat_minor": 5}
-    return json.dumps(notebook, indent=1, ensure_ascii=False).encode() + b"\n"
+    # No indent: with one, Python's encoder is ten times as slow.
+    return json.dumps(notebook, ensure_ascii=False).encode() + b"\n"
 
 
 def _notice(result: Result) -> list[Json]:
@@ -45,7 +47,7 @@ def _cell(place: int, slot: Slot, outputs: list[Json]) -> Json:
     }
     if slot.cell.kind == "code":
         return cell | {"execution_count": None, "outputs": outputs}
-    if slot.master is None or slot.master.role == "written":
+    if not slot.is_given:
         safe = student_text.as_markdown(slot.cell.kind, slot.cell.source, slot.cell.images)
         # The words as they were typed stay in the metadata, for the feedback page.
         ours = cell["metadata"].get("gradschool", {}) | {"typed": slot.cell.source}
@@ -54,27 +56,39 @@ def _cell(place: int, slot: Slot, outputs: list[Json]) -> Json:
 
 
 def _stream(words: str) -> Json:
+    """Also for what went to stderr, which to nbgrader would mean a failed test."""
     return {"output_type": "stream", "name": "stdout", "text": words}
 
 
 def _error(name: str, words: str) -> Json:
-    return {"output_type": "error", "ename": name, "evalue": words, "traceback": text.wrap(words)}
+    return {"output_type": "error", "ename": name, "evalue": words, "traceback": words.splitlines()}
+
+
+def _display(data: Json) -> Json:
+    return {"output_type": "display_data", "metadata": {}, "data": data}
+
+
+def _output(output: Output) -> Json:
+    words = output.data.get("text/plain", "")
+    if output.kind == "display":
+        return _display({"text/plain": words} | student_text.safe_display(output.data))
+    return _error("Error", words) if output.kind == "error" else _stream(words)
 
 
 def _outputs(result: StepResult | None) -> list[Json]:
     if result is None:
         return []
-    problem = result.error or (result.stopped and f"Stopped: {result.stopped}.")
-    return ([_stream(result.printed)] if result.printed else []) + ([_error("Error", problem)] if problem else [])
+    stops = [_error("Error", f"Stopped: {failure.stopped}.") for failure in result.failures if failure.stopped]
+    return [*map(_output, result.outputs), *stops]
 
 
-def _test_outputs(test: TestResult) -> list[Json]:
+def _test_outputs(test: TestResult, shown: list[Json]) -> list[Json]:
     """Outputs from which nbgrader's own rules give the same score."""
     data = {
         "text/html": html.verdict_html(test.verdict, in_notebook=False),
         "text/plain": text.verdict_text(test.verdict),
     }
-    outputs: list[Json] = [{"output_type": "display_data", "metadata": {}, "data": data}]
+    outputs = [*shown, _display(data)]
     if test.verdict.status != "passed":
         outputs.append(_error("CheckFailed", text.heading(test.verdict)))
     elif test.score != test.max_score:

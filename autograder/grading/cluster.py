@@ -3,6 +3,8 @@
 import threading
 import uuid
 from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
 
 from autograder.errors import UserError
 from autograder.grading.executor import LocalExecutor
@@ -74,7 +76,8 @@ class ClusterExecutor:
         )
 
     def submit(self, job: Job) -> Future[Outcome]:
-        return self._futures.submit(_run, *self._arguments, job)
+        files = {name: one.read_bytes() if isinstance(one, Path) else one for name, one in job.files.items()}
+        return self._futures.submit(_run, *self._arguments, replace(job, files=dict(files)))
 
     def close(self) -> None:
         self._futures.shutdown(wait=False)

@@ -3,14 +3,23 @@
 import ast
 import functools
 import warnings
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from autograder.cell_code import meant_to_define, parse, sets_and_uses
+from autograder.cell_code import digest, meant_to_define, parse, sets_and_uses
 
 # With one of these, code can reach any name.
 DYNAMIC = frozenset({"globals", "eval", "exec", "vars", "locals", "__main__"})
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
+
+
+class Part(NamedTuple):
+    sets: set[str]
+    uses: set[str]
+    is_definition: bool
 
 
 @dataclass(frozen=True)
@@ -19,18 +28,19 @@ class Code:
 
     `binds` are the global names that the cell sets, `creates` those of them that are no imports, and `reads` those
     that it needs from other cells.
-    `parameters` has the parameter names of each function. `definitions` is the code that only defines things.
+    `parameters` has the parameter names of each function. `parts` and `shapes` say the same of each statement.
     """
 
     shape: str
     binds: frozenset[str] = frozenset()
     reads: frozenset[str] = frozenset()
     parameters: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    definitions: str = ""
+    parts: tuple[Part, ...] = ()
     creates: frozenset[str] = frozenset()
+    shapes: tuple[str, ...] = ()
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=8192)
 def analyse(source: str) -> Code:
     try:
         with warnings.catch_warnings():
@@ -44,23 +54,49 @@ def _analyse(tree: ast.Module) -> Code:
     binds: set[str] = set()
     reads: set[str] = set()
     creates: set[str] = set()
+    parts = []
     for statement in tree.body:
         sets, uses = sets_and_uses(statement)
+        parts.append(Part(sets, uses, isinstance(statement, _DEFINITIONS)))
         reads |= uses - binds
         binds |= sets
         creates |= set() if isinstance(statement, ast.Import | ast.ImportFrom) else sets
+    shapes = tuple(digest(ast.dump(statement))[:16] for statement in tree.body)
     functions = [statement for statement in tree.body if isinstance(statement, ast.FunctionDef)]
     return Code(
-        ast.dump(tree),
+        digest("".join(shapes)),
         frozenset(binds),
         frozenset(reads),
         {function.name: tuple(argument.arg for argument in function.args.args) for function in functions},
-        "\n".join(ast.unparse(statement) for statement in tree.body if _only_defines(statement)),
+        tuple(parts),
         frozenset(creates),
+        shapes,
     )
 
 
-def _only_defines(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.Assign | ast.AnnAssign):
-        return isinstance(statement.value, ast.Constant | ast.Lambda | ast.Name | ast.Attribute)
-    return isinstance(statement, _DEFINITIONS)
+class Flow:
+    """Which global names each one may depend on, in some cells. In doubt it names too many."""
+
+    def __init__(self, sources: Iterable[str]) -> None:
+        parts = [part for source in sources for part in analyse(source).parts]
+        self._variables = {name for part in parts if not part.is_definition for name in part.sets}
+        self._uses: dict[str, set[str]] = defaultdict(set)
+        for part in parts:
+            # A call or an assignment to an item may change any variable in it.
+            for name in part.sets | (set() if part.is_definition else part.uses & self._variables):
+                self._uses[name] |= part.uses
+
+    def needs(self, names: Iterable[str]) -> set[str]:
+        found = set(waiting := list(names))
+        while waiting:
+            waiting += (more := self._uses.get(waiting.pop(), set()) - found)
+            found |= more
+        return found
+
+    def changes(self, statement: str) -> set[str]:
+        code = analyse(statement)
+        is_run = not all(part.is_definition for part in code.parts)
+        return {*code.binds, *(self.needs(code.reads) & self._variables if is_run else ())}
+
+    def may_change(self, statement: str, needed: set[str]) -> bool:
+        return bool(needed & DYNAMIC or self.changes(statement) & needed)

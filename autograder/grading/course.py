@@ -15,19 +15,19 @@ from jupyter_core.paths import jupyter_config_path
 from nbgrader.coursedir import CourseDirectory
 from nbgrader.utils import parse_utc
 from traitlets import TraitError
-from traitlets.config import Config, PyFileConfigLoader
+from traitlets.config import Config, JSONFileConfigLoader, PyFileConfigLoader
 
 from autograder.checking.devices import grading_device
 from autograder.errors import UserError
 from autograder.files import write_atomically
+from autograder.grading.finding import SECRET
 from autograder.grading.job import Limits, Settings
-from autograder.grading.master import Master, load_master
-from autograder.paths import lesson_names
 from autograder.times import TIMESTAMP, find_zone, read_timestamp
 
 CONFIG = "nbgrader_config.py"
-# nbgrader's exchange puts this file in a submission, and files the feedback under what it holds.
-SECRET = "submission_secret.txt"
+# nbgrader reads this one after the other. `gradschool init` writes it in a course that is already there.
+ADDED_CONFIG = "nbgrader_config.json"
+REPLACED, REPORTS = "replaced", "reports"
 # Says which students a command is for.
 Wanted = Callable[[str], bool]
 
@@ -42,11 +42,12 @@ def only(student: str) -> Wanted:
 
 @dataclass(frozen=True)
 class Policy:
-    """The `c.Grading` settings that change no automatic score."""
+    """The `c.Grading` settings that are no limits."""
 
     timezone: str = ""
     late_percent_per_day: float = 0
     solutions: bool = True
+    data: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not 0 <= self.late_percent_per_day <= 100:
@@ -57,21 +58,32 @@ class Policy:
         return find_zone(self.timezone) if self.timezone else None
 
 
+def is_a_course(folder: Path) -> bool:
+    """nbgrader needs no configuration file."""
+    marks = (CONFIG, ADDED_CONFIG, "gradebook.db")
+    return any((folder / name).is_file() for name in marks) or any(folder.glob("source/*/*.ipynb"))
+
+
 class Course:
     def __init__(self, folder: Path, directory: CourseDirectory | None = None) -> None:
         """nbgrader's own `directory` may hold what was given on its command line."""
         self._config_file = folder / CONFIG
-        if not self._config_file.is_file():
+        if not is_a_course(folder):
             raise UserError(
                 f"{folder} is not a course: it has no {CONFIG}. Go to your course, or make one with `gradschool init`."
             )
         self.config = Config()
         # The same files as nbgrader reads, so that a late policy for the whole site counts by either door.
-        shared = [path for place in reversed(jupyter_config_path()) if (path := Path(place, CONFIG)).is_file()]
+        places = [*map(Path, reversed(jupyter_config_path())), folder.resolve()]
+        file, self.config.CourseDirectory.root = self._config_file, str(folder.resolve())
         try:
-            for file in [*shared, self._config_file]:
-                self.config.CourseDirectory.root = str(folder.resolve())
-                self.config.merge(PyFileConfigLoader(CONFIG, path=str(file.parent.resolve())).load_config())
+            for file in (Path(place, name) for place in places for name in (CONFIG, ADDED_CONFIG)):
+                if file.is_file():
+                    loader = PyFileConfigLoader if file.name == CONFIG else JSONFileConfigLoader
+                    if file.parent == places[-1] and file.name == CONFIG:
+                        self.config.CourseDirectory.root = str(folder.resolve())
+                    self.config.merge(loader(file.name, path=str(file.parent)).load_config())
+            file = self._config_file
             self.directory = directory or CourseDirectory(config=self.config)
         except (Exception, TraitError) as error:
             raise UserError(f"{file} has an error: {type(error).__name__}: {error}. Correct it.") from None
@@ -84,6 +96,28 @@ class Course:
 
     def _path(self, step: str, student: str, lesson: str) -> Path:
         return Path(self.directory.format_path(step, student, lesson))
+
+    def source(self, lesson: str) -> Path:
+        return self._path(self.directory.source_directory, ".", lesson)
+
+    def release(self, lesson: str) -> Path:
+        return self._path(self.directory.release_directory, ".", lesson)
+
+    @property
+    def has_gradebook(self) -> bool:
+        return not self.directory.db_url.startswith("sqlite:///") or self._gradebook.is_file()
+
+    @property
+    def _gradebook(self) -> Path:
+        return self.root / self.directory.db_url.removeprefix("sqlite:///")
+
+    @property
+    def private(self) -> list[Path]:
+        """What no submission may read, wherever the course keeps it."""
+        steps = ("source", "submitted", "autograded", "feedback", "solution")
+        names = [getattr(self.directory, f"{step}_directory") for step in steps]
+        names += [CONFIG, REPLACED, REPORTS, ".git", self._gradebook, self.config.Exchange.get("root")]
+        return [(self.root / name).resolve() for name in names if name]
 
     def submitted(self, student: str, lesson: str) -> Path:
         return self._path(self.directory.submitted_directory, student, lesson)
@@ -124,22 +158,6 @@ class Course:
         folder = self.root / self.directory.submitted_directory
         return {path.name for path in folder.glob("*") if path.is_dir() and not path.name.startswith((".", "__"))}
 
-    def left_to_nbgrader(self, lesson: str) -> str:
-        """Why an assignment is not one for our grader, or ""."""
-        names = [path.stem for path in self._path(self.directory.source_directory, ".", lesson).glob("*.ipynb")]
-        return "" if names == [lesson] else "it is not one notebook that is named like its folder"
-
-    def master(self, lesson: str) -> Master:
-        sources = self.root / self.directory.source_directory
-        lessons = lesson_names(sources, ".ipynb")
-        if lesson not in lessons and lesson in lesson_names(sources):
-            raise UserError(f"{lesson} has no notebooks yet. Run `gradschool build {lesson}`.")
-        if lesson not in lessons:
-            raise UserError(f"This course has no lesson {lesson!r}. Its lessons are: {', '.join(lessons)}.")
-        steps = (self.directory.source_directory, self.directory.release_directory)
-        source, release = (self._path(step, ".", lesson) for step in steps)
-        return load_master(source, release, lesson)
-
     def _given(self) -> dict:
         given = dict(self.config.Grading)
         known = [*asdict(Limits()), "fork", "isolate", *(field.name for field in fields(Policy))]
@@ -161,8 +179,8 @@ class Course:
         self.policy()  # A wrong one is better named before the class is graded than after.
         given = self._given()
         limits = {name: given.pop(name) for name in asdict(Limits()) if name in given}
-        folders = [self.root, self.root / self.directory.submitted_directory, self.config.Exchange.get("root")]
-        given |= {"lesson": lesson, "limits": limits, "hidden": [str(folder) for folder in folders if folder]}
+        folders = [self.root, *(path for path in self.private if not path.is_relative_to(self.root))]
+        given |= {"lesson": lesson, "limits": limits, "hidden": list(map(str, folders)), "data": {}}
         try:
             return msgspec.convert(given | {"device": device or grading_device()}, Settings)
         except msgspec.ValidationError as error:

@@ -29,6 +29,7 @@ class LocalExecutor:
         self._launcher = launcher or make_launcher(settings.lesson, fork=settings.fork)
         self._supervisor = Supervisor(self._launcher, settings)
         self._threads = ThreadPoolExecutor(slots)
+        self._launcher.prepare(settings)
 
     def probe(self) -> list[Ready]:
         return [self._supervisor.probe()]

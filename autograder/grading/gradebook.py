@@ -18,6 +18,7 @@ from sqlalchemy.orm import scoped_session
 from autograder.errors import UserError
 from autograder.grading.course import Course
 from autograder.grading.job import decode, encode
+from autograder.grading.master import cell_key
 from autograder.grading.result import FORMAT, Result
 from autograder.grading.review import Review
 
@@ -85,11 +86,6 @@ def find_lesson(gradebook: api.Gradebook, lesson: str) -> api.Assignment:
     except api.MissingEntry:
         names = ", ".join(sorted(assignment.name for assignment in gradebook.assignments))
         raise UserError(f"The gradebook has no lesson {lesson!r}. Its lessons are: {names}.") from None
-
-
-def cell_key(lesson: str, notebook: str, grade_id: str) -> str:
-    """Names a cell within a lesson. Two notebooks of one assignment may use the same id."""
-    return grade_id if notebook == lesson else f"{notebook}/{grade_id}"
 
 
 def points_by_cell(assignment: api.Assignment) -> dict[str, float]:

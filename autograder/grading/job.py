@@ -2,13 +2,16 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from autograder.checking.verdict import Verdict
 
 T = TypeVar("T")
+# By relative path: a file's content, where to copy it from, or None for a folder.
+Files = dict[str, bytes | Path | None]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,11 @@ class Limits:
 
 @dataclass(frozen=True)
 class Settings:
-    """How a lesson's submissions are run. `hidden` are folders that they must not read."""
+    """How a lesson's submissions are run. `hidden` are folders that they must not read.
+
+    `data` are files and folders that they may read, by the name under which they look for each. `imports` are the
+    modules that the instructor's code uses.
+    """
 
     lesson: str
     limits: Limits = Limits()
@@ -37,15 +44,17 @@ class Settings:
     fork: bool = True
     isolate: bool = True
     hidden: tuple[str, ...] = ()
+    data: dict[str, str] = field(default_factory=dict)
+    imports: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Step:
-    """One thing to run for the cell at `slot`.
+    """One thing to run for the cell at `slot` of the assignment's notebook number `notebook`.
 
     "code" runs `source`. "test" runs `source` and scores it. "check" judges the exercise `check`. A step with
-    `unless_passed` runs only while the test at that slot has not passed. If a step had to be stopped,
-    `fallback` runs in its place when the submission is started again.
+    `unless_passed` runs only while the test at that slot has not passed. `left_out` numbers the statements that must
+    not run. `is_given` says that the instructor wrote the cell, and `draws` that its figures and tables are wanted.
     """
 
     kind: Literal["code", "test", "check"]
@@ -53,29 +62,33 @@ class Step:
     source: str = ""
     check: str = ""
     unless_passed: int | None = None
-    fallback: str = ""
+    notebook: int = 0
+    is_given: bool = False
+    draws: bool = False
+    left_out: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Job:
-    """`files` are put in the scratch folder."""
+    """`files` are put in the scratch folder. Those in `given` are the instructor's."""
 
     steps: list[Step]
-    files: dict[str, bytes] = field(default_factory=dict)
+    files: Files = field(default_factory=dict)
+    given: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Request:
-    """What a worker is told. `passed` lists the tests that an earlier worker has passed for the same job."""
+    """What a worker is told. `passed` lists the tests that an earlier worker has passed for the same notebook."""
 
     settings: Settings
     scratch: str
     steps: list[Step]
     passed: list[int]
+    given: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Ready:
+class Ready(msgspec.Struct, frozen=True, tag=True):
     """A worker's first reply. `refusal` says why it cannot run the lesson, and `not_isolated` why it is not.
 
     `no_gpu` says why it cannot use the GPU that it was asked to.
@@ -87,9 +100,40 @@ class Ready:
     no_gpu: str = ""
 
 
+class Statement(msgspec.Struct, frozen=True, tag=True):
+    """A worker is about to run this statement of a cell. -1 stands for the step as a whole."""
+
+    number: int = -1
+    code: str = ""
+
+
+class Signal(msgspec.Struct, frozen=True, tag=True):
+    """A worker that may not signal its own children asks the grader to."""
+
+    pid: int
+    number: int
+
+
 @dataclass(frozen=True)
-class StepResult:
-    """`passed` is the positive evidence that a test ran and passed. `stopped` says why the step was ended.
+class Failure:
+    """`error` is what the statement raised, and `stopped` why it was ended. `by_limit` is false for a crash."""
+
+    statement: Statement
+    error: str = ""
+    stopped: str = ""
+    by_limit: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    """`data` is by media type. None of it can be trusted."""
+
+    kind: Literal["stdout", "stderr", "display", "error"]
+    data: dict[str, str]
+
+
+class StepResult(msgspec.Struct, frozen=True, tag=True):
+    """`passed` is the positive evidence that a test ran and passed.
 
     `value` is what a plain test gave as its result, if that is a number. `gpu_failed` says that the GPU has stopped
     or is full. `defined_in` are the slots of the cells that gave a checked answer its value.
@@ -99,23 +143,40 @@ class StepResult:
     passed: bool = False
     verdict: Verdict | None = None
     value: float | None = None
-    printed: str = ""
-    error: str = ""
-    stopped: str = ""
+    outputs: tuple[Output, ...] = ()
+    failures: tuple[Failure, ...] = ()
     gpu_failed: bool = False
     defined_in: tuple[int, ...] = ()
+
+    @property
+    def error(self) -> str:
+        return next((failure.error for failure in self.failures if failure.error), "")
+
+    @property
+    def stopped(self) -> str:
+        return next((failure.stopped for failure in self.failures if failure.stopped), "")
+
+    @property
+    def words(self) -> str:
+        """All that is said about what went wrong."""
+        findings = [case.finding for case in self.verdict.cases if case.finding] if self.verdict else []
+        return "\n".join([*(failure.error for failure in self.failures), *(one.evidence for one in findings)])
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One result for each step that was reached. `trouble` says why the others were not.
+    """The results, by the step's place in the job. `trouble` says why other steps were not reached.
 
     `left_gpu` says that the job was started again on the CPU.
     """
 
-    results: list[StepResult]
+    results: dict[int, StepResult]
     trouble: str = ""
     left_gpu: bool = False
+
+
+class MachineTrouble(OSError):
+    """The machine kept a job from running as it should. That is no result, and the job must be tried again."""
 
 
 def encode(message: object) -> bytes:
@@ -124,5 +185,5 @@ def encode(message: object) -> bytes:
     return json.dumps(msgspec.to_builtins(message), ensure_ascii=False).encode("utf-8", "replace") + b"\n"
 
 
-def decode(line: bytes, kind: type[T]) -> T:
+def decode(line: bytes, kind: type[T] | Any) -> T:
     return msgspec.convert(json.loads(line), kind)

@@ -6,8 +6,9 @@ from nbgrader import api
 from sqlalchemy import select
 
 from autograder.errors import UserError
-from autograder.grading.gradebook import cell_key, cell_rows, points_by_cell, read_result, reviews, write_result
-from autograder.grading.master import Master
+from autograder.grading.assignment import Assignment
+from autograder.grading.gradebook import cell_rows, points_by_cell, read_result, reviews, write_result
+from autograder.grading.master import cell_key
 from autograder.grading.result import Result
 from autograder.grading.review import Review, review_of
 
@@ -15,19 +16,20 @@ from autograder.grading.review import Review, review_of
 class LessonBook:
     """It works with ids: nbgrader's objects compute totals as they load, and load again after each commit."""
 
-    def __init__(self, gradebook: api.Gradebook, master: Master) -> None:
-        self._gradebook, self._db, self._lesson = gradebook, gradebook.db, master.lesson
-        stale = UserError(f"The gradebook does not match {master.lesson}. Run `gradschool build {master.lesson}`.")
+    def __init__(self, gradebook: api.Gradebook, given: Assignment) -> None:
+        self._gradebook, self._db, self._lesson = gradebook, gradebook.db, given.lesson
+        command = "gradschool build" if given.is_lesson else "nbgrader generate_assignment --force"
+        stale = UserError(f"The gradebook does not match {given.lesson}. Run `{command} {given.lesson}`.")
         try:
-            assignment = gradebook.find_assignment(master.lesson)
+            assignment = gradebook.find_assignment(given.lesson)
         except api.MissingEntry:
             raise stale from None
-        if points_by_cell(assignment) != {c.grade_id: c.points for c in master.cells if c.points is not None}:
+        if points_by_cell(assignment) != given.points:
             raise stale
-        self._reviews = reviews(gradebook, master.lesson)
+        self._reviews = reviews(gradebook, given.lesson)
 
         def ids(notebook: api.Notebook, cells: list[api.BaseCell]) -> dict[str, str]:
-            return {cell_key(master.lesson, notebook.name, cell.name): cell.id for cell in cells + notebook.task_cells}
+            return {cell_key(given.lesson, notebook.name, cell.name): cell.id for cell in cells + notebook.task_cells}
 
         self._cells = {
             one.id: (ids(one, one.grade_cells), ids(one, one.solution_cells)) for one in assignment.notebooks

@@ -9,12 +9,13 @@ from autograder.checking.keys import answer_name, id_in, test_cell_id
 from autograder.errors import UserError
 from autograder.grading.executor import LocalExecutor
 from autograder.grading.finding import Found, lesson_of
-from autograder.grading.job import Settings
+from autograder.grading.job import Files, Settings
 from autograder.grading.master import Master, MasterCell, load_master, usual_test
 from autograder.grading.matching import count_answers
 from autograder.grading.reading import Cell, Notebook, read_notebook
 from autograder.grading.result import Result
-from autograder.grading.scoring import prepare, score
+from autograder.grading.scoring import score
+from autograder.grading.submission import prepare
 from autograder.paths import NOTEBOOKS, OWN_CHECKS, SIGNATURES, SOLUTIONS, lesson_names
 
 
@@ -63,7 +64,7 @@ def _as_handed_out(ours: Master, notebook: Notebook, checks: Path) -> Master:
             starter = f"def {name}(): raise NotImplementedError()"
             cells.append(MasterCell("answer", Cell("code", starter, name, name), starter, {}))
         cells.append(test(key))
-    files = {path.name: path.read_bytes() for path in (checks, checks.with_name(SIGNATURES)) if path.is_file()}
+    files: Files = {path.name: path for path in (checks, checks.with_name(SIGNATURES)) if path.is_file()}
     return replace(ours, cells=cells, files=files)
 
 
@@ -71,10 +72,10 @@ def check_notebook(path: Path) -> tuple[str, Result]:
     """Returns the lesson and the result. Raises UserError if the notebook cannot be scored."""
     notebook = read_notebook(path)
     master = identify(notebook, path.parent)
-    submission = prepare(master, Found(path, notebook))
+    submission = prepare([master], [Found(path, notebook)])
     if OWN_CHECKS in master.files:
         # Only the instructor has the lesson's true layout. Against our guess at it, sound cells would look moved.
-        submission.rebuilt.repairs.clear()
+        submission.parts[0].rebuilt.repairs.clear()
     settings = Settings(master.lesson, device=grading_device(), hidden=(str(path.parent.resolve()),))
     with closing(LocalExecutor(settings)) as executor:
         return master.lesson, score(submission, executor.submit(submission.job).result()).result

@@ -95,6 +95,12 @@ def _decode(data: bytes, name: str) -> object:
     except UnicodeDecodeError:
         raise Unreadable(f"{name} is not UTF-8 text, so it is damaged or not a notebook. Save it in Jupyter.") from None
     except ValueError as error:
+        if re.search(rb"(?m)^<{7} ", data):
+            raise Unreadable(
+                f"{name} holds git's conflict markers (<<<<<<<), so Jupyter cannot open it. Finish the merge."
+            ) from None
+        if data.startswith(b"version https://git-lfs"):
+            raise Unreadable(f"{name} is a pointer of Git LFS, not the notebook. Run `git lfs pull`.") from None
         raise Unreadable(
             f"{name} is damaged, cut short or not a notebook: it is not valid JSON ({error}). Save it in Jupyter again."
         ) from None

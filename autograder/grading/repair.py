@@ -6,8 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from autograder.grading.code import analyse
 from autograder.grading.master import Master, MasterCell
-from autograder.grading.matching import defining, in_order, is_marked_as, match_cells, versions_of
+from autograder.grading.matching import Index, in_order, match_cells
 from autograder.grading.reading import Cell
+
+_Test = Callable[[Cell], bool]
+_THE_STUDENTS = ("answer", "written", "open")
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,15 @@ class Slot:
     cell: Cell
     master: MasterCell | None = None
     replaced: bool = False
+    moved: bool = False
+
+    @property
+    def is_given(self) -> bool:
+        return self.master is not None and self.master.role != "written" and self.cell.source == self.master.source
 
     @property
     def is_students_code(self) -> bool:
-        mine = self.master is None or self.master.role == "answer"
+        mine = self.master is None or self.master.role in ("answer", "open")
         return mine and self.cell.kind == "code" and not self.replaced
 
 
@@ -46,11 +54,12 @@ def rebuild(master: Master, cells: list[Cell]) -> Rebuilt:
     places = match_cells(master, cells)
     ordered = in_order(places)
     rebuilt = Rebuilt()
-    if not any(cell.grade_id for cell in cells):
+    if not any(cell.grade_id for cell in cells) and any(wanted.grade_id for wanted in master.cells):
         rebuilt.repairs.append("The cells had lost their nbgrader metadata. They were recognised by their content.")
-    cells = _adopt_written_answers(master, cells, places, ordered, rebuilt)
-    _describe(master, cells, places, ordered, rebuilt)
-    rebuilt.slots = arrange(master, cells, places, ordered, lambda cell: _is_own(cell, master))
+    is_own = _own_cell_test(master)
+    cells = _adopt_written_answers(master, cells, places, ordered, rebuilt, is_own)
+    _describe(master, Index(cells), places, ordered, rebuilt, is_own)
+    rebuilt.slots = arrange(master, cells, places, ordered, is_own)
     return rebuilt
 
 
@@ -60,16 +69,27 @@ def arrange(
     """`places` says where the student has each of the master's cells, and `ordered` which of them were not moved."""
     slots: list[Slot] = []
     index_at = {place: index for index, place in places.items()}
-    restored = 0
+    restored, lookup = 0, Index(cells)
+    code = {place: analyse(cell.source).binds for place, cell in enumerate(cells) if cell.kind == "code"}
+    bound = {name for names in code.values() for name in names}
+    added = {name for place, names in code.items() if place not in index_at and is_own(cells[place]) for name in names}
+
+    def students_slot(wanted: MasterCell, cell: Cell, moved: bool = False) -> Slot:
+        if wanted.role == "open":
+            return Slot(cell, wanted, moved=moved)
+        starts = analyse(wanted.blank.source).creates if wanted.role == "answer" and not master.is_lesson else set()
+        elsewhere = wanted.is_untouched(cell) and bool(lookup.defining(wanted) or (starts and starts <= added))
+        # An answer cell that was turned into text by a slip of the keyboard is code again.
+        return Slot(replace(cell, kind=wanted.blank.kind), wanted, elsewhere, moved)
 
     def restore_until(end: int) -> None:
         nonlocal restored
         for index in range(restored, end):
             wanted = master.cells[index]
-            if wanted.role not in ("answer", "written"):
+            if wanted.role not in _THE_STUDENTS:
                 slots.append(Slot(replace(wanted.blank, source=wanted.source), wanted))
-            elif index not in places:
-                slots.append(_answer_slot(wanted, wanted.blank, cells))
+            elif index not in places and (wanted.role != "open" or _is_missed(wanted, bound)):
+                slots.append(students_slot(wanted, wanted.blank))
         restored = max(restored, end)
 
     for place, cell in enumerate(cells):
@@ -77,12 +97,12 @@ def arrange(
         wanted = None if index is None else master.cells[index]
         if index is not None and index in ordered:
             restore_until(index + 1)
-        elif index is None:
+        elif index is None and master.is_lesson:
             # It may be another edition's cell. What follows it may use a name from the one that has taken its place.
             gap = itertools.takewhile(lambda other: other not in places, range(restored, len(master.cells)))
             restore_until(_successor(cell, master, gap) + 1)
-        if wanted and wanted.role in ("answer", "written"):
-            slots.append(_answer_slot(wanted, cell, cells))
+        if wanted and wanted.role in _THE_STUDENTS:
+            slots.append(students_slot(wanted, cell, index not in ordered))
         elif is_own(cell):
             slots.append(Slot(cell))
     restore_until(len(master.cells))
@@ -99,31 +119,30 @@ def _successor(cell: Cell, master: Master, among: Iterable[int]) -> int:
     return max(shares, key=shares.__getitem__)
 
 
-def _is_own(cell: Cell, master: Master) -> bool:
-    """False for an empty cell, and for a copy of a lesson's cell that adds nothing to it."""
-    if cell.as_given:
-        return False
-    if cell.kind == "code":
-        shape = analyse(cell.source).shape
-        given = [text for wanted in master.cells for text in _given_code(wanted)]
-        return bool(cell.source.strip()) and all(shape != analyse(text).shape for text in given)
-    return bool(cell.source.strip()) and all(cell.source.strip() != w.blank.source.strip() for w in master.cells)
+def _is_missed(wanted: MasterCell, bound: set[str]) -> bool:
+    """Whether an open cell that is gone is put back. If its names are set elsewhere, it was only edited."""
+    names = analyse(wanted.blank.source).binds
+    return wanted.blank.kind != "code" or bool(names and names.isdisjoint(bound))
 
 
-def _given_code(wanted: MasterCell) -> list[str]:
-    if wanted.blank.kind != "code":
-        return []
-    return [wanted.blank.source, wanted.source] if wanted.role == "test" else [wanted.blank.source]
+def _own_cell_test(master: Master) -> Callable[[Cell], bool]:
+    """It is false for an empty cell, and for a copy of a given cell that adds nothing to it."""
+    # To run an open cell twice may be what the student meant.
+    code = [wanted for wanted in master.cells if wanted.blank.kind == "code" and wanted.role != "open"]
+    given = [wanted.blank.source for wanted in code] + [wanted.source for wanted in code if wanted.role == "test"]
+    shapes = {analyse(source).shape for source in given}
+    texts = {wanted.blank.source.strip() for wanted in master.cells}
 
+    def is_own(cell: Cell) -> bool:
+        if cell.as_given or not cell.source.strip():
+            return False
+        return analyse(cell.source).shape not in shapes if cell.kind == "code" else cell.source.strip() not in texts
 
-def _answer_slot(wanted: MasterCell, cell: Cell, cells: list[Cell]) -> Slot:
-    elsewhere = bool(wanted.defines) and wanted.is_untouched(cell) and bool(defining(wanted, cells))
-    # An answer cell that was turned into text by a slip of the keyboard is code again.
-    return Slot(replace(cell, kind=wanted.blank.kind), wanted, replaced=elsewhere)
+    return is_own
 
 
 def _adopt_written_answers(
-    master: Master, cells: list[Cell], places: dict[int, int], ordered: set[int], rebuilt: Rebuilt
+    master: Master, cells: list[Cell], places: dict[int, int], ordered: set[int], rebuilt: Rebuilt, is_own: _Test
 ) -> list[Cell]:
     """Takes the text beside an untouched or deleted written answer as that answer. Updates `places` and `ordered`."""
     for index, wanted in enumerate(master.cells):
@@ -132,7 +151,7 @@ def _adopt_written_answers(
         after = max((places[other] for other in ordered if other < index), default=-1)
         before = min((places[other] for other in ordered if other > index), default=len(cells))
         taken = set(places.values())
-        near = [p for p in range(after + 1, before) if p not in taken and _is_prose(cells[p], master)]
+        near = [p for p in range(after + 1, before) if p not in taken and is_own(cells[p]) and _is_prose(cells[p])]
         if near:
             text = "\n\n".join(cells[place].source for place in near)
             images = {title: image for place in near for title, image in cells[place].images.items()}
@@ -144,20 +163,20 @@ def _adopt_written_answers(
     return cells
 
 
-def _is_prose(cell: Cell, master: Master) -> bool:
+def _is_prose(cell: Cell) -> bool:
     """Text, or a code cell that holds only comments or sentences."""
-    if cell.kind != "code":
-        return _is_own(cell, master)
-    code = analyse(cell.source)
-    return _is_own(cell, master) and not code.binds and not code.reads
+    return cell.kind != "code" or not (analyse(cell.source).binds or analyse(cell.source).reads)
 
 
-def _describe(master: Master, cells: list[Cell], places: dict[int, int], ordered: set[int], rebuilt: Rebuilt) -> None:
+def _describe(
+    master: Master, lookup: Index, places: dict[int, int], ordered: set[int], rebuilt: Rebuilt, is_own: _Test
+) -> None:
+    cells = lookup.cells
     for index, wanted in enumerate(master.cells):
         if not wanted.grade_id:
             continue
         name, cell = f"`{wanted.grade_id}`", cells[places[index]] if index in places else None
-        copies = [other for other in cells if is_marked_as(other, wanted)]
+        copies = lookup.marked_as(wanted)
         if cell is None:
             rebuilt.repairs.append(f"The cell {name} was missing. It was restored.")
         elif index not in ordered:
@@ -166,18 +185,19 @@ def _describe(master: Master, cells: list[Cell], places: dict[int, int], ordered
             rebuilt.repairs.append(f"The cell {name} was there {len(copies)} times.")
         if cell and cell.kind != wanted.blank.kind:
             rebuilt.repairs.append(f"The cell {name} had become a {cell.kind} cell. It was changed back.")
-        if cell and wanted.role in ("setup", "test") and _is_own(cell, master):
+        if cell and wanted.role in ("setup", "test", "fixed") and is_own(cell):
             rebuilt.repairs.append(f"The cell {name} had been edited. It was restored, and the edit kept below it.")
-        if wanted.defines and any(place != places.get(index) for place in defining(wanted, cells)):
+        if any(place != places.get(index) for place in lookup.defining(wanted)):
             rebuilt.repairs.append(f"{name} is defined outside its answer cell.")
-        if wanted.role in ("answer", "written") and _copies_disagree(wanted, cells):
+        if wanted.role in ("answer", "written") and _copies_disagree(wanted, lookup):
             rebuilt.doubts.append(f"Copies of the cell {name} hold different answers. Check which one should count.")
     known = {wanted.grade_id for wanted in master.cells}
     for grade_id in dict.fromkeys(cell.grade_id for cell in cells if cell.grade_id and cell.grade_id not in known):
         rebuilt.repairs.append(f"The cell `{grade_id[:60]}` is from another lesson. It was kept as an ordinary cell.")
 
 
-def _copies_disagree(wanted: MasterCell, cells: list[Cell]) -> bool:
-    candidates = [cells[place] for place in versions_of(wanted, cells)] if wanted.defines else cells
-    worked = [cell.source for cell in candidates if is_marked_as(cell, wanted) and not wanted.is_untouched(cell)]
+def _copies_disagree(wanted: MasterCell, lookup: Index) -> bool:
+    versions = lookup.versions_of(wanted)
+    copies = [lookup.cells[place] for place in lookup.marked_as(wanted) if place in versions or not wanted.defines]
+    worked = [cell.source for cell in copies if not wanted.is_untouched(cell)]
     return len({analyse(source).shape if wanted.role == "answer" else source.strip() for source in worked}) > 1

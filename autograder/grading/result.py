@@ -13,7 +13,10 @@ Status = Literal["graded", "needs_review", "unreadable", "missing"]
 
 @dataclass(frozen=True)
 class TestResult:
-    """One test cell. `exercise` is a name, or "name/part". `judged` are the cells that defined it for the test."""
+    """One test cell. `exercise` is a name, or "name/part". `judged` are the cells that defined it for the test.
+
+    `failed_in_view` says that a plain test failed before its first hidden statement.
+    """
 
     grade_id: str
     exercise: str
@@ -21,6 +24,7 @@ class TestResult:
     max_score: float
     verdict: Verdict
     judged: list[str] = field(default_factory=list)
+    failed_in_view: bool = False
 
 
 @dataclass(frozen=True)

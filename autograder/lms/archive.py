@@ -1,6 +1,7 @@
 """Lists the files in a zip or a folder, within limits. It writes nothing."""
 
 import io
+import os
 import re
 import stat
 import zipfile
@@ -16,7 +17,8 @@ from autograder.files import valid_text
 MAX_MEGABYTES, MAX_FILES = 4096, 100_000
 MAX_STUDENT_MEGABYTES, MAX_STUDENT_FILES = 256, 2000
 _MAX_NESTING = 3
-_CLUTTER = re.compile(r"\.(?!\.$).*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini", re.DOTALL)
+_IN_AN_ENVIRONMENT = "pyvenv.cfg"
+_CLUTTER = re.compile(r"\.(?!\.$).*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini|site-packages|node_modules", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def _within_limits(path: Path, entries: list[Entry]) -> list[Entry]:
 def _in_folder(folder: Path, parts: tuple[str, ...]) -> Iterator[Entry]:
     for path in sorted(folder.iterdir()):
         here = (*parts, valid_text(path.name))
-        if _CLUTTER.fullmatch(path.name):
+        if _CLUTTER.fullmatch(path.name) or os.path.exists(path / _IN_AN_ENVIRONMENT):
             continue
         if path.is_dir() and not path.is_symlink():
             yield from _in_folder(path, here)
@@ -86,7 +88,12 @@ def _in_zip(archive: zipfile.ZipFile) -> list[Entry]:
         parts = tuple(part for part in name.split("/") if part not in ("", "."))
         if parts and not name.endswith("/") and not any(map(_CLUTTER.fullmatch, parts)):
             entries.append(Entry(parts, info.file_size, partial(_read_member, archive, info)))
-    return entries
+    environments = tuple(
+        entry.path.removesuffix(_IN_AN_ENVIRONMENT)
+        for entry in entries
+        if entry.parts[1:][-1:] == (_IN_AN_ENVIRONMENT,)
+    )
+    return [entry for entry in entries if entry.path.endswith(".ipynb") or not entry.path.startswith(environments)]
 
 
 def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
@@ -108,10 +115,8 @@ def unpack(entries: list[Entry]) -> tuple[list[tuple[tuple[str, ...], bytes]], l
     """One student's files, with each inner zip as a folder, and a sentence for each file that was left out."""
     files, problems = [], []
     room, count = MAX_STUDENT_MEGABYTES * 2**20, 0
-    waiting = [(entry, 0) for entry in entries]
+    waiting = _by_need([(entry, 0) for entry in entries])
     while waiting and count < MAX_STUDENT_FILES:
-        # Notebooks first, so that a large data file cannot use up their room.
-        waiting.sort(key=lambda item: not item[0].path.lower().endswith(".ipynb"))
         (entry, depth), count = waiting.pop(0), count + 1
         try:
             if ".." in entry.parts:
@@ -120,15 +125,22 @@ def unpack(entries: list[Entry]) -> tuple[list[tuple[tuple[str, ...], bytes]], l
                 raise UserError(f"it is over the limit of {MAX_STUDENT_MEGABYTES} MB for one student")
             room -= entry.size
             content = entry.read()
-            if entry.path.lower().endswith(".zip"):
-                waiting += [(inner, depth + 1) for inner in _inner(entry, content, depth)]
-            else:
+            inner = _inner(entry, content, depth) if entry.path.lower().endswith(".zip") else []
+            waiting = _by_need(waiting + [(one, depth + 1) for one in inner]) if inner else waiting
+            # A zip of data is kept as well, because a notebook may unpack it.
+            if not any(one.path.lower().endswith((".ipynb", ".zip")) for one in inner):
                 files.append((entry.parts, content))
         except UserError as error:
             problems.append(f"{entry.path[:200]} was left out: {error}.")
     if waiting:
         problems.append(f"{len(waiting)} files were left out: the limit for one student is {MAX_STUDENT_FILES}.")
     return files, problems
+
+
+def _by_need(waiting: list[tuple[Entry, int]]) -> list[tuple[Entry, int]]:
+    """So that data cannot use up the room of notebooks and code."""
+    endings = (".ipynb", ".zip", ".py")
+    return sorted(waiting, key=lambda item: [not item[0].path.lower().endswith(ending) for ending in endings])
 
 
 def _inner(entry: Entry, content: bytes, depth: int) -> list[Entry]:
@@ -138,7 +150,7 @@ def _inner(entry: Entry, content: bytes, depth: int) -> list[Entry]:
         members = _in_zip(zipfile.ZipFile(io.BytesIO(content)))
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
         raise UserError("it is a damaged zip") from None
-    if len(members) > MAX_STUDENT_FILES:
-        raise UserError(f"it holds over {MAX_STUDENT_FILES} files")
+    if len(members) > MAX_FILES:
+        raise UserError(f"it holds over {MAX_FILES} files")
     folder = (*entry.parts[:-1], entry.parts[-1][:-4].strip(". ") or "zip")
     return [replace(member, parts=folder + member.parts) for member in members]

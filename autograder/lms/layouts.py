@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -35,11 +36,16 @@ class Parcel:
     label: str = ""
 
 
-def sort_into_parcels(entries: list[Entry], lesson: str, directory: Directory) -> list[Parcel]:
-    """Blackboard has a parcel for each attempt."""
+def sort_into_parcels(
+    entries: list[Entry], lesson: str, directory: Directory, notebooks: Sequence[str] = ()
+) -> list[Parcel]:
+    """Blackboard has a parcel for each attempt. A plain file may be named after the lesson or its `notebooks`."""
     parcels: dict[tuple[str, ...], Parcel] = {}
     for entry in sorted(_unwrapped(entries, lesson, directory), key=_newest_first):
         found, name = _recognise(entry, lesson)
+        if found.layout == "plain" and not directory.with_key(found.who):
+            for notebook in sorted(notebooks, key=len, reverse=True):
+                found.who = found.who.replace(notebook, "").strip(" _-")
         attempt = found.version if found.layout == "blackboard" else ""
         parcel = parcels.setdefault((found.layout, found.who, found.lms_id, attempt), found)
         parcel.late |= found.late

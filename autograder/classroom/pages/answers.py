@@ -1,6 +1,7 @@
 """One student's answers, as that student may see them: nothing of a hidden test or of the solution is left."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from autograder.classroom.marks import Mark
 from autograder.classroom.pages.outline import Question
 from autograder.display import text
 from autograder.display.student_text import Images
-from autograder.grading.master import MasterCell
+from autograder.grading.master import Master, MasterCell, cell_key
+from autograder.grading.result import TestResult
 
 _ON_OTHER_INPUTS = "Your answer passes on the inputs in the notebook, but not on the others that grading uses."
 
@@ -38,7 +40,9 @@ class Answer:
 
     @property
     def is_full(self) -> bool:
-        if not self.max_score and self.verdicts:  # An exercise that does not count can still be wrong.
+        if not self.max_score and not self.verdicts:
+            return not self.untouched
+        if not self.max_score:  # An exercise that does not count can still be wrong.
             return all(verdict.status == "passed" for verdict in self.verdicts)
         return self.score is not None and self.score >= self.max_score
 
@@ -54,6 +58,8 @@ class Answer:
             return "Not marked yet."
         if self.by_hand:
             return "Marked by your instructor."
+        if not (self.max_score or self.verdicts or self.untouched):
+            return "This answer has no points."
         if self.is_full or self.untouched:
             return "Passed." if self.is_full else "Not attempted."
         failed = [verdict for verdict in self.verdicts if verdict.status == "failed"]
@@ -62,8 +68,8 @@ class Answer:
         return next(iter(named or [f"{text.outcome(one).capitalize()}." for one in failed if one.cases]), otherwise)
 
 
-def read_work(path: Path) -> tuple[dict[str, Work], list[Work]]:
-    """The answer cells of an autograded notebook by their id, and the cells that the student added."""
+def read_work(path: Path, master: Master) -> tuple[dict[str, Work], list[Work]]:
+    """The answer cells of an autograded notebook by their key, and the cells that the student added."""
     cells = json.loads(path.read_bytes())["cells"]
     answers, own = {}, []
     for cell in cells:
@@ -71,30 +77,31 @@ def read_work(path: Path) -> tuple[dict[str, Work], list[Work]]:
         source = ours.get("typed", "".join(cell["source"]))
         work = Work(cell["cell_type"] == "code", source, cell.get("attachments", {}))
         if grading.get("solution"):
-            answers[grading["grade_id"]] = work
+            answers[cell_key(master.lesson, path.stem, grading["grade_id"])] = work
         elif ours.get("own") and not grading:
             own.append(work)
     return answers, own
 
 
-def answer_to(question: Question, mark: Mark, work: Work | None = None, comment: str = "") -> Answer:
+def answer_to(question: Question, mark: Mark, work: Mapping[str, Work] | None = None, comment: str = "") -> Answer:
     results = {test.grade_id: test for test in mark.result.tests} if mark.result else {}
-    tests = [(results[cell.grade_id], cell) for cell in question.graded if cell.grade_id in results]
-    verdicts = [_for_student(test.verdict, cell) for test, cell in tests]
+    tests = [(results[key], cell) for key, cell in question.graded.items() if key in results]
+    verdicts = [_for_student(test, cell) for test, cell in tests]
     judged = dict.fromkeys(code for test, _ in tests if test.verdict.status != "not_attempted" for code in test.judged)
-    points = [mark.points.get(cell.grade_id) for cell in question.graded]
-    left_alone = mark.result is not None and question.name in mark.result.unanswered
+    points = [mark.points.get(key) for key in question.graded]
+    worked = [key for key in question.answers if not (mark.result and key in mark.result.unanswered)]
+    left_alone = bool(question.answers) and not worked
     untouched = (left_alone and not judged) or (
         bool(verdicts) and all(one.status == "not_attempted" for one in verdicts)
     )
-    in_its_cell = [work] if work and not left_alone else []
+    in_its_cell = [work[key] for key in worked if work and key in work]
     counted = [Work(True, code, {}) for code in judged] or in_its_cell
     return Answer(
         question.name,
         question.section,
         None if None in points else sum(point or 0.0 for point in points),
-        sum(cell.points or 0.0 for cell in question.graded),
-        any(cell.grade_id in mark.by_hand for cell in question.graded),
+        sum(cell.points or 0.0 for cell in question.graded.values()),
+        any(key in mark.by_hand for key in question.graded),
         untouched and not any(points),
         verdicts,
         counted,
@@ -103,10 +110,11 @@ def answer_to(question: Question, mark: Mark, work: Work | None = None, comment:
     )
 
 
-def _for_student(verdict: Verdict, test: MasterCell) -> Verdict:
+def _for_student(result: TestResult, test: MasterCell) -> Verdict:
+    verdict = result.verdict
     if verdict.status == "not_attempted":
         return Verdict(verdict.key, "not_attempted", note="Not attempted.")
-    if not test.check and verdict.status == "failed" and test.source != test.blank.source:
+    if not test.check and verdict.status == "failed" and test.source != test.blank.source and not result.failed_in_view:
         # An instructor's own test has a hidden part, and its error may quote the expected value.
         return Verdict(verdict.key, "failed", note="This test does not pass.")
     verdict = replace(verdict, no_gpu="")  # It is about the instructor's machine.

@@ -13,12 +13,13 @@ from nbgrader import api
 from autograder.classroom.marks import Mark, cautions
 from autograder.classroom.mirror import graded_marks
 from autograder.classroom.pages import outline
-from autograder.classroom.pages.answers import answer_to, read_work
-from autograder.classroom.pages.report import REPORTS
+from autograder.classroom.pages.answers import Work, answer_to, read_work
 from autograder.display import pages
 from autograder.display.terminal import printable
 from autograder.files import write_atomically
-from autograder.grading.course import SECRET, Course, Wanted, everyone
+from autograder.grading.assignment import load_assignment
+from autograder.grading.course import REPORTS, Course, Wanted, everyone
+from autograder.grading.finding import SECRET
 from autograder.grading.gradebook import cell_rows, find_lesson, open_gradebook
 from autograder.lms.writers import feedback_name
 from autograder.times import TIMESTAMP, show_time
@@ -32,9 +33,11 @@ def write_feedback(folder: Path, lesson: str) -> None:
 
 
 def write_pages(course: Course, lesson: str, wanted: Wanted, say: Callable[[str], None]) -> None:
-    master = course.master(lesson)
-    questions = outline.questions(master)
-    common = {"course": course.directory.course_id, "title": outline.title(master)}
+    assignment = load_assignment(course, lesson)
+    # nbgrader's exchange looks for a page under the name of each notebook.
+    names = [f"{Path(master.file).stem}.html" for master in assignment.masters]
+    questions = outline.questions(assignment)
+    common = {"course": course.directory.course_id, "title": outline.title(assignment)}
     time = partial(show_time, zone=course.policy().zone)
     lines = []
     with course.locked(), open_gradebook(course) as gradebook:
@@ -42,22 +45,25 @@ def write_pages(course: Course, lesson: str, wanted: Wanted, say: Callable[[str]
         marks = [mark for mark in everybody if wanted(mark.student.id)]
         comments = cell_rows(gradebook, api.Comment, find_lesson(gradebook, lesson))
         for mark in marks:
-            notebook = course.autograded(mark.student.id, lesson) / f"{lesson}.ipynb"
-            try:
-                work, own = ({}, []) if mark.score is None else read_work(notebook)
-            except (OSError, ValueError, KeyError):
-                work, own = {}, []
-                lines.append(f"{course.show(notebook)} is missing or damaged, so its page lacks some of the work.")
+            work: dict[str, Work] = {}
+            own: list[Work] = []
+            for master in assignment.masters if mark.score is not None else ():
+                notebook = course.autograded(mark.student.id, lesson) / master.file
+                try:
+                    answered, added = read_work(notebook, master)
+                    work, own = work | answered, own + added
+                except (OSError, ValueError, KeyError):
+                    lines.append(f"{course.show(notebook)} is missing or damaged, so its page lacks some of the work.")
             said = {cell: row.manual_comment or "" for cell, row in comments.get(mark.student.id, {}).items()}
-            answers = [answer_to(one, mark, work.get(one.name), said.get(one.name, "")) for one in questions]
+            answers = [answer_to(one, mark, work, _comments_on(one, said)) for one in questions]
             own = [cell for cell in own if not any(cell in answer.work for answer in answers)]
             repairs = [repair for repair in mark.result.repairs if repair != _STAFF_NOTE] if mark.result else []
             html = pages.render(
                 "feedback.html", mark=mark, answers=answers, own=own, repairs=repairs, time=time, **common
             )
-            _write_for_exchange(course, mark, html.encode(errors="replace"))
-        where = f"{course.directory.feedback_directory}/<student>/{lesson}/{lesson}.html"
-        lines += [f"Pages written: {len(marks)}, as {where}.", *_zip_for_each_lms(course, everybody, wanted)]
+            _write_for_exchange(course, mark, names, html.encode(errors="replace"))
+        where = f"{course.directory.feedback_directory}/<student>/{lesson}/{names[0]}"
+        lines += [f"Pages written: {len(marks)}, as {where}.", *_zip_for_each_lms(course, everybody, wanted, names[0])]
     if any((course.submitted(mark.student.id, lesson) / SECRET).is_file() for mark in marks):
         lines.append(
             f"To return them through the exchange, press Release Feedback or run `nbgrader release_feedback {lesson}`."
@@ -66,11 +72,11 @@ def write_pages(course: Course, lesson: str, wanted: Wanted, say: Callable[[str]
         say(printable(line))
 
 
-def _page(course: Course, mark: Mark) -> Path:
-    return course.feedback(mark.student.id, mark.lesson) / f"{mark.lesson}.html"
+def _comments_on(question: outline.Question, said: dict[str, str]) -> str:
+    return "\n\n".join(filter(None, map(said.get, dict.fromkeys([*question.answers, *question.graded]))))
 
 
-def _write_for_exchange(course: Course, mark: Mark, page: bytes) -> None:
+def _write_for_exchange(course: Course, mark: Mark, names: list[str], page: bytes) -> None:
     """`nbgrader release_feedback` stops at a page that lacks these two files, so every page gets them.
 
     It files the page under the secret. Where the work did not come through the exchange, nobody holds that secret.
@@ -80,10 +86,11 @@ def _write_for_exchange(course: Course, mark: Mark, page: bytes) -> None:
     for name, otherwise in ((TIMESTAMP, "unknown"), (SECRET, secrets.token_hex(64))):
         if not (folder / name).is_file():
             write_atomically(folder / name, otherwise.encode())
-    write_atomically(_page(course, mark), page)
+    for name in names:
+        write_atomically(folder / name, page)
 
 
-def _zip_for_each_lms(course: Course, marks: list[Mark], wanted: Wanted) -> list[str]:
+def _zip_for_each_lms(course: Course, marks: list[Mark], wanted: Wanted, page: str) -> list[str]:
     """New pages for some students replace only theirs in the zip."""
     zips: dict[Path, dict[str, bytes]] = defaultdict(dict)
     for mark in marks:
@@ -93,7 +100,7 @@ def _zip_for_each_lms(course: Course, marks: list[Mark], wanted: Wanted) -> list
                 with zipfile.ZipFile(path) as earlier:
                     zips[path] = {member: earlier.read(member) for member in earlier.namelist()}
             if wanted(mark.student.id):
-                zips[path][name] = _page(course, mark).read_bytes()
+                zips[path][name] = (course.feedback(mark.student.id, mark.lesson) / page).read_bytes()
     for path, files in zips.items():
         write_atomically(path, _zipped(files))
     return [f"For {path.stem.rpartition('-')[2].capitalize()}: {course.show(path)}" for path in zips]

@@ -12,11 +12,11 @@ from autograder.classroom.pages import outline
 from autograder.classroom.pages.answers import Answer, answer_to
 from autograder.display import pages, text
 from autograder.files import write_atomically
-from autograder.grading.course import Course
+from autograder.grading.assignment import load_assignment
+from autograder.grading.course import REPORTS, Course
 from autograder.grading.gradebook import find_lesson, open_gradebook
 from autograder.times import show_time
 
-REPORTS = "reports"
 _FAILURES_SHOWN = 8
 
 
@@ -49,8 +49,8 @@ class Group:
 
 def write_report(folder: Path, lesson: str) -> Path:
     course = Course(folder)
-    master, path = course.master(lesson), course.root / REPORTS / f"{lesson}.html"
-    tested = [question for question in outline.questions(master) if question.is_tested]
+    assignment, path = load_assignment(course, lesson), course.root / REPORTS / f"{lesson}.html"
+    tested = [question for question in outline.questions(assignment) if question.is_tested]
     with course.locked(), open_gradebook(course) as gradebook:
         marks, due = graded_marks(course, gradebook, lesson), find_lesson(gradebook, lesson).duedate
         scored = [mark for mark in marks if mark.score is not None]
@@ -61,7 +61,7 @@ def write_report(folder: Path, lesson: str) -> Path:
             "report.html",
             course=course.directory.course_id,
             lesson=lesson,
-            title=outline.title(master),
+            title=outline.title(assignment),
             due=due and show_time(due, course.policy().zone),
             marks=marks,
             scored=scored,

@@ -16,7 +16,11 @@ from typing import IO, Any
 
 import psutil
 
+from autograder.grading.job import Settings, encode
 from autograder.grading.sandbox.isolation import clean_environment
+
+# Ends a statement, and leaves the worker as it is. Not SIGINT: training loops catch KeyboardInterrupt.
+INTERRUPT: int = getattr(signal, "SIGUSR2", 0)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Launcher:
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="gradschool-")).resolve()
+
+    def prepare(self, settings: Settings) -> None:
+        """Says what the workers will be asked to do."""
 
     def start(self) -> Worker:
         process = self._python("worker", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -70,6 +77,9 @@ class WarmLauncher(Launcher):
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._parent = self._python("parent", theirs.fileno(), lesson, self.folder, pass_fds=[theirs.fileno()])
+
+    def prepare(self, settings: Settings) -> None:
+        self._ask(encode(settings), [])
 
     def start(self) -> Worker:
         (read_request, write_request), (read_reply, write_reply) = os.pipe(), os.pipe()

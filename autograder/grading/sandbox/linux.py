@@ -6,12 +6,13 @@ import signal
 import struct
 
 _SET_PARENT_DEATH_SIGNAL, _SET_NO_NEW_PRIVILEGES = 1, 38
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def call(name: str, *arguments: object) -> int:
     """Raises OSError on failure."""
     wide = [ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments]
-    result = getattr(ctypes.CDLL(None, use_errno=True), name)(*wide)
+    result = getattr(_LIBC, name)(*wide)
     if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

@@ -11,17 +11,21 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from autograder.grading.job import Request, Settings, decode
 from autograder.grading.sandbox.linux import die_with_parent
 
 if TYPE_CHECKING:
     from autograder.grading.sandbox.shell import Shell
 
 
-def _warm_up(control: socket.socket, lesson: str, folder: Path) -> "Shell":
+@contextmanager
+def _ending_with(control: socket.socket, folder: Path) -> Iterator[None]:
+    """Imports take seconds, and the grader may have nothing to grade."""
     done = threading.Event()
 
     def watch() -> None:
@@ -34,23 +38,21 @@ def _warm_up(control: socket.socket, lesson: str, folder: Path) -> "Shell":
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
-    from autograder.grading.sandbox.worker import warm_up
-
-    shell = warm_up(lesson, folder)
+    yield
     done.set()
     watcher.join()
-    return shell
 
 
 def _become_worker(shell: "Shell", requests: int, replies: int) -> NoReturn:
-    from autograder.grading.job import Request, decode
     from autograder.grading.sandbox.worker import serve
 
     try:
         os.setsid()
         die_with_parent()
+        for pipe in (requests, replies):
+            os.set_inheritable(pipe, False)
         with os.fdopen(requests, "rb") as lines:
-            serve(shell, decode(lines.readline(), Request), os.fdopen(replies, "wb"), lines.readline)
+            serve(shell, decode(lines.readline(), Request), os.fdopen(replies, "wb"), lambda: lines.readline)
     finally:
         os._exit(1)
 
@@ -64,13 +66,16 @@ def _end(worker: int) -> int:
 
 
 def main(descriptor: int, lesson: str, folder: Path) -> None:
-    """Answers "fork" (with two pipes) with a process id, and a process id with that worker's exit code."""
+    """Answers "fork" (with two pipes) with a process id, a process id with its exit code, and Settings with 0."""
     control = socket.socket(fileno=descriptor)
     workers: set[int] = set()
     try:
-        shell = _warm_up(control, lesson, folder)
+        with _ending_with(control, folder):
+            from autograder.grading.sandbox.worker import prepare, warm_up
+
+            shell = warm_up(lesson, folder)
         while True:
-            message, pipes, _, _ = socket.recv_fds(control, 32, 2)
+            message, pipes, _, _ = socket.recv_fds(control, 2**17, 2)
             if not message:
                 break
             if message == b"fork":
@@ -80,6 +85,10 @@ def main(descriptor: int, lesson: str, folder: Path) -> None:
                 workers.add(answer)
                 for pipe in pipes:
                     os.close(pipe)
+            elif message.startswith(b"{"):
+                answer = 0
+                with _ending_with(control, folder):
+                    prepare(decode(message, Settings), folder)
             else:
                 workers.remove(int(message))
                 answer = _end(int(message))

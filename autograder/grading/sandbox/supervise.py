@@ -1,101 +1,93 @@
-"""Takes a job through a worker, step by step. If a step has to be stopped, a new worker does the rest."""
+"""Takes a job through workers, one notebook at a time. If a worker has to be ended, a new one does the rest."""
 
-import queue
-import signal
+import itertools
+import re
 import tempfile
 import threading
-import time
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
-from autograder.errors import UserError
-from autograder.grading.job import Job, Outcome, Ready, Request, Settings, Step, StepResult, decode, encode
-from autograder.grading.sandbox.launch import Launcher, Worker
-from autograder.grading.sandbox.watch import broken_limit, memory
+from autograder.checking.keys import answer_name, id_in
+from autograder.grading.code import Flow, analyse
+from autograder.grading.job import (
+    Failure,
+    Job,
+    MachineTrouble,
+    Outcome,
+    Ready,
+    Request,
+    Settings,
+    Statement,
+    Step,
+    StepResult,
+)
+from autograder.grading.sandbox.conversation import Conversation
+from autograder.grading.sandbox.launch import Launcher
+from autograder.grading.sandbox.scratch import Scratch
+from autograder.grading.sandbox.watch import Clock, patience
 
-T = TypeVar("T")
-
-_LOOK_EVERY = 0.05  # Seconds.
-_START_SECONDS = 300  # A cold worker imports TensorFlow, perhaps from a slow disk.
-_MAX_REPLY = 2**22
-
-
-class _Stopped(Exception):
-    """The worker passed a limit. With no message, it ended by itself."""
+_MAX_WORKERS = 50  # For one notebook.
+_WRITE_FAILED = re.compile(r"No space left|quota exceeded|unexpected pos|file write failed|disk is full")
 
 
 class _GpuFailed(Exception):
     """The GPU has stopped or is full. That may be a classmate's doing, and must cost no exercise its points."""
 
 
+class _OutOfTime(Exception):
+    pass
+
+
 @dataclass
-class _Conversation:
-    worker: Worker
-    scratch: Path
-    settings: Settings
-    closing: threading.Event
-    exit_code: int | None = None
-    base_memory: int | None = None  # Known once the worker is ready. No limit applies before that.
+class _Progress:
+    """What is known of a job's steps, by their place in it. `spent` leaves out what had to be run twice."""
 
-    def __post_init__(self) -> None:
-        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    steps: list[Step]
+    results: dict[int, StepResult] = field(default_factory=dict)
+    stops: dict[int, list[Failure]] = field(default_factory=lambda: defaultdict(list))
+    slow: dict[int, list[Statement]] = field(default_factory=lambda: defaultdict(list))
+    spent: Clock = Clock()
 
-    def begin(self, request: Request) -> None:
-        def talk() -> None:
-            with suppress(OSError), self.worker.replies as replies:
-                self.worker.requests.write(encode(request))
-                self.worker.requests.flush()
-                for _ in range(len(request.steps) + 1):
-                    self._lines.put(replies.readline(_MAX_REPLY))
-            self._lines.put(b"")
+    def still_to_run(self, places: list[int]) -> dict[int, Step]:
+        """A new worker runs the earlier cells again, but not what was stopped, or what is slow and not needed."""
+        left = [self.steps[place] for place in places if place not in self.results]
+        flow = Flow(self.steps[place].source for place in places)
+        wanted = [name for step in left for name in (answer_name(id_in(step.check)), *analyse(step.source).reads)]
+        needed = flow.needs(wanted) if any(self.slow.values()) else set()
+        todo = {}
+        for place in places:
+            step, is_done = self.steps[place], place in self.results
+            # Second tries run the same cell as another step.
+            stopped = [
+                stop.statement.number
+                for other, stops in self.stops.items()
+                if self.steps[other].slot == step.slot and other in places
+                for stop in stops
+            ]
+            if step.kind != "code" and not is_done:
+                todo[place] = step
+            elif -1 not in stopped and step.kind != "check" and not (is_done and self.results[place].skipped):
+                idle = [one.number for one in self.slow[place] if not flow.may_change(one.code, needed)]
+                draws = step.draws and not is_done
+                todo[place] = replace(step, left_out=(*stopped, *idle), draws=draws)
+            else:
+                self.results.setdefault(place, StepResult())
+        return todo
 
-        threading.Thread(target=talk, daemon=True).start()
-
-    def step(self) -> StepResult:
-        with suppress(OSError):  # A worker that has ended is noticed below.
-            self.worker.requests.write(b"go\n")
-            self.worker.requests.flush()
-        result = self.receive(StepResult, self.settings.limits.cell_seconds)
-        if result.gpu_failed and self.settings.device != "cpu":
-            raise _GpuFailed
-        self._insist_on_limits()
-        return result
-
-    def receive(self, kind: type[T], seconds: float) -> T:
-        deadline = time.monotonic() + seconds
-        while not self.closing.is_set():
-            try:
-                return decode(self._lines.get(timeout=_LOOK_EVERY), kind)
-            except queue.Empty:
-                self._insist_on_limits()
-                if time.monotonic() > deadline:
-                    raise _Stopped(f"it ran for more than {seconds:g} seconds") from None
-            except (ValueError, RecursionError, msgspec.MsgspecError):
-                raise _Stopped from None
-        raise InterruptedError("grading was stopped")
-
-    def _insist_on_limits(self) -> None:
-        if self.base_memory is not None and (
-            reason := broken_limit(self.worker.pid, self.scratch, self.settings.limits, self.base_memory)
-        ):
-            raise _Stopped(reason)
-
-    def end(self) -> int:
-        if self.exit_code is None:
-            self.exit_code = self.worker.end()
-            with suppress(OSError):
-                self.worker.requests.close()
-        return self.exit_code
-
-    def reason(self, stopped: _Stopped) -> str:
-        code = self.end()
-        how = f"exit code {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
-        return str(stopped) or f"it ended or crashed Python ({how})"
+    def outcome(self, trouble: str = "") -> Outcome:
+        results = {}
+        for place, result in sorted(self.results.items()):
+            stops = self.stops[place]
+            failures = sorted(
+                [*stops, *(one for one in result.failures if one.error)], key=lambda f: f.statement.number
+            )
+            results[place] = msgspec.structs.replace(result, failures=tuple(failures))
+        return Outcome(results, trouble)
 
 
 class Supervisor:
@@ -111,76 +103,95 @@ class Supervisor:
 
     def probe(self) -> Ready:
         """Starts a worker with nothing to do, to learn its device and whether it is isolated."""
-        with self._worker(self._settings, Job([]), [], []) as (_, ready):
+        with self._scratch(self._settings, Job([])) as scratch, self._worker(scratch, Job([]), []) as (_, ready):
             return ready
 
     def run(self, job: Job) -> Outcome:
+        """Raises MachineTrouble if the outcome would say more about the machine than about the work."""
+        with suppress(MachineTrouble):  # It may have been a moment's.
+            return self._on_any_device(job)
+        return self._on_any_device(job)
+
+    def _on_any_device(self, job: Job) -> Outcome:
         try:
             return self._run(self._settings, job)
         except _GpuFailed:
             return replace(self._run(replace(self._settings, device="cpu"), job), left_gpu=True)
 
     def _run(self, settings: Settings, job: Job) -> Outcome:
-        results: dict[int, StepResult] = {}
-        stops = dict.fromkeys(range(len(job.steps)), 0)
-        spent, limits = 0.0, settings.limits
-        while len(results) < len(job.steps):
-            todo = _remaining(job.steps, results, stops)
-            passed = [job.steps[i].slot for i in results if results[i].passed and job.steps[i].kind != "code"]
-            with self._worker(settings, job, list(todo.values()), passed) as (conversation, ready):
-                if ready.no_gpu:
+        progress, earlier = _Progress(job.steps), None
+        with ExitStack() as kept:
+            for _, group in itertools.groupby(range(len(job.steps)), lambda place: job.steps[place].notebook):
+                places = list(group)
+                try:
+                    for count in itertools.count():
+                        if count == _MAX_WORKERS:
+                            raise _OutOfTime(f"Python had to be started again {count} times")
+                        with ExitStack() as stack:
+                            scratch = stack.enter_context(self._scratch(settings, job, earlier))
+                            if self._advance(scratch, job, progress, places):
+                                kept.push(stack.pop_all())
+                                earlier = scratch
+                                break
+                except _OutOfTime as why:
+                    return progress.outcome(f"Grading ended early: {why}.")
+        return progress.outcome()
+
+    def _advance(self, scratch: Scratch, job: Job, progress: _Progress, places: list[int]) -> bool:
+        """Runs one worker. Returns whether it came to the end of the notebook."""
+        todo, limits = progress.still_to_run(places), scratch.settings.limits
+        tests = [place for place in places if place in progress.results and job.steps[place].kind != "code"]
+        passed = [job.steps[place].slot for place in tests if progress.results[place].passed]
+        with self._worker(scratch, replace(job, steps=list(todo.values())), passed) as (conversation, ready):
+            if ready.no_gpu:
+                raise _GpuFailed
+            for place, step in todo.items():
+                if reason := progress.spent.passed(limits.total_seconds):
+                    raise _OutOfTime(reason.replace("it", "the work", 1))
+                spent, total = progress.spent, limits.total_seconds
+                run = conversation.step(Clock(total - spent.computed, patience(total) - spent.waited))
+                # A busy GPU is slow, and its libraries take much memory.
+                if ready.device != "cpu" and (
+                    run.stops and step.kind == "check" or run.result and run.result.gpu_failed
+                ):
                     raise _GpuFailed
-                for index in todo:
-                    if spent > limits.total_seconds:
-                        trouble = f"Grading ended early: the notebook ran for over {limits.total_seconds:g} seconds."
-                        return Outcome([results[i] for i in sorted(results)], trouble)
-                    began = time.monotonic()
-                    try:
-                        results.setdefault(index, conversation.step())
-                    except _Stopped as stopped:
-                        if ready.device != "cpu" and todo[index].kind == "check":
-                            raise _GpuFailed from None  # A busy GPU is slow, and its libraries take much memory.
-                        stops[index] += 1
-                        results.setdefault(index, StepResult(stopped=conversation.reason(stopped)))
-                        break
-                    finally:
-                        spent += time.monotonic() - began
-        return Outcome([results[index] for index in sorted(results)])
+                _insist_on_room(run.result, conversation.watch.least_free, limits.disk_megabytes)
+                progress.spent += run.clock if run.stops or place not in progress.results else Clock()
+                progress.stops[place] += run.stops
+                progress.slow[place] += run.slow
+                if run.result and not (run.stops and run.result.passed):
+                    progress.results.setdefault(place, run.result)
+                elif run.result or step.kind != "code":
+                    outputs = run.result.outputs if run.result else ()
+                    progress.results.setdefault(place, StepResult(outputs=outputs))
+                if run.result is None:
+                    return place == places[-1] and place in progress.results
+        return True
 
     @contextmanager
-    def _worker(
-        self, settings: Settings, job: Job, steps: list[Step], passed: list[int]
-    ) -> Iterator[tuple[_Conversation, Ready]]:
-        with tempfile.TemporaryDirectory(dir=self._launcher.folder, ignore_cleanup_errors=True) as scratch:
-            for name, content in job.files.items():
-                Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(scratch, name).write_bytes(content)
-            conversation = _Conversation(self._launcher.start(), Path(scratch), settings, self._closing)
+    def _scratch(self, settings: Settings, job: Job, earlier: Scratch | None = None) -> Iterator[Scratch]:
+        with ExitStack() as stack:
             try:
-                conversation.begin(Request(settings, scratch, steps, passed))
-                try:
-                    ready = conversation.receive(Ready, _START_SECONDS)
-                except _Stopped as stopped:
-                    raise UserError(
-                        f"A worker could not start: {conversation.reason(stopped)}. "
-                        "Check that `python -c 'import torch'` works."
-                    ) from None
-                if ready.refusal:
-                    raise UserError(ready.refusal)
-                conversation.base_memory = memory([conversation.worker.pid])
-                yield conversation, ready
-            finally:
-                conversation.end()
+                root = tempfile.TemporaryDirectory(dir=self._launcher.folder, ignore_cleanup_errors=True)
+                scratch = Scratch(Path(stack.enter_context(root)), settings)
+                scratch.continue_from(earlier) if earlier else scratch.fill(job.files)
+            except OSError as error:
+                raise MachineTrouble(f"the files could not be put in {self._launcher.folder} ({error})") from None
+            yield scratch
+
+    @contextmanager
+    def _worker(self, scratch: Scratch, job: Job, passed: list[int]) -> Iterator[tuple[Conversation, Ready]]:
+        conversation = Conversation(self._launcher.start(), scratch, self._closing)
+        try:
+            request = Request(scratch.settings, str(scratch.root), job.steps, passed, job.given)
+            yield conversation, conversation.begin(request)
+        finally:
+            conversation.end()
 
 
-def _remaining(steps: list[Step], results: dict[int, StepResult], stops: dict[int, int]) -> dict[int, Step]:
-    """What a new worker must run: the tests that have no result, and all code but what had to be stopped."""
-    stopped_cells = {steps[index].slot: count for index, count in stops.items() if count}
-    todo: dict[int, Step] = {}
-    for index, step in enumerate(steps):
-        count = stopped_cells.get(step.slot, 0)
-        if step.kind != "code":
-            todo |= {} if index in results else {index: step}
-        elif stops[index] < 2:
-            todo[index] = replace(step, source=step.fallback) if count else step
-    return todo
+def _insist_on_room(result: StepResult | None, least_free: int, allowed_megabytes: int) -> None:
+    """A step that failed while the disk was full, or that could not write what it was allowed to, is no result."""
+    if result is None or not (result.passed or result.skipped):
+        could_not_write = result is not None and _WRITE_FAILED.search(result.words)
+        if least_free < (allowed_megabytes << 20 if could_not_write else 2**16):
+            raise MachineTrouble(f"the disk of {tempfile.gettempdir()} is full. Free some room, or set TMPDIR")

@@ -1,4 +1,4 @@
-"""The process that runs one submission. It reads a Request, and writes one line for each step that it ends.
+"""The process that runs one submission. It reads a Request, and writes one line for each statement and step.
 
 Run as a module, it is a cold worker: it talks on its standard input and output.
 """
@@ -11,11 +11,13 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NoReturn
+
+import msgspec
 
 import autograder
 from autograder import notebook
@@ -27,36 +29,59 @@ from autograder.checking.keys import lesson_in
 from autograder.checking.running import HIDDEN_SEED, VISIBLE_SEED, judge
 from autograder.checking.verdict import Verdict
 from autograder.errors import UserError
-from autograder.grading.job import Ready, Request, Settings, Step, StepResult, decode, encode
-from autograder.grading.sandbox.isolation import isolate
+from autograder.grading.job import Ready, Request, Settings, Signal, Step, StepResult, decode, encode
+from autograder.grading.sandbox import isolation, unattended
+from autograder.grading.sandbox.launch import INTERRUPT
+from autograder.grading.sandbox.scratch import Scratch
 from autograder.grading.sandbox.shell import Shell, make_shell
 from autograder.lessons import find_exercise, load_exercises
 
-# What torch and the lessons import only on first use. Importing starts no thread and no device.
-_LATE_IMPORTS = (
-    "torch._dynamo",
-    "torch.optim",
-    "torch.profiler",
-    "torch.profiler._cupti_monitor",
-    "torch.utils.data",
-    "torch.fx.experimental.symbolic_shapes",
-    "matplotlib.pyplot",
-)
+# What a library imports only on first use. Importing starts no thread and no device.
+_LATE_IMPORTS = {
+    "torch": (
+        "torch._dynamo",
+        "torch.optim",
+        "torch.profiler",
+        "torch.profiler._cupti_monitor",
+        "torch.utils.data",
+        "torch.fx.experimental.symbolic_shapes",
+    ),
+    "matplotlib": ("matplotlib.pyplot", "matplotlib_inline.backend_inline"),
+}
+_HOME_VARIABLES = ("HOME", "XDG_CACHE_HOME")
+_TEMPORARY_VARIABLES = ("TMPDIR", "TEMP", "TORCHINDUCTOR_CACHE_DIR")
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    gc.disable()  # Imports make no garbage, and collecting takes a fifth of their time.
+    yield
+    gc.freeze()
+    gc.enable()
+
+
+def _load(modules: Iterable[str]) -> None:
+    for module in modules:
+        for name in (module, *_LATE_IMPORTS.get(module.partition(".")[0], ())):
+            with suppress(Exception, SystemExit):  # The cell that needs it will say so.
+                importlib.import_module(name)
 
 
 def warm_up(lesson: str, folder: Path) -> Shell:
-    """Does, once, all that does not depend on the submission. A lesson that cannot load is reported later."""
-    gc.disable()  # Imports make no garbage, and collecting takes a fifth of their time.
-    for module in _LATE_IMPORTS:
-        with suppress(ImportError):
-            importlib.import_module(module)
-    with suppress(UserError):
-        load_exercises(lesson, folder)
-    shell = make_shell(str(folder))
-    shell.run("0", 0)
-    gc.freeze()
-    gc.enable()
+    """Does, once, all that depends only on the lesson's name. A lesson that cannot load is reported later."""
+    with _importing():
+        shell = make_shell(str(folder))
+        with suppress(UserError):
+            _load(["torch"] if load_exercises(lesson, folder) else [])
+        shell.run(Step("code", 0, "0"), 0)
     return shell
+
+
+def prepare(settings: Settings, workers: Path) -> None:
+    """Does, once, all else that does not depend on the submission."""
+    with _importing():
+        _load(settings.imports)
+        isolation.prepare(settings, workers)
 
 
 @dataclass
@@ -77,8 +102,8 @@ class _Session:
         os.environ[DEVICE_VARIABLE] = self.device  # The student's cells do not choose the device.
         if self.device == "cpu":
             return result
-        failed = choose_device()[1] or gpu_trouble(result.error) or (result.verdict and result.verdict.no_gpu)
-        return replace(result, gpu_failed=bool(failed))
+        failed = choose_device()[1] or gpu_trouble(result.words) or (result.verdict and result.verdict.no_gpu)
+        return msgspec.structs.replace(result, gpu_failed=bool(failed))
 
     def _run(self, step: Step) -> StepResult:
         if step.kind == "check":
@@ -91,79 +116,96 @@ class _Session:
             setattr(autograder, name, (lambda *args, **kwargs: None) if quiet else getattr(notebook, name))
         # A cell with `.cuda()` in it worked on the student's GPU, and an answer may need what it made.
         with gpu_means_cpu() if self.device == "cpu" and self.names_a_gpu else nullcontext():
-            return self.shell.run(step.source, self.settings.limits.output_characters)
+            return self.shell.run(step, self.settings.limits.output_characters)
 
     def _judge(self, key: str) -> Verdict:
         lesson, exercise, names = lesson_in(key), self.exercises[key], self.shell.user_ns
-        self.shell.run("", 0)  # Gives the check working streams, whatever the student did to them.
+        self.shell.listen(0)
         try:
+            self.shell.can_be_interrupted = True
             visible = judge(lesson, exercise, names, VISIBLE_SEED)
             hidden = judge(lesson, exercise, names, HIDDEN_SEED) if visible.status == "passed" else visible
         except BaseException as error:
             return Verdict(key, "failed", note=f"Your code ended the check with {type(error).__name__}.")
+        finally:
+            self.shell.can_be_interrupted = False
         return visible if hidden.status == "passed" else hidden
 
 
-def _enter(request: Request, shell: Shell) -> tuple[_Session, Ready]:
+def _enter(request: Request, shell: Shell, ask: Callable[[Signal], None]) -> tuple[_Session, Ready]:
     """All that needs the whole machine comes before the isolation."""
-    settings, scratch = request.settings, Path(request.scratch)
-    os.chdir(scratch)
-    os.environ.update(dict.fromkeys(("HOME", "TMPDIR", "TEMP", "XDG_CACHE_HOME"), str(scratch)))
+    settings, scratch = request.settings, Scratch(Path(request.scratch), request.settings)
+    load_exercises(settings.lesson, scratch.root.parent)  # Only ours. A checks.py waits for the isolation.
+    os.environ.update(dict.fromkeys(_HOME_VARIABLES, str(scratch.home)))
+    os.environ.update(dict.fromkeys(_TEMPORARY_VARIABLES, str(scratch.temporary)))
     os.environ[DEVICE_VARIABLE] = settings.device
-    tempfile.tempdir = str(scratch)
-    sys.dont_write_bytecode = True
-    sys.path.append(str(scratch))  # Last, so that a stray torch.py hides nothing.
-    notebook.use_folder(scratch)
-    load_exercises(settings.lesson, scratch.parent)  # Only ours. A checks.py waits for the isolation.
-    device, no_gpu = choose_device()
-    ready = Ready(str(device), no_gpu=no_gpu)
-    os.environ.update({DEVICE_VARIABLE: ready.device, "NBGRADER_EXECUTION": "autograde"})
+    tempfile.tempdir, sys.dont_write_bytecode = str(scratch.temporary), True
     if sys.platform != "win32":
         import resource
 
-        for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_FSIZE, settings.limits.disk_megabytes << 20)):
+        # A little above the limit, so that the grader sees it passed and can name it.
+        for limit, value in (
+            (resource.RLIMIT_CORE, 0),
+            (resource.RLIMIT_FSIZE, (settings.limits.disk_megabytes << 20) + 1),
+        ):
             with suppress(ValueError):  # The machine's own limit is lower already.
                 resource.setrlimit(limit, (value, value))
+        signal.signal(INTERRUPT, shell.interrupt)
     try:
-        if not settings.isolate:
-            raise OSError("it is turned off in nbgrader_config.py")
-        isolate(scratch, settings.hidden)
+        walls, not_isolated = isolation.Isolation(scratch), ""
     except OSError as error:
-        ready = replace(ready, not_isolated=str(error))
-    exercises = {step.check: find_exercise(step.check, scratch) for step in request.steps if step.check}
-    texts = [step.source for step in request.steps] + [
-        path.read_text(errors="replace") for path in scratch.glob("*.py")
-    ]
-    names_a_gpu = any(re.search(r"\b(cuda|mps)\b", text) for text in texts)
-    return _Session(settings, shell, exercises, ready.device, names_a_gpu), ready
+        walls, not_isolated = None, str(error)
+    if walls:
+        walls.separate()
+    device, no_gpu = choose_device()
+    os.environ.update({DEVICE_VARIABLE: str(device), "NBGRADER_EXECUTION": "autograde"})
+    try:
+        if walls:
+            walls.close(ask)
+    except OSError as error:
+        not_isolated = str(error)
+    unattended.adapt()
+    os.chdir(scratch.work)
+    # Where a kernel has it. What the instructor's code imports is loaded already, so no stray file can hide that.
+    installed = next((place for place, path in enumerate(sys.path) if path.endswith("-packages")), len(sys.path))
+    sys.path[installed:installed] = ["", str(scratch.work)]
+    notebook.use_folder(scratch.work)
+    shell.given_files |= {str(scratch.work / name) for name in request.given}
+    exercises = {step.check: find_exercise(step.check, scratch.work) for step in request.steps if step.check}
+    modules = [path.read_text(errors="replace") for path in scratch.work.rglob("*.py") if path.is_file()]
+    names_a_gpu = any(re.search(r"\b(cuda|mps)\b", text) for text in [*(s.source for s in request.steps), *modules])
+    return _Session(settings, shell, exercises, str(device), names_a_gpu), Ready(str(device), not_isolated, "", no_gpu)
 
 
-def serve(shell: Shell, request: Request, replies: BinaryIO, wait: Callable[[], object]) -> NoReturn:
-    """`wait` returns when the next step may start. In that pause the limits are measured, so no step gets the blame
-    for what an earlier one left behind.
+def serve(shell: Shell, request: Request, replies: BinaryIO, listen: Callable[[], Callable[[], object]]) -> NoReturn:
+    """`listen` gives a function that returns when the next statement may start. In that pause the limits are measured,
+    so no statement gets the blame for what an earlier one left behind.
     """
 
-    def reply(message: object) -> None:
+    def send(message: object) -> None:
         replies.write(encode(message))
         replies.flush()
 
+    def report(message: object) -> None:
+        if os.getpid() != me:
+            os._exit(0)  # The student's code forked. Only the first process goes on.
+        send(message)
+        wait()
+
     me = os.getpid()
     try:
-        session, ready = _enter(request, shell)
-    except UserError as error:
-        reply(Ready(refusal=str(error)))
+        session, ready = _enter(request, shell, send)
+    except (UserError, OSError) as error:
+        send(Ready(refusal=str(error) if isinstance(error, UserError) else f"A worker could not start: {error}."))
         os._exit(0)
-    reply(ready)
+    wait, shell.pause = listen(), report
+    report(ready)
     passed = set(request.passed)
     for step in request.steps:
-        wait()
         result = StepResult(skipped=True) if step.unless_passed in passed else session.run(step)
-        if os.getpid() != me:
-            os._exit(0)  # The student's code forked. Only the first process reports.
         if result.passed and step.kind != "code":
             passed.add(step.slot)
-        reply(result)
-    wait()
+        report(result)
     os._exit(0)
 
 
@@ -186,12 +228,18 @@ def _end_with_the_grader(requests: BinaryIO, go: threading.Semaphore) -> None:
 
 def main() -> None:
     requests, replies = _take_standard_streams()
-    request = decode(requests.readline(), Request)
-    go = threading.Semaphore(0)
-    threading.Thread(target=_end_with_the_grader, args=(requests, go), daemon=True).start()
+    request: Request = decode(requests.readline(), Request)
+
+    def listen() -> Callable[[], object]:
+        """Only now, because isolation does not reach a thread that is already there."""
+        go = threading.Semaphore(0)
+        threading.Thread(target=_end_with_the_grader, args=(requests, go), daemon=True).start()
+        return go.acquire
+
     with tempfile.TemporaryDirectory(dir=Path(request.scratch).parent) as empty:
         shell = warm_up(request.settings.lesson, Path(empty))
-    serve(shell, request, replies, go.acquire)
+    prepare(request.settings, Path(request.scratch).parent)
+    serve(shell, request, replies, listen)
 
 
 if __name__ == "__main__":
