@@ -28,7 +28,8 @@ grade(pathlib.Path.cwd(), sys.argv[1], demonstrations=True)"""
 PLAIN_CONFIG = """c.CourseDirectory.source_directory = "solutions"
 c.CourseDirectory.release_directory = "notebooks"
 c.Execute.timeout = 120"""
-_SCORES = """select student_id, name, auto_score from grade join base_cell on base_cell.id = cell_id
+SCORES = """select student_id, notebook.name || '/' || base_cell.name, auto_score
+    from grade join base_cell on base_cell.id = cell_id join notebook on notebook.id = base_cell.notebook_id
     join submitted_notebook n on n.id = grade.notebook_id join submitted_assignment a on a.id = n.assignment_id"""
 
 
@@ -80,7 +81,7 @@ def run(template: Path, lesson: str, submissions: list[str], *command: str, plai
         if process.returncode:
             sys.exit(log.read())
         with closing(sqlite3.connect(course / "gradebook.db")) as database:
-            return Run(seconds, peak, set(database.execute(_SCORES)), log.read())
+            return Run(seconds, peak, set(database.execute(SCORES)), log.read())
 
 
 def compare(template: Path, lesson: str) -> None:

@@ -8,7 +8,7 @@ import zipfile
 from bs4 import BeautifulSoup
 from nbgrader.api import Gradebook
 from nbgrader.apps import ExportApp, NbGraderAPI
-from traitlets.config import PyFileConfigLoader
+from nbgrader.apps.baseapp import NbGrader
 from typer.testing import CliRunner
 
 from autograder.cli import app
@@ -66,7 +66,11 @@ def standing(course, student):
 
 
 def _config(course):
-    return PyFileConfigLoader("nbgrader_config.py", path=str(course)).load_config()
+    app = NbGrader()
+    with contextlib.chdir(course):
+        app.load_config_file()
+    app.config.CourseDirectory.root = str(course)
+    return app.config
 
 
 def formgrader(course):

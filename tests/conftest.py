@@ -39,7 +39,7 @@ def course(new_course, tmp_path):
     return shutil.copytree(new_course, tmp_path / "ml101")
 
 
-class _Shared:
+class Shared:
     """A launcher that outlives the executors which use it."""
 
     def __init__(self, launcher):
@@ -53,7 +53,7 @@ class _Shared:
 def warm():
     """One warm parent for all tests of the first lesson, so that torch is imported once."""
     with closing(make_launcher(LESSON)) as launcher:
-        yield _Shared(launcher)
+        yield Shared(launcher)
 
 
 @pytest.fixture

@@ -98,8 +98,8 @@ def test_bad_files_block_nobody_and_nothing_leaves_the_course(course, tmp_path):
     said = collect(course, {"ada.zip": nested, "bo.zip": b"PK", "../out": b"", "cy.ipynb": b"too"}, status=1)
     assert "leads out of the folder" in said and "bo.zip was left out: it is a damaged zip" in said
     assert submitted(course) == {
-        f"ada/ada/in/{NOTEBOOK}": b"work",
-        f"ada/ada{tmp_path}/abs": b"kept",
+        f"ada/in/{NOTEBOOK}": b"work",
+        f"ada{tmp_path}/abs": b"kept",
         "cy/cy.ipynb": b"too",
     }
     assert list(tmp_path.iterdir()) == [course] and not list(course.rglob("out"))
@@ -112,7 +112,7 @@ def test_size_limits(course, monkeypatch):
     assert "over the limit of 2 MB" in collect(course, {"ada.ipynb": b"work", "bo/data": big}, status=2)
     assert submitted(course) == {}
     assert "1 MB for one student" in collect(course, {"ada.zip": zipped({"data": big, NOTEBOOK: b"work"})}, status=1)
-    assert submitted(course) == {f"ada/ada/{NOTEBOOK}": b"work"}
+    assert submitted(course) == {f"ada/{NOTEBOOK}": b"work"}
 
 
 def test_a_second_run_keeps_the_instructors_repair(course):
@@ -147,3 +147,17 @@ def test_the_worksheet_of_another_assignment_is_refused(course):
     sheet = write(course / "w.csv", "Identifier,Email address\nParticipant 70,ada@x.edu\n")
     download = {f"Ada Ek_8_assignsubmission_file/{NOTEBOOK}": b"work"}
     assert "another assignment" in collect(course, download, "--worksheet", sheet, status=2)
+
+
+def test_a_virtual_environment_is_left_out_and_a_zip_of_data_is_kept(course):
+    environment = {f"env/lib/{n}.py": b"" for n in range(2100)} | {"env/pyvenv.cfg": b""}
+    data = zipped({"x.csv": b"1"})
+    collect(course, {"ada.zip": zipped(environment | {NOTEBOOK: b"work", "data.zip": data})})
+    assert submitted(course) == {f"ada/{NOTEBOOK}": b"work", "ada/data.zip": data, "ada/data/x.csv": b"1"}
+
+
+def test_too_many_files_do_not_cost_the_notebook(course, monkeypatch):
+    monkeypatch.setattr(archive, "MAX_STUDENT_FILES", 5)
+    files = {f"data/{n}.txt": b"" for n in range(9)} | {NOTEBOOK: b"work", "mine.py": b""}
+    assert "7 files were left out" in collect(course, {"ada.zip": zipped(files)}, status=1)
+    assert {f"ada/{NOTEBOOK}", "ada/mine.py"} < submitted(course).keys()

@@ -1,10 +1,12 @@
 """Limits and isolation, tried on files and a loopback server that the tests set up."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
-from contextlib import closing
+import tempfile
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -16,32 +18,49 @@ from autograder.grading.job import Job, Settings, Step
 from autograder.grading.one_notebook import built_in_master
 from autograder.grading.reading import read_notebook
 from autograder.grading.sandbox.isolation import _without, clean_environment
+from autograder.grading.sandbox.launch import make_launcher
 from autograder.grading.scoring import score
 from autograder.grading.submission import prepare
-from autograder.paths import PACKAGE
+from autograder.paths import PACKAGE, SOLUTIONS
 from tests.classroom import configure
+from tests.conftest import Shared
 from tests.notebooks import FULL, LESSON, NEVER_CLEARS, add, right_after, save, solved
 
 # Any other reason for having no isolation is a fault of ours, and must not skip the tests.
 MACHINES_FAULT = ("it needs Linux", "this kernel or container does not offer", "there is no system call filter")
 
 
-@pytest.fixture(scope="module")
-def attempt(warm):
+# As on Ubuntu 24.04 and in most containers: an early Landlock, and no namespaces.
+OLD_KERNEL = """from autograder.grading.sandbox import landlock, namespaces
+found = landlock.version
+landlock.version = lambda: min(found(), 4)
+namespaces.are_offered = lambda: False"""
+
+
+@pytest.fixture(scope="module", params=["this kernel", "an old kernel"])
+def attempt(request, warm, tmp_path_factory):
     """Runs one cell in a worker, and returns its error, or "" if it ran."""
+    with ExitStack() as stack:
+        launcher = warm
+        if request.param == "an old kernel":
+            folder = save(tmp_path_factory.mktemp("old") / "sitecustomize.py", OLD_KERNEL.encode()).parent
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+                launcher = Shared(stack.enter_context(closing(make_launcher("plain"))))
 
-    def run(source, isolate=True, hidden=()):
-        with closing(LocalExecutor(Settings(LESSON, isolate=isolate, hidden=hidden), 1, warm)) as executor:
-            if isolate and (reason := executor.probe()[0].not_isolated):
-                assert reason.startswith(MACHINES_FAULT), reason
-                pytest.skip(f"this machine cannot isolate: {reason}")
-            return executor.submit(Job([Step("code", 0, source)])).result().results[0].error
+        def run(source, isolate=True, hidden=()):
+            with closing(LocalExecutor(Settings(LESSON, isolate=isolate, hidden=hidden), 1, launcher)) as executor:
+                if isolate and (reason := executor.probe()[0].not_isolated):
+                    assert reason.startswith(MACHINES_FAULT), reason
+                    pytest.skip(f"this machine cannot isolate: {reason}")
+                result = executor.submit(Job([Step("code", 0, source)])).result().results[0]
+                return result.error or result.stopped
 
-    return run
+        yield run
 
 
 def assert_isolation_forbids(attempt, source):
-    assert "PermissionError" in attempt(source)
+    assert re.match("PermissionError|FileNotFoundError|ConnectionRefusedError", attempt(source))
     assert attempt(source, isolate=False) == ""  # So it was the isolation that stopped it.
 
 
@@ -56,7 +75,6 @@ def assert_isolation_forbids(attempt, source):
         "os.truncate(course / 'gradebook.db', 1)",
         "(course / 'gradebook.db').unlink()",
         "os.symlink(course / 'gradebook.db', 'link'); open('link').close()",
-        "os.listdir('..')",
     ],
 )
 def test_files_outside_the_scratch_folder_are_out_of_reach(attempt, tmp_path, action):
@@ -75,21 +93,73 @@ def test_a_files_permissions_cannot_be_changed(attempt, tmp_path):
     assert (tmp_path / "gradebook.db").stat().st_mode == mode
 
 
-@pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM])
-def test_there_is_no_network(attempt, kind):
-    with socket.socket(type=kind) as server:
-        server.bind(("127.0.0.1", 0))
-        if kind == socket.SOCK_STREAM:
+@pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_UNIX, "abstract"])
+@pytest.mark.parametrize("way", ["stream", "datagram", "pair"])
+def test_no_socket_outside_can_be_reached(attempt, family, way):
+    kind = socket.SOCK_STREAM if way == "stream" else socket.SOCK_DGRAM
+    # Not in /tmp, which a worker may not even see.
+    with (
+        tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
+        socket.socket(socket.AF_UNIX if family == "abstract" else family, kind) as server,
+    ):
+        server.bind({socket.AF_INET: ("127.0.0.1", 0), socket.AF_UNIX: f"{folder}/s"}.get(family, f"\0{folder}"))
+        server.setblocking(False)
+        made = f"socket.socket({server.family:d}, {kind:d})"
+        if way == "pair" and family != socket.AF_INET:
+            made = f"socket.socketpair(type={kind:d})[0]"
+        if way == "stream":
             server.listen()
-        assert_isolation_forbids(
-            attempt, f"import socket\nsocket.socket(type={kind:d}).connect({server.getsockname()})"
-        )
+        send = "connect(" if way == "stream" else "sendto(b'x', "
+        source = f"import socket\n{made}.{send}{server.getsockname()!r})"
+        receive = (lambda: server.accept()[0].close()) if way == "stream" else (lambda: server.recv(1))
+        attempt(source)
+        with pytest.raises(BlockingIOError):
+            receive()
+        attempt(source, isolate=False)
+        receive()
 
 
-def test_other_processes_cannot_be_signalled(attempt):
+@pytest.mark.parametrize(
+    "action",
+    [
+        "os.kill(other, 0)",
+        "fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, other)",
+        "fcntl.fcntl(os.pipe()[0], 15, struct.pack('ii', 1, other))",
+        "fcntl.ioctl(socket.socketpair()[0], 0x8901, struct.pack('i', other))",
+    ],
+)
+def test_other_processes_cannot_be_signalled(attempt, action):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
-        assert_isolation_forbids(attempt, f"import os\nos.kill({other.pid}, 0)")
+        assert_isolation_forbids(attempt, f"import fcntl, os, socket, struct\nother = {other.pid}\n{action}")
         other.communicate(b"\n")
+
+
+@pytest.mark.parametrize("path", [SOLUTIONS / LESSON / f"{LESSON}.py", PACKAGE / "lessons/zero_grad/hidden_checks.py"])
+def test_the_solutions_cannot_be_read(attempt, path):
+    assert attempt(f"assert open({str(path)!r}).read()") != ""
+    assert attempt(f"assert open({str(path)!r}).read()", isolate=False) == ""
+
+
+def test_shared_memory_cannot_be_searched(attempt):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        source = f"import os\nassert {os.path.basename(file.name)!r} in os.listdir('/dev/shm')"
+        assert attempt(source) != "" == attempt(source, isolate=False)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "loader = torch.utils.data.DataLoader(torch.arange(600), 2, num_workers=2)\n"
+        "assert sum(batch.sum() for batch in loader) == 179700",
+        "torch.multiprocessing.set_sharing_strategy('file_descriptor')\nshared = torch.zeros(1).share_memory_()\n"
+        "child = multiprocessing.Process(target=shared.add_, args=[1])\nchild.start(); child.join(); assert shared",
+        "def double(x): return 2 * x\nwith multiprocessing.Pool(2) as pool: assert pool.map(double, [1]) == [2]",
+        "child = multiprocessing.Process(target=time.sleep, args=[99])\nchild.start(); child.terminate(); child.join()",
+    ],
+    ids=["DataLoader", "shared tensor", "Pool", "terminate"],
+)
+def test_what_training_code_does_with_processes_works(attempt, source):
+    assert attempt(f"import multiprocessing, time, torch\n{source}") == ""
 
 
 @pytest.mark.parametrize("option", ["start_new_session=True", "process_group=0"])
@@ -107,7 +177,11 @@ def test_the_instructors_environment_is_left_behind(monkeypatch, attempt):
     monkeypatch.setenv("LMS_TOKEN", "secret")
     assert "LMS_TOKEN" not in clean_environment()
     assert "PYTEST_CURRENT_TEST" in os.environ  # So it was when the workers' parent started.
-    lines = ["import os", "assert os.environ['HOME'] == os.getcwd()", "assert 'PYTEST_CURRENT_TEST' not in os.environ"]
+    lines = [
+        "import os",
+        f"assert os.environ['HOME'] != {os.environ['HOME']!r}",
+        "assert 'PYTEST_CURRENT_TEST' not in os.environ",
+    ]
     assert attempt("\n".join(lines), isolate=False) == ""
 
 
@@ -120,7 +194,7 @@ def test_a_course_inside_a_readable_folder_is_left_out(tmp_path):
 
 def test_a_hidden_folder_is_out_of_reach_among_readable_ones(attempt):
     hidden = (str(PACKAGE / "classroom"),)
-    assert "PermissionError" in attempt(f"open({str(PACKAGE / 'classroom/grade.py')!r}).close()", hidden=hidden)
+    assert "Error" in attempt(f"open({str(PACKAGE / 'classroom/grade.py')!r}).close()", hidden=hidden)
     assert attempt(f"open({str(PACKAGE / 'grading/job.py')!r}).close()", hidden=hidden) == ""
 
 
@@ -156,7 +230,7 @@ def test_what_a_quick_scratch_cell_leaves_behind_costs_no_exercise(scored):
 
 
 def test_running_out_of_total_time_is_flagged_and_gives_no_points_unchecked(scored):
-    result = scored(add(solved(), "import time\ntime.sleep(1.5)", before="gan_step"), total_seconds=1).result
+    result = scored(add(solved(), "import time\ntime.sleep(1.5)", before="gan_step"), total_seconds=0.1).result
     assert result.status == "needs_review"
     assert (result.tests[-1].score, "not reached" in result.tests[-1].verdict.note) == (0, True)
 

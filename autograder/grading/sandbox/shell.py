@@ -7,7 +7,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from numbers import Real
 from typing import Any
 
@@ -67,6 +67,10 @@ class Shell(InteractiveShell):
     def interrupt(self, *_: object) -> None:
         if self.can_be_interrupted:
             raise Interrupted
+
+    def _tee(self, channel: str) -> AbstractContextManager[None]:  # type: ignore[override]
+        """IPython 9 would keep all that is printed, without a limit."""
+        return nullcontext()
 
     def enable_gui(self, gui: str | None = None) -> None:
         """`%pylab` calls this, and must not fail."""
