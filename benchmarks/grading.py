@@ -1,4 +1,7 @@
-"""Grades the same simulated class with stock nbgrader and with `gradschool grade`, each in a new course."""
+"""Grades the same simulated class with stock nbgrader and with `gradschool grade`, each in a new course.
+
+Name the parts to run, as in `python -m benchmarks.grading mixed plain`. The default is all of them.
+"""
 
 import json
 import shutil
@@ -7,8 +10,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -17,10 +22,15 @@ import psutil
 from autograder.classroom.new_course import make_course
 from autograder.demo.simulation import known_answers, mixed_answers, with_answers
 from autograder.grading.one_notebook import built_in_master
+from autograder.grading.plan import plan
+from autograder.grading.reading import MAX_CELLS, Cell
+from autograder.grading.repair import rebuild
 from autograder.paths import NOTEBOOKS, SOLUTIONS
+from benchmarks import plain_assignment
 
-CLASS, LARGE_CLASS = 30, 300
+CLASS, RUNS, SIZES = 30, 3, (200, 2000)
 TORCH_LESSON, TENSORFLOW_LESSON = "01_zero_grad", "07_gradient_tape"
+_OURS = [str(Path(sys.executable).with_name("gradschool")), "grade"]
 _WITH_DEMONSTRATIONS = """import pathlib, sys
 from autograder.classroom.grade import grade
 grade(pathlib.Path.cwd(), sys.argv[1], demonstrations=True)"""
@@ -41,14 +51,33 @@ class Run:
     printed: str
 
 
-def different_submissions(lesson: str, size: int) -> list[str]:
+@dataclass(frozen=True)
+class Work:
+    """`submission` makes the notebook of the simulated student with a given seed."""
+
+    title: str
+    course: Path
+    lesson: str
+    file: str
+    submission: Callable[[int], str]
+
+    def different(self, size: int) -> list[str]:
+        found: dict[str, None] = {}
+        seeds = count()
+        while len(found) < size:
+            found[self.submission(next(seeds))] = None
+        return list(found)
+
+
+def lesson_work(title: str, course: Path, lesson: str, *, strong: bool = False) -> Work:
     master, known = built_in_master(lesson), known_answers(SOLUTIONS / lesson / "answers.py")
-    found: dict[str, None] = {}
-    seeds = count()
-    while len(found) < size:
-        answers = mixed_answers(master, known, next(seeds))
-        found[json.dumps(with_answers(NOTEBOOKS / lesson / f"{lesson}.ipynb", answers))] = None
-    return list(found)
+
+    def submission(seed: int) -> str:
+        return json.dumps(
+            with_answers(NOTEBOOKS / lesson / master.file, mixed_answers(master, known, seed, strong=strong))
+        )
+
+    return Work(title, course, lesson, master.file, submission)
 
 
 def _memory(process: psutil.Process) -> int:
@@ -62,16 +91,16 @@ def _memory(process: psutil.Process) -> int:
     return total
 
 
-def run(template: Path, lesson: str, submissions: list[str], *command: str, plain: bool = False) -> Run:
+def run(work: Work, submissions: list[str], *command: str, plain: bool = False) -> Run:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
-        course = shutil.copytree(template, Path(scratch, "course"))
-        if plain:
+        course = shutil.copytree(work.course, Path(scratch, "course"))
+        if plain and (course / "solutions").is_dir():
             (course / "nbgrader_config.py").write_text(PLAIN_CONFIG)
         for number, notebook in enumerate(submissions):
-            (folder := course / "submitted" / f"simulated{number:03}" / lesson).mkdir(parents=True)
-            (folder / f"{lesson}.ipynb").write_text(notebook)
+            (folder := course / "submitted" / f"simulated{number:03}" / work.lesson).mkdir(parents=True)
+            (folder / work.file).write_text(notebook)
         began, peak = time.perf_counter(), 0
-        process = subprocess.Popen([sys.executable, *command, lesson], cwd=course, stdout=log, stderr=log)
+        process = subprocess.Popen([sys.executable, *command, work.lesson], cwd=course, stdout=log, stderr=log)
         while process.poll() is None:
             peak = max(peak, _memory(psutil.Process(process.pid)))
             with suppress(subprocess.TimeoutExpired):
@@ -84,38 +113,59 @@ def run(template: Path, lesson: str, submissions: list[str], *command: str, plai
             return Run(seconds, peak, set(database.execute(SCORES)), log.read())
 
 
-def compare(template: Path, lesson: str) -> None:
-    submissions = different_submissions(lesson, LARGE_CLASS)
-    ours = [str(Path(sys.executable).with_name("gradschool")), "grade"]
-    print(f"\n{lesson}\n\n| Grader | Submissions | Seconds | Each | Times as fast | Peak memory (GB) |\n{'|---' * 6}|")
-    stock = run(template, lesson, submissions[:CLASS], "-m", "nbgrader", "autograde", plain=True)
+def compare(work: Work, others: dict[str, list[str]]) -> None:
+    submissions = work.different(CLASS)
+    stock = run(work, submissions, "-m", "nbgrader", "autograde", plain=True)
+    print(f"| {work.title} | Stock nbgrader | {stock.seconds:.1f} | | {stock.peak_bytes / 1e9:.2f} |", flush=True)
+    for label, command in {"`gradschool grade`": _OURS, **others}.items():
+        runs = sorted((run(work, submissions, *command) for _ in range(RUNS)), key=lambda one: one.seconds)
+        if wrong := [sorted(stock.scores - one.scores) for one in runs if one.scores != stock.scores]:
+            sys.exit(f"{label} differs from nbgrader, which gave: {wrong[0]}")
+        median, note = runs[RUNS // 2], " (NOT isolated)" if "NOT isolated" in runs[0].printed else ""
+        seconds = f"{median.seconds:.1f} ({runs[0].seconds:.1f} to {runs[-1].seconds:.1f})"
+        figures = f"{seconds} | {stock.seconds / median.seconds:.1f} | {median.peak_bytes / 1e9:.2f}"
+        print(f"| | {label}{note} | {figures} |", flush=True)
 
-    def report(label: str, result: Run, size: int = CLASS) -> None:
-        if not stock.scores <= result.scores:
-            sys.exit(f"{label} differs from nbgrader, which gave: {sorted(stock.scores - result.scores)}")
-        each, note = result.seconds / size, " (NOT isolated)" if "NOT isolated" in result.printed else ""
-        figures = (
-            f"{result.seconds:.1f} | {each:.2f} | {stock.seconds / CLASS / each:.1f} | {result.peak_bytes / 1e9:.2f}"
-        )
-        print(f"| {label}{note} | {size} | {figures} |", flush=True)
 
-    report("Stock nbgrader", stock)
-    for label, command in [
-        ("`gradschool grade`", ours),
-        ("`nbgrader autograde` in our course", ["-m", "nbgrader", "autograde"]),
-        ("with `--jobs 1`", [*ours, "--jobs", "1"]),
-        ("with demonstrations run", ["-c", _WITH_DEMONSTRATIONS]),
-    ]:
-        report(label, run(template, lesson, submissions[:CLASS], *command))
-    report("`gradschool grade`", run(template, lesson, submissions, *ours), LARGE_CLASS)
+def growth(work: Work) -> None:
+    print(f"\n| Students | Seconds | Each | Peak memory (GB) |\n{'|---' * 4}|")
+    for size in SIZES:
+        done = run(work, work.different(size), *_OURS)
+        print(f"| {size} | {done.seconds:.0f} | {done.seconds / size:.3f} | {done.peak_bytes / 1e9:.2f} |", flush=True)
+
+
+def planning() -> None:
+    master = built_in_master(TORCH_LESSON)
+    chain = [Cell("code", f"x{n + 1} = x{n} + 1") for n in range(MAX_CELLS - len(master.cells))]
+    began = time.perf_counter()
+    plan(rebuild(master, [*chain[::-1], *master.solved()]).slots)
+    print(f"\nPlanning a notebook of {MAX_CELLS} chained cells takes {time.perf_counter() - began:.2f} s.")
 
 
 def main() -> None:
+    parts = sys.argv[1:] or ["mixed", "right", "tensorflow", "plain", "growth", "planning"]
+    print(f"| Work | Grader | Seconds | Times as fast | Peak memory (GB) |\n{'|---' * 5}|")
     with tempfile.TemporaryDirectory() as scratch:
-        make_course(template := Path(scratch, "course"))
-        for lesson in sys.argv[1:] or [TORCH_LESSON, TENSORFLOW_LESSON]:
-            compare(template, lesson)
-    print("\nEvery run gave the same score in every cell as nbgrader.")
+        make_course(ours := Path(scratch, "ours"))
+        mixed = lesson_work("Lesson 1, the simulated class", ours, TORCH_LESSON)
+        if "mixed" in parts:
+            others = {
+                "`nbgrader autograde` in our course": ["-m", "nbgrader", "autograde"],
+                "`gradschool grade`, demonstrations run too": ["-c", _WITH_DEMONSTRATIONS],
+            }
+            compare(mixed, others)
+        if "right" in parts:
+            compare(lesson_work("Lesson 1, nearly all answers right", ours, TORCH_LESSON, strong=True), {})
+        if "tensorflow" in parts:
+            compare(lesson_work("Lesson 7 (TensorFlow)", ours, TENSORFLOW_LESSON), {})
+        if "plain" in parts:
+            plain_assignment.make_course(theirs := Path(scratch, "theirs"))
+            names, submission = (plain_assignment.NAME, plain_assignment.NOTEBOOK), plain_assignment.submission
+            compare(Work("A plain torch assignment, every cell run", theirs, *names, partial(submission, theirs)), {})
+        if "growth" in parts:
+            growth(mixed)
+        if "planning" in parts:
+            planning()
 
 
 if __name__ == "__main__":

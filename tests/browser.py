@@ -51,6 +51,8 @@ def formgrader_at(browser, tmp_path, monkeypatch):
             assert servers[-1].poll() is None and time.monotonic() < deadline, said
             time.sleep(0.2)
         page = local_page(browser)
+        # Without MathJax, Formgrader's script fails before it has set up its keys.
+        page.add_init_script("window.MathJax = {Hub: {Config() {}, Startup: {signal: {Interest() {}}}}}")
         page.goto(f"http://127.0.0.1:{port}/login?next=/formgrader")
         page.locator("#password_input").fill("t")
         page.locator("#login_submit").click()

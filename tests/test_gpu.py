@@ -9,7 +9,7 @@ import pytest
 
 from autograder.classroom.grade import grade
 from autograder.paths import NOTEBOOKS, SOLUTIONS
-from benchmarks.grading import different_submissions
+from benchmarks.grading import lesson_work
 from tests.gpu import LESSONS
 from tests.kernels import kernel_in, source_of
 from tests.notebooks import FULL, LESSON, RIGHT, add, hand_in, right_after, solved
@@ -95,7 +95,7 @@ def test_alone_a_full_gpu_costs_nothing(kernel, course):
 
 
 def test_alone_a_class_gets_the_same_verdicts_on_both_devices(course, capsys):
-    for number, notebook in enumerate(different_submissions(LESSON, 24)):
+    for number, notebook in enumerate(lesson_work("", course, LESSON).different(24)):
         hand_in(course, f"simulated{number}", notebook.encode())
     needs_a_tensor = GLOBAL + "ONE = torch.ones(1, device=device)\n" + right_after("x = x * ONE")
     right = {

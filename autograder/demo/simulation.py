@@ -83,13 +83,16 @@ def with_answers(released: Path, answers: dict[str, str]) -> Json:
     return notebook
 
 
-def mixed_answers(master: Master, known: list[KnownAnswer], seed: int) -> dict[str, str]:
-    """One simulated student's answers: most are right, some are wrong, and a few are not attempted."""
+def mixed_answers(master: Master, known: list[KnownAnswer], seed: int, *, strong: bool = False) -> dict[str, str]:
+    """One simulated student's answers: most are right, some are wrong, and a few are not attempted.
+
+    A `strong` student attempts all, and has nearly all right.
+    """
     choose = random.Random(seed)
-    skill = choose.uniform(0.45, 1.0)
+    skill = choose.uniform(0.9 if strong else 0.45, 1.0)
     answers = {}
     for cell in master.cells:
-        if cell.role in ("answer", "written") and choose.random() > 0.07:
+        if cell.role in ("answer", "written") and (choose.random() > 0.07 or strong):
             is_right = choose.random() < skill
             options = [one.source for one in known if (one.exercise, one.is_right) == (cell.grade_id, is_right)]
             solution = "\n".join(line for line in cell.source.splitlines() if "### " not in line)

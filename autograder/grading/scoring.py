@@ -76,7 +76,7 @@ class _Notebook:
                 what += f" in the cell `{slot.master.grade_id}`" if slot.master and slot.master.grade_id else ""
                 if failure.stopped:
                     yield f"{what} was stopped: {failure.stopped}. The rest of its cell was run."
-                elif slot.is_students_code and failure.error != _UNTOUCHED:
+                elif slot.is_students_code and not slot.is_given and failure.error != _UNTOUCHED:
                     kind = failure.error.partition(":")[0][:60]
                     yield f"{what} failed and was skipped ({kind}). The rest of its cell was run."
 
