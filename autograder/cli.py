@@ -55,6 +55,8 @@ def _main(
     ] = False,
 ) -> None:
     """A Jupyter course on the mechanics of training neural networks."""
+    # Optional for jsonschema, which nbgrader imports. It spends two seconds on a grammar that no notebook needs.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe on Windows could otherwise not take ✓ or many names, and would end a CSV's rows in CR CR LF.
         sys.stdout.reconfigure(encoding="utf-8", newline="")

@@ -44,12 +44,14 @@ def program_signature(program: Program, name: str, case: Case, seed: int, attemp
     return program.signatures[seed, case.title]
 
 
-def _names(exercise: Exercise, outcomes: Sequence[Outcome], seed: int, attempt: Attempt) -> list[set[Mistake]]:
+def _names(
+    exercise: Exercise, programs: list[Program], outcomes: Sequence[Outcome], seed: int, attempt: Attempt
+) -> list[set[Mistake]]:
     """For each case, the mistakes whose program fails it. The answer must fail like that program wherever it fails."""
     exact: list[set[Mistake]] = [set() for _ in outcomes]
     partial: list[set[Mistake]] = [set() for _ in outcomes]
     failed = [place for place, outcome in enumerate(outcomes) if outcome.signature]
-    for program in exercise.programs:
+    for program in programs:
         shared: dict[int, Signature] = {}
         try:
             # The failed cases come first, because most programs differ in the first of them.
@@ -129,8 +131,16 @@ def explained(
     for program in exercise.programs:
         if program.defined is answer:  # The proof judges each program, and need not run it twice.
             program.signatures |= {(seed, outcome.result.title): outcome.signature for outcome in outcomes}
-    names = _names(exercise, outcomes, seed, attempt)
-    named = [place for place in findings if len(names[place]) == 1]
+    # To run the programs takes longer than the check. But another PyTorch may not give what was recorded.
+    as_built = [
+        replace(one, signatures=one.recorded | one.signatures)
+        for one in exercise.programs
+        if (seed, exercise.cases[0].title) in one.recorded
+    ]
+    for programs in (as_built, exercise.programs):
+        names = _names(exercise, programs, outcomes, seed, attempt)
+        if named := [place for place in findings if len(names[place]) == 1]:
+            break
     if named and _can_pass(exercise, exercise.cases[named[0]], seed, attempt):
         changed = {place: replace(findings[place], mistake=names[place].pop(), unexplained=False) for place in named}
     else:

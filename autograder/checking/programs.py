@@ -96,7 +96,8 @@ class LessonSource:
 class Program:
     """What is handed out has no `edit`, only the `signatures` on the visible inputs.
 
-    `signatures` is by seed and case. It holds None for a case that the program passes.
+    `signatures` is by seed and case. It holds None for a case that the program passes. `recorded` are those
+    of the last build, where the program itself is here too.
     """
 
     mistake: Mistake
@@ -104,6 +105,7 @@ class Program:
     source: LessonSource | None = None
     signatures: dict[tuple[int, str], Signature | None] = field(default_factory=dict)
     defined: Callable[..., Any] | None = None
+    recorded: dict[tuple[int, str], Signature | None] = field(default_factory=dict)
 
     def code(self, name: str) -> str:
         if not (self.edit and self.source and name in self.source.answers):

@@ -27,7 +27,11 @@ class Slot:
 
     @property
     def is_given(self) -> bool:
-        return self.master is not None and self.master.role not in ("answer", "written") and self.cell.source == self.master.source
+        return (
+            self.master is not None
+            and self.master.role not in ("answer", "written")
+            and self.cell.source == self.master.source
+        )
 
     @property
     def is_students_code(self) -> bool:

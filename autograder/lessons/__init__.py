@@ -16,7 +16,7 @@ from autograder.checking import Exercise
 from autograder.checking.keys import id_in, lesson_in
 from autograder.checking.programs import LessonSource
 from autograder.errors import TensorFlowMissing, UserError, errors_in
-from autograder.lessons.hidden import read_signatures
+from autograder.lessons.hidden import read_signatures, recall_signatures
 from autograder.paths import HIDDEN_CHECKS, NOTEBOOKS, OWN_CHECKS, SIGNATURES, SOLUTIONS, lesson_names
 
 
@@ -48,6 +48,11 @@ def built_in(lesson: str) -> dict[str, Exercise]:
     run = functools.partial(importlib.import_module, f"{module.__name__}.{Path(HIDDEN_CHECKS).stem}")
     _add_programs(exercises, Path(module.__path__[0]), SOLUTIONS / lesson / f"{lesson}.py", run)
     return exercises
+
+
+def recall(lesson: str) -> None:
+    """Lets our checks of a lesson name a mistake by the signatures of its last build, if those fit."""
+    recall_signatures(Path(__file__).parent / lesson.partition("_")[2] / SIGNATURES, built_in(lesson))
 
 
 @functools.cache

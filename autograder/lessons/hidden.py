@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from autograder.checking import Exercise, Mistake
@@ -23,6 +23,16 @@ def write_signatures(path: Path, exercises: Iterable[Exercise], digest: str) -> 
             }
             rows.append([exercise.id, astuple(program.mistake), cases])
     path.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n", encoding="utf-8")
+
+
+def recall_signatures(path: Path, exercises: dict[str, Exercise]) -> None:
+    """For a grader, which has the programs but would have to run them again for every submission."""
+    copies = {name: replace(exercise, programs=[]) for name, exercise in exercises.items()}
+    read_signatures(path, copies)
+    for name, exercise in exercises.items():
+        if [one.mistake for one in exercise.programs] == [one.mistake for one in copies[name].programs]:
+            for program, built in zip(exercise.programs, copies[name].programs, strict=True):
+                program.recorded = built.signatures
 
 
 def read_signatures(path: Path, exercises: dict[str, Exercise]) -> None:

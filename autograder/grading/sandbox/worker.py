@@ -5,6 +5,7 @@ Run as a module, it is a cold worker: it talks on its standard input and output.
 
 import gc
 import importlib
+import io
 import os
 import re
 import signal
@@ -34,7 +35,7 @@ from autograder.grading.sandbox import isolation, unattended
 from autograder.grading.sandbox.launch import INTERRUPT
 from autograder.grading.sandbox.scratch import Scratch
 from autograder.grading.sandbox.shell import Shell, make_shell
-from autograder.lessons import find_exercise, load_exercises
+from autograder.lessons import find_exercise, load_exercises, recall
 
 # What a library imports only on first use. Importing starts no thread and no device.
 _LATE_IMPORTS = {
@@ -57,6 +58,7 @@ def _importing() -> Iterator[None]:
     gc.disable()  # Imports make no garbage, and collecting takes a fifth of their time.
     yield
     gc.freeze()
+    gc.set_threshold(20_000)
     gc.enable()
 
 
@@ -73,6 +75,7 @@ def warm_up(lesson: str, folder: Path) -> Shell:
         shell = make_shell(str(folder))
         with suppress(UserError):
             _load(["torch"] if load_exercises(lesson, folder) else [])
+            recall(lesson)
         shell.run(Step("code", 0, "0"), 0)
     return shell
 
@@ -82,6 +85,9 @@ def prepare(settings: Settings, workers: Path) -> None:
     with _importing():
         _load(settings.imports)
         isolation.prepare(settings, workers)
+        if pyplot := sys.modules.get("matplotlib.pyplot"):  # The first figure takes twice as long as later ones.
+            with suppress(Exception):
+                pyplot.Figure().add_subplot().figure.savefig(io.BytesIO(), bbox_inches="tight")
 
 
 @dataclass
