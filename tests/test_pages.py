@@ -100,7 +100,7 @@ def test_feedback_has_no_solution_and_nothing_of_a_hidden_case(course):
 def given_to_the_page(verdict, test):
     result = Result("graded", [OneTest(test.grade_id, "train_step", 0, 2, verdict)])
     mark = Mark(Student("ada"), LESSON, 2, "graded", result=result)
-    return repr(answer_to(Question("train_step", "", [test]), mark).verdicts)
+    return repr(answer_to(Question("train_step", "", graded={test.grade_id: test}), mark).verdicts)
 
 
 def test_no_part_of_a_hidden_failure_is_given_to_the_page():

@@ -29,8 +29,10 @@ class Index:
 
     def marked_as(self, wanted: MasterCell) -> list[int]:
         same_id = self._places["id", wanted.blank.id] if wanted.blank.id else []
-        unmarked = [place for place in same_id if not (wanted.grade_id and self.cells[place].grade_id)]
-        return sorted([*self._places["grade_id", wanted.grade_id], *unmarked])
+        marked = self._places["grade_id", wanted.grade_id]
+        if not wanted.in_lesson:  # Some editors number the cells anew, so an id is only the last resort.
+            return marked or [place for place in same_id if not self.cells[place].grade_id]
+        return sorted([*marked, *(place for place in same_id if not (wanted.grade_id and self.cells[place].grade_id))])
 
     def worded_as(self, wanted: MasterCell) -> list[int]:
         return self._places["words", words(wanted.blank)]
