@@ -22,6 +22,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 Lesson = Annotated[str, typer.Argument(help="A lesson, such as 01_zero_grad, or any nbgrader assignment.")]
 AnyLesson = Annotated[str | None, typer.Argument(help="One lesson, such as 01_zero_grad. Default: all.")]
 WorkFolder = Annotated[Path | None, typer.Argument(metavar="[DIR]", help=f"Where your work is kept. Default: {WORK}.")]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="For a table that is not UTF-8, such as cp949.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -130,11 +131,14 @@ def init(
 
 @app.command(rich_help_panel="For instructors")
 @_plain_errors()
-def roster(file: Annotated[Path, typer.Argument(help="CSV or xlsx: a list, or an LMS's gradebook export.")]) -> None:
+def roster(
+    file: Annotated[Path, typer.Argument(help="CSV or xlsx: a list, or an LMS's gradebook export.")],
+    encoding: Encoding = None,
+) -> None:
     """Add the students in FILE to the course, or bring them up to date. Nobody is removed."""
     from autograder.classroom.roster import import_roster
 
-    import_roster(Path.cwd(), file)
+    import_roster(Path.cwd(), file, encoding)
 
 
 @app.command(rich_help_panel="For instructors")
@@ -154,15 +158,18 @@ def due(
 @_plain_errors()
 def collect(
     lesson: Lesson,
-    archive: Annotated[Path, typer.Argument(help="The zip from Canvas, Moodle or Blackboard, or a folder.")],
+    archive: Annotated[
+        Path, typer.Argument(help="The zip from Canvas, Moodle, Blackboard or Gradescope, or a folder.")
+    ],
     worksheet: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Moodle's grading worksheet, or a table of ids and times.")
     ] = None,
+    encoding: Encoding = None,
 ) -> None:
     """File each student's work under submitted/. Exit 1 if a file could not be matched or read."""
     from autograder.classroom.collect import collect
 
-    raise typer.Exit(0 if collect(Path.cwd(), lesson, archive, worksheet) else 1)
+    raise typer.Exit(0 if collect(Path.cwd(), lesson, archive, worksheet, encoding) else 1)
 
 
 @app.command(rich_help_panel="For instructors")
@@ -238,6 +245,26 @@ def export(
         print(export(Path.cwd(), form), end="")
 
 
+@app.command(rich_help_panel="For instructors")
+@_plain_errors()
+def gradescope(
+    lesson: Lesson, to: Annotated[Path, typer.Option(metavar="ZIP", help="The file to write, such as autograder.zip.")]
+) -> None:
+    """Write an autograder for Gradescope."""
+    from autograder.gradescope.bundle import write_bundle
+
+    print(printable("\n".join(write_bundle(Path.cwd(), lesson, to))))
+
+
+@app.command(rich_help_panel="For authors")
+@_plain_errors()
+def new(lesson: Annotated[str, typer.Argument(help="A name, such as 20_attention.")]) -> None:
+    """Write a small working lesson, with a hidden check, to edit."""
+    from autograder.authoring.new_lesson import new_lesson
+
+    print("\n".join(new_lesson(Path.cwd(), lesson)))
+
+
 @app.command(rich_help_panel="For authors")
 @_plain_errors()
 def build(
@@ -263,5 +290,11 @@ def prove(
 
     name, exercise = lesson_in(lesson or ""), id_in(lesson or "")
     root = Path.cwd() if Path("solutions").is_dir() else CONTENT
-    holds = report.prove(lesson_folders(root, name or None), seeds, exercise or None, jobs=os.cpu_count() or 1)
+    secret = 1
+    if root.resolve() != CONTENT.resolve():
+        from autograder.authoring.building import secret_seed
+
+        secret = secret_seed(root)
+    folders = lesson_folders(root, name or None)
+    holds = report.prove(folders, seeds, exercise or None, jobs=os.cpu_count() or 1, secret=secret)
     raise typer.Exit(0 if holds else 1)

@@ -18,7 +18,7 @@ from autograder.kernel import events, judging, results
 from autograder.learner.saved import saved_notebook
 from autograder.learner.standing import course_folder, course_standing, score_rows
 from autograder.lessons import find_exercise, load_exercises
-from autograder.paths import SOLUTIONS
+from autograder.paths import OWN_CHECKS, SOLUTIONS, mentions
 from autograder.source_text import worked_solution
 
 hide_unwanted_gpu()
@@ -37,7 +37,7 @@ def check(exercise: str, *, hidden: bool = False) -> None:
     Raises an AssertionError unless the answer passes, except on Colab and Kaggle, where that would end Run All.
     `hidden` runs the same cases on other inputs.
     """
-    judged = judging.judge_here(exercise, sys._getframe(1).f_globals, HIDDEN_SEED if hidden else VISIBLE_SEED)
+    judged = judging.judge_here(exercise, sys._getframe(1).f_globals, judging.hidden_seed if hidden else VISIBLE_SEED)
     verdict = judged.verdict
     if hidden and verdict.status == "passed":
         return
@@ -138,9 +138,9 @@ def training_device() -> torch.device:
     return device
 
 
-def use_folder(folder: Path) -> None:
-    """For the grader, whose process does not start in the notebook's folder, and which has its own limits."""
-    events.folder, judging.is_limited = folder, False
+def use_folder(folder: Path, seed: int = HIDDEN_SEED) -> None:
+    """For the grader, whose process does not start in the notebook's folder, and which has its own limits and seed."""
+    events.folder, judging.is_limited, judging.hidden_seed = folder, False, seed
 
 
 def _is_endless(name: str, names: Mapping[str, object]) -> bool:
@@ -153,7 +153,7 @@ def _why_no_solution(key: str) -> str:
         return "Your instructor has turned the solutions off for this course."
     if not SOLUTIONS.is_dir():
         return "The file for Colab and Kaggle holds no solutions. They are in `solutions/` in the course's repository."
-    if not worked_solution(SOLUTIONS / lesson / f"{lesson}.py", name):
+    if mentions(events.folder / OWN_CHECKS, name) or not worked_solution(SOLUTIONS / lesson / f"{lesson}.py", name):
         return f"`{name}` is your instructor's own exercise, and its solution is not handed out."
     return ""
 

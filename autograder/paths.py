@@ -50,3 +50,9 @@ def same_checks(source: Path, release: Path) -> bool:
     """Whether a lesson's released folder has the instructor's own checks as they now are in its source folder."""
     written, released = (folder / OWN_CHECKS for folder in (source, release))
     return not written.is_file() or (released.is_file() and released.read_bytes() == written.read_bytes())
+
+
+def mentions(checks: Path, name: str) -> bool:
+    """Whether a checks.py may have an exercise of this name. A learner's own file of that name must not be run."""
+    text = checks.read_bytes() if checks.is_file() else b""
+    return b"autograder.checking" in text and name.encode() in text

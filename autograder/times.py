@@ -1,43 +1,70 @@
 """Reads times. nbgrader's own parser misreads offsets, "PM" and misspelt zones, so it is never given text."""
 
+import calendar
 import itertools
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from pathlib import Path
 from zoneinfo import ZoneInfo
+
+from dateutil import parser
 
 from autograder.errors import UserError
 
 TIMESTAMP = "timestamp.txt"
-_TIME = re.compile(r"(.+?)[ T](\d\d?:\d\d(?::\d\d(?:\.\d+)?)?)\s*(?:([AP])\.?M\b\.?)?\s*(.*)", re.IGNORECASE)
-# Only days that cannot be misread: 01/02/2026 is January in one country and February in another.
-_DAYS = ("%Y-%m-%d", "%d %B %Y", "%B %d %Y", "%A %d %B %Y", "%A %B %d %Y")
+# dateutil knows no zone by name, and takes UTC+9 for nine hours behind. So the zone is taken off first.
+_ZONE = re.compile(
+    r"(?P<clock>.*\d(?::\d\d(?:\.\d+)?|(?= ?[ap]\.?m\b))(?: ?[ap]\.?m\b\.?)?+) ?\(?(?P<zone>[a-z][\w/+-]*(?::\d\d)?"
+    r"|(?:(?:utc|gmt) ?)?[+-]\d[\d:]*)\)?",
+    re.IGNORECASE,
+)
+_DAY_IN_NUMBERS = re.compile(r"(?<![\d:/.-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)\b")
 
 
 def find_zone(name: str) -> tzinfo:
     """Abbreviations are refused: CST is the name of three zones, and EST is often written in summer."""
     if name.upper() in ("UTC", "GMT", "Z"):
         return UTC
+    if name.upper() == "AOE":
+        return timezone(timedelta(hours=-12))
     with suppress(ValueError, KeyError, OSError):
-        if offset := re.fullmatch(r"(?:UTC|GMT)? ?([+-]\d\d):?(\d\d)?", name):
-            return datetime.strptime(offset[1] + (offset[2] or "00"), "%z").tzinfo or UTC
+        if offset := re.fullmatch(r"(?:UTC|GMT)? ?([+-])(\d\d?)(?::?([0-5]\d))?", name, re.IGNORECASE):
+            return timezone(int(f"{offset[1]}1") * timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0)))
         if "/" in name:
             return ZoneInfo(name)
     raise UserError(f"{name!r} is not a time zone that can be read safely. Write it as America/New_York, UTC or -0500.")
 
 
-def parse_time(written: str, zone: tzinfo | None, *, earliest: bool = False) -> datetime:
+def day_comes_first(times: Iterable[str]) -> bool | None:
+    """What a column of times shows about the order in 3/4/2026. None if it shows nothing, or both."""
+    days = [(int(day[1]), int(day[3])) for day in map(_DAY_IN_NUMBERS.search, times) if day]
+    orders = {first > 12 for first, second in days if max(first, second) > 12}
+    return orders.pop() if len(orders) == 1 else None
+
+
+def parse_time(
+    written: str,
+    zone: tzinfo | None,
+    *,
+    earliest: bool = False,
+    day_first: bool | None = None,
+    known: Iterable[tzinfo] = (),
+) -> datetime:
     """In UTC and with no zone, as the gradebook stores it. `zone` is for a time that names none.
 
-    An hour comes twice when the clocks go back. `earliest` then takes the first, in place of an error.
+    An abbreviation is read only if `zone`, or one of `known`, used it at that time. An hour comes twice when the
+    clocks go back. `earliest` then takes the first, in place of an error.
     """
-    parts = _TIME.fullmatch(" ".join(written.replace(",", " ").split()))
-    moment = _wall_clock(parts[1], parts[2], parts[3]) if parts else None
-    if not (parts and moment):
-        raise UserError(f"{written!r} is not a day and a time. Write it as 2026-01-30 23:59 America/New_York.")
-    zone = find_zone(parts[4]) if parts[4] else zone
+    text = re.sub(r"(?<![mM])\.$", "", " ".join(written.split()))
+    parts = _ZONE.fullmatch(text)
+    clock, named = (parts["clock"], parts["zone"]) if parts else (text, "")
+    moment = _wall_clock(clock, written, day_first)
+    for one, fold in itertools.product(filter(None, (zone, *known)), (0, 1)):
+        if named.isalpha() and (local := moment.replace(tzinfo=one, fold=fold)).tzname() == named.upper():
+            return local.astimezone(UTC).replace(tzinfo=None)
+    zone = find_zone(named) if named else zone
     if zone is None:
         raise UserError(
             f"{written!r} has no time zone. Add one, such as America/New_York, "
@@ -49,13 +76,37 @@ def parse_time(written: str, zone: tzinfo | None, *, earliest: bool = False) -> 
     return min(readings).replace(tzinfo=None)
 
 
-def _wall_clock(day: str, clock: str, half: str | None) -> datetime | None:
-    form = ("%I" if half else "%H") + ":%M" + (":%S" if clock.count(":") > 1 else "") + (".%f" if "." in clock else "")
-    for day_form in _DAYS:
-        with suppress(ValueError):
-            moment = datetime.strptime(f"{day} {clock} {half or 'A'}M", f"{day_form} {form} %p")
-            return moment if 1970 < moment.year < 9999 else None
-    return None
+def _wall_clock(text: str, written: str, day_first: bool | None) -> datetime:
+    unreadable = UserError(f"{written!r} is not a day and a time. Write it as 2026-01-30 23:59 America/New_York.")
+    orders = [False] if not _DAY_IN_NUMBERS.search(text) else [False, True] if day_first is None else [day_first]
+    readings = set()
+    for order in orders:
+        try:
+            # What the text leaves out comes from the default, so two defaults must give the same time.
+            one, other = (
+                parser.parse(
+                    text, default, dayfirst=order, tzinfos=lambda name, offset: UTC if name or offset else None
+                )
+                for default in (datetime(2001, 1, 1, 1), datetime(2002, 3, 20, 2))
+            )
+        except (ValueError, OverflowError):
+            raise unreadable from None
+        if (
+            one != other
+            or one.tzinfo
+            or not 1970 < one.year < 9999
+            or not re.search(r"\d:\d\d|\d ?[apAP]\.?[mM]", text)
+        ):
+            raise unreadable
+        readings.add(one)
+    named = [number for number, day in enumerate(calendar.day_abbr) if re.search(rf"\b{day}", text, re.IGNORECASE)]
+    fitting = sorted(one for one in readings if not named or one.weekday() == named[0])
+    if not fitting:
+        raise UserError(f"{written!r} names the wrong day of the week: {min(readings):%d %B %Y is a %A}. Correct it.")
+    if len(fitting) > 1:
+        both = " or ".join(f"{one.day} {one:%B %Y}" for one in fitting)
+        raise UserError(f"{written!r} could be {both}. Write the day as {fitting[0]:%Y-%m-%d}, or name the month.")
+    return fitting[0]
 
 
 def show_time(moment: datetime, zone: tzinfo | None) -> str:
@@ -71,18 +122,14 @@ def timestamp_bytes(moment: datetime) -> bytes:
 def read_timestamp(folder: Path, zones: Iterable[tzinfo] = ()) -> datetime | None:
     """The time at which a submission was handed in. As in nbgrader, one with no zone is in UTC.
 
-    nbgrader's exchange ends it in an abbreviation. That is safe to read if one of `zones` used it at the time.
+    nbgrader's exchange ends it in an abbreviation of one of `zones`.
     """
     path = folder / TIMESTAMP
     if not path.is_file() or path.is_symlink():
         return None
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         written = file.read(100).strip()
-    with suppress(UserError):
-        return parse_time(written, UTC, earliest=True)
-    clock, _, abbreviation = written.rpartition(" ")
-    for zone, fold in itertools.product(zones, (0, 1)):
-        with suppress(UserError):
-            if (moment := parse_time(clock, UTC).replace(tzinfo=zone, fold=fold)).tzname() == abbreviation:
-                return moment.astimezone(UTC).replace(tzinfo=None)
-    raise UserError(f"{TIMESTAMP} holds {written!r}. Write the time as 2026-01-30 23:59:00 UTC.")
+    try:
+        return parse_time(written, UTC, earliest=True, known=zones)
+    except UserError:
+        raise UserError(f"{TIMESTAMP} holds {written!r}. Write the time as 2026-01-30 23:59:00 UTC.") from None

@@ -1,10 +1,10 @@
 import shutil
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import pytest
 
 from autograder.errors import UserError
-from autograder.times import parse_time
+from autograder.times import find_zone, parse_time, show_time
 from tests.classroom import book, configure, enrol, gradschool, mark_by_hand, marks
 from tests.notebooks import LESSON, hand_in, save, solved
 
@@ -18,6 +18,16 @@ from tests.notebooks import LESSON, hand_in, save, solved
         ("2026-07-30 11:59pm America/New_York", "2026-07-31 03:59:00"),
         ("2026-01-30 09:00 America/Anchorage", "2026-01-30 18:00:00"),
         ("Friday, 30 January 2026, 12:05 AM UTC", "2026-01-30 00:05:00"),
+        ("Fri 30 Jan 2026, 23:59 UTC.", "2026-01-30 23:59:00"),
+        ("Jan 30 2026 11:59 PM UTC", "2026-01-30 23:59:00"),
+        ("January 30th, 2026 at 5pm Europe/Berlin", "2026-01-30 16:00:00"),
+        ("2026/01/30 23:59 UTC+9", "2026-01-30 14:59:00"),
+        ("2026-02-03 23:59 GMT-5", "2026-02-04 04:59:00"),
+        ("2026-01-30 23:59 AoE", "2026-01-31 11:59:00"),
+        ("1/30/2026 23:10:00 Z", "2026-01-30 23:10:00"),
+        ("30.01.2026 23:10 UTC+5:30", "2026-01-30 17:40:00"),
+        ("Wed 3/4/2026 10:00 UTC", "2026-03-04 10:00:00"),
+        ("2026-01-30 23:10:00.123456000 -08:00", "2026-01-31 07:10:00.123456"),
     ],
 )
 def test_a_time_is_read_correctly(written, utc):
@@ -30,7 +40,10 @@ def test_a_time_is_read_correctly(written, utc):
         ("2026-01-30 23:59 America/New_Yrok", "New_Yrok"),
         ("2026-01-30 23:59 CST", "CST"),
         ("2026-01-30 23:59", "no time zone"),
-        ("01/02/2026 23:59 UTC", "not a day and a time"),
+        ("3/4/2026 23:59 UTC", "could be 4 March 2026 or 3 April 2026"),
+        ("Jan 30 23:59 UTC", "not a day and a time"),
+        ("Thu 30 Jan 2026 23:59 UTC", "is a Friday"),
+        ("2026-02-30 23:59 UTC", "not a day and a time"),
         ("2026-01-30", "not a day and a time"),
         ("2026-11-01 01:30 America/New_York", "clocks change"),
         ("2026-03-08 02:30 America/New_York", "clocks change"),
@@ -39,6 +52,14 @@ def test_a_time_is_read_correctly(written, utc):
 def test_a_doubtful_time_is_refused_by_name(written, cause):
     with pytest.raises(UserError, match=cause):
         parse_time(written, None)
+
+
+@pytest.mark.parametrize("zone", ["UTC", "America/New_York", "Asia/Dubai", "Asia/Kathmandu", "Europe/London", "UTC+9"])
+@pytest.mark.parametrize(
+    "moment", [datetime(2026, 1, 3, 4, 59), datetime(2026, 11, 1, 6, 30, 59), datetime(2026, 7, 4)]
+)
+def test_what_we_print_is_read_back(zone, moment):
+    assert parse_time(show_time(moment, find_zone(zone)), find_zone(zone)) == moment
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +87,12 @@ def score_after(course, *due):
         submission = gradebook.find_submission(LESSON, "ada")
         assert submission.score - (submission.late_submission_penalty or 0) == pytest.approx(score)
     return score
+
+
+def test_lateness_counts_from_the_end_of_the_grace_period(course):
+    configure(course, "c.Grading.late_percent_per_day = 25", "c.Grading.grace_minutes = 15")
+    assert score_after(course, "2026-02-01 11:45 UTC") == 22
+    assert score_after(course, "2026-02-01 11:44 UTC") == score_after(course, "2026-01-31 11:45 UTC") == 16
 
 
 def test_the_penalty_follows_the_dates_with_no_grading(course):

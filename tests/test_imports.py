@@ -33,7 +33,8 @@ MAY_IMPORT = {
     "authoring": _NOTEBOOK | {"grading"},
     "student": _NOTEBOOK | {"grading"},
     "classroom": _NOTEBOOK | {"authoring", "grading", "lms", "times"},
-    "cli": _NOTEBOOK | {"authoring", "grading", "classroom", "proving", "student"},
+    "gradescope": _NOTEBOOK | {"grading"},
+    "cli": _NOTEBOOK | {"gradescope", "authoring", "grading", "classroom", "proving", "student"},
     "demo": _CHECKS | {"classroom", "grading", "lms"},
 }
 

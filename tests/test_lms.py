@@ -4,6 +4,7 @@ import shutil
 import zipfile
 from functools import partial
 
+import nbformat
 import pytest
 
 from autograder.demo import week
@@ -34,7 +35,7 @@ def course(course):
 def pages_for(course, lms):
     gradschool(course, "feedback", LESSON)
     with zipfile.ZipFile(course / "reports" / f"{LESSON}-feedback-{lms}.zip") as archive:
-        return {name: archive.read(name).decode() for name in archive.namelist()}
+        return {name: archive.read(name).decode(errors="replace") for name in archive.namelist()}
 
 
 def test_canvas(course):
@@ -71,8 +72,10 @@ def test_canvas(course):
     ]
     pages = pages_for(course, "canvas")
     assert len(pages) == 3
-    assert "23.5 / 24" in pages["leeann_101_9001_feedback.html"]
-    assert "17.6 / 24" in pages["leeann_102_9002_feedback.html"]
+    assert "23.5 / 24" in pages["leeann_101_9001_feedback.ipynb"]
+    assert "17.6 / 24" in pages["leeann_102_9002_feedback.ipynb"]
+    nbformat.validate(nbformat.reads(pages["leeann_102_9002_feedback.ipynb"], 4))
+    assert pages["kingmartinjr_103_9003_feedback.zip"].startswith("PK")
 
 
 def test_moodle(course):

@@ -34,7 +34,7 @@ MACHINES_FAULT = ("it needs Linux", "this kernel or container does not offer", "
 OLD_KERNEL = """from autograder.grading.sandbox import landlock, namespaces
 found = landlock.version
 landlock.version = lambda: min(found(), 4)
-namespaces.are_offered = lambda: False"""
+namespaces.are_offered = lambda as_user: False"""
 
 
 @pytest.fixture(scope="module", params=["this kernel", "an old kernel"])

@@ -14,13 +14,15 @@ from autograder.authoring import rules, signatures
 from autograder.authoring.contents import contents_page
 from autograder.authoring.release import release, without_gradebook
 from autograder.authoring.source import read_lesson
+from autograder.authoring.strays import insist_on_no_strays
 from autograder.errors import UserError
 from autograder.paths import CONTENTS_PAGE, OWN_CHECKS, lesson_folders, same_checks
 
 
 def _source(folder: Path) -> NotebookNode:
     notebook = read_lesson(folder / f"{folder.name}.py")
-    for rule in (rules.markers_are_spelt_right, rules.markers_come_in_pairs, rules.every_exercise_has_an_answer):
+    markers = (rules.markers_are_spelt_right, rules.markers_come_in_pairs, rules.hidden_tests_are_in_test_cells)
+    for rule in (*markers, rules.every_exercise_has_an_answer):
         _insist(folder, rule(notebook))
     return notebook
 
@@ -55,6 +57,7 @@ def _trial_release(solution: NotebookNode, lesson: str, config: Config | None = 
 
 def build_lesson(folder: Path, config: Config | None = None) -> None:
     """`config` is a course's nbgrader configuration. A checkout has none, and no gradebook."""
+    insist_on_no_strays(folder, (config or without_gradebook(folder.parents[1])).CourseDirectory.ignore)
     solution = _source(folder)
     # A trial comes before the first write: nbgrader deletes the student notebook before it makes the new one.
     _insist(folder, rules.nothing_is_given_away(_trial_release(solution, folder.name), solution))

@@ -7,6 +7,7 @@ from nbgrader.api import MissingEntry
 
 from autograder.authoring.build import build_contents, build_lesson, find_drift
 from autograder.authoring.source import read_lesson
+from autograder.display.terminal import printable
 from autograder.errors import UserError
 from autograder.grading.course import CONFIG, Course
 from autograder.grading.gradebook import open_gradebook
@@ -22,6 +23,11 @@ def _course(root: Path) -> Course | None:
     return course
 
 
+def secret_seed(root: Path) -> int:
+    course = _course(root) if (root / CONFIG).is_file() else None
+    return course.settings("").seed if course else 1
+
+
 def build(root: Path, lesson: str | None = None) -> None:
     folders = lesson_folders(root, lesson)
     course = _course(root)
@@ -30,7 +36,9 @@ def build(root: Path, lesson: str | None = None) -> None:
             if course:
                 _insist_that_grades_fit(course, folder)
             build_lesson(folder, course.config if course else None)
-            print(f"Built {folder.name}")
+            released = root / "notebooks" / folder.name
+            files = sorted(path.relative_to(released).as_posix() for path in released.rglob("*") if path.is_file())
+            print(printable(f"Built {folder.name}. Students get notebooks/{folder.name}/, with: {', '.join(files)}"))
         build_contents(root)
 
 

@@ -10,6 +10,7 @@ from nbgrader.coursedir import CourseDirectory
 from nbgrader.preprocessors import ClearSolutions
 from traitlets.config import Config
 
+from autograder.authoring.strays import insist_on_no_strays
 from autograder.cell_code import digest
 from autograder.grading.extensions import keep_extensions
 from autograder.paths import HIDDEN_CHECKS, PROGRESS_SUFFIX, lesson_names
@@ -27,6 +28,8 @@ class ClearSolutionsKeepStarters(ClearSolutions):
     """Also releases starter code, and lets Run All go on past a cell that an answer makes fail."""
 
     def preprocess(self, notebook: NotebookNode, resources: dict) -> tuple[NotebookNode, dict]:
+        if "gradschool" in notebook.metadata and (folder := resources.get("metadata", {}).get("path")):
+            insist_on_no_strays(Path(folder), self.config.CourseDirectory.ignore)  # For Formgrader's Generate.
         notebook, resources = super().preprocess(notebook, resources)
         if about := notebook.metadata.get("gradschool"):
             # `start --update` compares editions, and leaves a course's notebook alone.

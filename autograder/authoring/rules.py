@@ -34,9 +34,18 @@ def markers_come_in_pairs(solution: NotebookNode) -> Iterator[str]:
         if edges != ["BEGIN", "END"] * (len(edges) // 2):
             yield f"{name_of(cell)} needs one ### END SOLUTION after each ### BEGIN SOLUTION"
         elif edges and not cell.metadata.get("nbgrader", {}).get("solution"):
-            yield f'{name_of(cell)} has a solution in it, so its `# %%` line needs answer="name"'
+            yield f'{name_of(cell)} has a solution in it, so its `# %%` line needs answer="name" or question="name"'
         elif not edges and cell.metadata.get("nbgrader", {}).get("solution") and "gradschool" not in cell.metadata:
             yield f"{name_of(cell)} needs ### BEGIN SOLUTION and ### END SOLUTION around its solution, or a starter"
+
+
+def hidden_tests_are_in_test_cells(solution: NotebookNode) -> Iterator[str]:
+    for cell in _code_cells(solution):
+        grading, edges = cell.metadata.get("nbgrader", {}), re.findall(r"### (BEGIN|END) HIDDEN TESTS", cell.source)
+        if edges != ["BEGIN", "END"] * (len(edges) // 2):
+            yield f"{name_of(cell)} needs one ### END HIDDEN TESTS after each ### BEGIN HIDDEN TESTS"
+        elif edges and (grading.get("solution") or not grading.get("grade")):
+            yield f'{name_of(cell)} has hidden tests. Put them in a cell that starts `# %% test="name" points=1`'
 
 
 def every_exercise_has_an_answer(solution: NotebookNode) -> Iterator[str]:

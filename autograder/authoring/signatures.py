@@ -31,9 +31,9 @@ def out_of_date(folder: Path) -> Path | None:
 
 def renew(folder: Path) -> None:
     if path := out_of_date(folder):
-        from autograder.lessons import built_in, load_exercises
+        from autograder.lessons import is_ours, load_exercises
         from autograder.lessons.hidden import write_signatures
 
-        theirs = built_in(folder.name) if path.parent == folder else {}
-        exercises = [one for name, one in load_exercises(folder.name, folder).items() if name not in theirs]
+        found = load_exercises(folder.name, folder).values()
+        exercises = [one for one in found if path.parent != folder or not is_ours(folder.name, one)]
         write_signatures(path, exercises, _digest(_place(folder)[1]))

@@ -24,6 +24,8 @@ _MARKER_KEYS = _EXERCISE_KEYS | {
     "answer",
     "starter",
     "question",
+    "test",
+    "nbgrader",
     "scoreboard",
     "tags",
     "lines_to_next_cell",
@@ -47,8 +49,9 @@ def new_notebook(cells: list[NotebookNode], **about: Any) -> NotebookNode:
 
 def read_lesson(source: Path) -> NotebookNode:
     """The solution notebook, not yet executed."""
-    written = jupytext.reads(source.read_text(encoding="utf-8"), fmt="py:percent").cells
+    written = jupytext.reads(source.read_text(encoding="utf-8-sig"), fmt="py:percent").cells
     starters = {cell.metadata.starter: cell.source for cell in written if "starter" in cell.metadata}
+    plainly = {cell.metadata.test for cell in written if "test" in cell.metadata}
     exercises: dict[str, NotebookNode] = {}
     cells: list[NotebookNode] = []
     for cell in written:
@@ -67,14 +70,23 @@ def read_lesson(source: Path) -> NotebookNode:
         elif "answer" in marker:
             name = marker.answer
             _mark(cell, name, solution=True, ours={"starter": starters[name]} if name in starters else None)
-            cells += [cell, *_test_cells(source.stem, exercises[name])]
+            cells += [cell, *([] if name in plainly else _test_cells(source.stem, exercises[name]))]
             continue
         elif "question" in marker:
             _mark(cell, marker.question, solution=True, points=marker.get("points", 2))
+        elif "test" in marker and marker.test in exercises:
+            points = sum(_points_by_id(exercises[marker.test]).values())
+            _mark(cell, test_cell_id(marker.test), locked=True, points=marker.get("points", points))
+        elif "test" in marker:
+            _mark(cell, marker.test, locked=True, points=marker.points)
+        elif "nbgrader" in marker:
+            flags = dict.fromkeys(("grade", "solution", "locked", "task"), False)
+            cell.metadata.nbgrader = from_dict(flags | {"schema_version": 3} | marker.nbgrader)
         elif "scoreboard" in marker:
-            cell.source = _scoreboard(source.stem, list(exercises.values()))
+            cell.source = _scoreboard(source.stem, [one for name, one in exercises.items() if name not in plainly])
         if "starter" not in marker:
             cells.append(cell)
+    exercises = {name: one for name, one in exercises.items() if name not in plainly}  # No scoreboard can follow these.
     summary = [{"name": name, "minutes": m.minutes, "core": m.core} for name, m in exercises.items()]
     return new_notebook(cells, lesson=source.stem, exercises=summary, points=_points(list(exercises.values())))
 
@@ -92,6 +104,12 @@ def _check_marker(marker: NotebookNode, kind: str, exercises: dict[str, Notebook
     for number in [*(points if isinstance(points, list) else [points]), marker.get("minutes", 0)]:
         if not isinstance(number, int | float) or number < 0:
             raise UserError(f"{source}: points and minutes must be numbers of 0 or more, not {number!r}.")
+    if "test" in marker and (kind != "code" or not (marker.test in exercises or "points" in marker)):
+        raise UserError(
+            f"{source}: the test {marker.test} must be code, with points= or the name of an exercise above."
+        )
+    if "nbgrader" in marker and not (isinstance(marker.nbgrader, dict) and marker.nbgrader.get("grade_id")):
+        raise UserError(f'{source}: write nbgrader={{"grade_id": "name", ...}}, as in a notebook\'s metadata.')
     if marker.get("exercise") in exercises:
         raise UserError(f"{source}: two exercises are called {marker.exercise}. Rename one.")
     if "answer" in marker and marker.answer not in exercises:

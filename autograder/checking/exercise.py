@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autograder.checking.draw import Draw
@@ -17,6 +18,11 @@ CaseFunction = Callable[[Answer, Draw], None]
 class Case:
     title: str
     run: CaseFunction
+    is_secret: bool = False
+
+
+# True while a hidden_checks.py runs.
+adding_secrets = ContextVar("adding_secrets", default=False)
 
 
 @dataclass
@@ -44,13 +50,16 @@ class Exercise:
     def id(self) -> str:
         return self.name if self.part is None else f"{self.name}/{self.part}"
 
+    def without_secrets(self) -> "Exercise":
+        return replace(self, cases=[case for case in self.cases if not case.is_secret])
+
     def case(self, title: str) -> Callable[[CaseFunction], CaseFunction]:
         """Adds a case. The title is the sentence that the case tests; learners read it."""
         if not isinstance(title, str):
             raise TypeError('a case needs a title, as in @exercise.case("each row is summed")')
 
         def add(function: CaseFunction) -> CaseFunction:
-            self.cases.append(Case(title, function))
+            self.cases.append(Case(title, function, adding_secrets.get()))
             return function
 
         return add

@@ -59,14 +59,17 @@ class LessonSource:
         self.path = path
         self.answers: dict[str, str] = {}
         self.starters: dict[str, str] = {}
+        self.tested_plainly: set[str] = set()
         self.passes: dict[tuple[str, int, str], bool] = {}  # Whether a solution does, by test, seed and case.
         self._setup: list[str] = []
-        text = path.read_text(encoding="utf-8")
+        text = path.read_text(encoding="utf-8-sig")
         for cell in CELL.finditer(text):
             # The padding keeps line numbers true.
             code = "\n" * text.count("\n", 0, cell.start("code")) + cell["code"]
             if "setup=true" in cell["marker"]:
                 self._setup.append(code)
+            elif test := re.search(r'\btest="(\w+)"', cell["marker"]):
+                self.tested_plainly.add(test[1])
             elif role := re.search(r'\b(answer|starter)="(\w+)"', cell["marker"]):
                 (self.answers if role[1] == "answer" else self.starters)[role[2]] = code
 

@@ -47,6 +47,7 @@ def judge(
     `guard` makes a context for each case, and may end the check by raising Stopped.
     """
     device, no_gpu = choose_device()
+    exercise = exercise.without_secrets() if seed == VISIBLE_SEED else exercise
     verdict = Verdict(f"{lesson}/{exercise.id}", "failed", hidden=seed != VISIBLE_SEED)
     answer = names.get(exercise.name)
     if exercise.name not in names:
@@ -147,7 +148,9 @@ class _Run:
             except (Exception, SystemExit) as error:
                 self.untouched = is_untouched(error)
                 finding = explain(error, exercise)
-        return Outcome(CaseResult(case.title, finding, not_checked, str(printed)), compared, draw.has_batch)
+        return Outcome(
+            CaseResult(case.title, finding, not_checked, str(printed), case.is_secret), compared, draw.has_batch
+        )
 
     def missing_gpu(self, device: torch.device) -> str:
         missing = sorted(self.asked_for - {device.type})

@@ -58,6 +58,7 @@ class CaseResult:
     finding: Finding | None = None
     not_checked: str = ""
     printed: str = ""
+    is_secret: bool = False
 
 
 @dataclass(frozen=True)

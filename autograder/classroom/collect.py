@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime, tzinfo
+from datetime import UTC, datetime, tzinfo
 from pathlib import Path
 
 from autograder.classroom.receipts import Receipt, may_hold_work, receipts
@@ -21,6 +21,7 @@ from autograder.grading.course import REPLACED, Course
 from autograder.grading.finding import SECRET, find_notebooks, submitted_files
 from autograder.grading.gradebook import open_gradebook
 from autograder.lms.archive import open_archive, unpack
+from autograder.lms.gradescope_export import gradescope_parcels
 from autograder.lms.layouts import Parcel, sort_into_parcels
 from autograder.lms.people import Directory
 from autograder.lms.senders import match_senders
@@ -30,7 +31,9 @@ from autograder.times import TIMESTAMP, parse_time, timestamp_bytes
 Files = dict[str, bytes]
 
 
-def collect(folder: Path, lesson: str, archive: Path, worksheet: Path | None = None) -> bool:
+def collect(
+    folder: Path, lesson: str, archive: Path, worksheet: Path | None = None, encoding: str | None = None
+) -> bool:
     """Returns whether every file was matched and read."""
     course = Course(folder)
     assignment, zone = load_assignment(course, lesson), course.policy().zone
@@ -43,9 +46,10 @@ def collect(folder: Path, lesson: str, archive: Path, worksheet: Path | None = N
             raise UserError("This course has no students yet. Run `gradschool roster FILE` first.")
         if not entries:
             raise UserError(f"{archive} holds no files. Download the submissions again.")
-        sheet = read_worksheet(worksheet, directory, zone) if worksheet else Worksheet()
+        sheet = read_worksheet(worksheet, directory, zone, encoding) if worksheet else Worksheet()
         notebooks = [Path(master.file).stem for master in assignment.masters]
-        matched, problems = match_senders(sort_into_parcels(entries, lesson, directory, notebooks), directory, sheet)
+        parcels = gradescope_parcels(entries) or sort_into_parcels(entries, lesson, directory, notebooks)
+        matched, problems = match_senders(parcels, directory, sheet)
         book, notes = receipts(gradebook, lesson), list(sheet.notes)
         earlier, outcomes = book.read(), Counter[str]()
         for student, parcels in sorted(matched.items()):
@@ -94,6 +98,9 @@ def _one_parcel(parcels: list[Parcel]) -> Parcel:
 
 
 def _attempt_time(parcel: Parcel, zone: tzinfo | None) -> datetime | None:
+    if parcel.time:
+        with suppress(UserError):
+            return parse_time(parcel.time, UTC, earliest=True)
     if parcel.layout == "blackboard" and zone:
         with suppress(UserError):
             return parse_time(f"{parcel.version[:10]} {parcel.version[11:].replace('-', ':')}", zone, earliest=True)
@@ -112,7 +119,15 @@ def _open(parcel: Parcel, time: datetime | None) -> tuple[Files, Receipt]:
         taken.add(path.casefold())
         files[path] = content
     return files, Receipt(
-        parcel.layout, parcel.who, parcel.lms_id, parcel.version, parcel.late, _digest(files), time, problems
+        parcel.layout,
+        parcel.who,
+        parcel.lms_id,
+        parcel.version,
+        parcel.late,
+        _digest(files),
+        time,
+        problems,
+        parcel.attachments,
     )
 
 

@@ -36,6 +36,8 @@ def due(folder: Path, lesson: str, when: str | None = None, student: str | None 
         for name, until in sorted(Extensions(gradebook.db.connection(), assignment, date).until.items()):
             idle = "" if date and until > date else " This is kept, and counts whenever the class's date is earlier."
             print(printable(f"  {name} has until {show_time(until, zone)}.{idle}"))
+    if date and course.policy().grace_minutes:
+        print(f"Lateness counts from {course.policy().grace_minutes:g} minutes after each date.")
     if date and not policy.is_set:
         print("Late work loses nothing. For a penalty, set c.Grading.late_percent_per_day in nbgrader_config.py.")
 

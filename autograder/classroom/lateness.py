@@ -16,7 +16,7 @@ class LatePolicy:
     """Either `c.Grading.late_percent_per_day`, or the plugin that the course has configured for nbgrader."""
 
     def __init__(self, course: Course) -> None:
-        self._percent = course.policy().late_percent_per_day
+        self._percent, self._grace = course.policy().late_percent_per_day, 60 * course.policy().grace_minutes
         try:
             step = AssignLatePenalties(config=course.config, log=logging.getLogger(__name__))
             step.init_plugin()
@@ -30,7 +30,7 @@ class LatePolicy:
 
     def penalty(self, student: str, scores: list[float], max_score: float, seconds_late: float) -> float:
         """From 0 to the sum of `scores`. There is one for each notebook, as nbgrader asks its plugin for each."""
-        if seconds_late <= 0:
+        if (seconds_late := seconds_late - self._grace) <= 0:
             return 0.0
         if self._percent:
             return _within(math.ceil(seconds_late / _DAY) * self._percent * max_score / 100, sum(scores))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -29,10 +30,15 @@ c.CourseDirectory.course_id = "{course_id}"
 # nbgrader hands work out and collects it here. If students share this machine, name a folder that all can write to.
 c.Exchange.root = str(root / "exchange")
 
+# It makes the inputs that only grading uses. Keep this file from the students. To change it may change marks.
+c.Grading.seed = {seed}
+
 # For due dates, and for an LMS's times, that name no zone.
 # c.Grading.timezone = "America/New_York"
 # Late work loses this share of the lesson's points for each day or part of a day.
 # c.Grading.late_percent_per_day = 10
+# Lateness counts from this long after the due date.
+# c.Grading.grace_minutes = 15
 
 # Turns `autograder.solution()` off in the notebooks that you hand out. Run `gradschool build` afterwards.
 # c.Grading.solutions = False
@@ -90,7 +96,10 @@ def make_course(folder: Path) -> list[str]:
         (folder / name).mkdir(exist_ok=True)
     course_id = re.sub(r"[^A-Za-z0-9_-]+", "_", folder.resolve().name).strip("_") or "gradschool"
     limits = "\n".join(f"# c.Grading.{name} = {value}" for name, value in asdict(Limits()).items())
-    (folder / CONFIG).write_text(_CONFIG.format(course_id=course_id, limits=limits), encoding="utf-8")
+    (folder / CONFIG).write_text(
+        _CONFIG.format(course_id=course_id, limits=limits, seed=10**14 + secrets.randbelow(9 * 10**14)),
+        encoding="utf-8",
+    )
     course = Course(folder)
     for lesson in lessons:
         release(course.root, lesson, course.config)

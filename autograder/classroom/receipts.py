@@ -12,7 +12,10 @@ from autograder.lms.layouts import Layout
 
 @dataclass(frozen=True)
 class Receipt:
-    """The first five are the parcel's. `digest` is of its files, and `problems` say which were left out."""
+    """The first five are the parcel's. `digest` is of its files, and `problems` say which were left out.
+
+    `attachments` gives Canvas's file id for each ending.
+    """
 
     layout: Layout
     who: str
@@ -22,6 +25,7 @@ class Receipt:
     digest: str
     time: datetime | None = None
     problems: list[str] = field(default_factory=list)
+    attachments: dict[str, str] = field(default_factory=dict)
 
 
 def may_hold_work(text: str) -> bool:

@@ -12,9 +12,9 @@ from autograder.lms.roster_file import read_roster
 from autograder.lms.tables import Table
 
 
-def import_roster(folder: Path, path: Path) -> None:
+def import_roster(folder: Path, path: Path, encoding: str | None = None) -> None:
     course = Course(folder)
-    table, listed = read_roster(path)
+    table, listed = read_roster(path, encoding)
     with course.locked(), open_gradebook(course) as gradebook:
         before = read_students(gradebook)
         after = _merge(table, listed, Directory(before.values()))
@@ -22,6 +22,8 @@ def import_roster(folder: Path, path: Path) -> None:
     new = len(after.keys() - before.keys())
     changed = sum(student != before.get(student.id, student) for student in after.values())
     print(printable(f"Students in {path.name}: {len(after)}. New: {new}. Updated: {changed}."))
+    for note in table.notes:
+        print(printable(note))
     if absent := sorted(before.keys() - after.keys()):
         print(printable(f"Not in this file, and kept: {', '.join(absent)}."))
 

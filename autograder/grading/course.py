@@ -46,12 +46,15 @@ class Policy:
 
     timezone: str = ""
     late_percent_per_day: float = 0
+    grace_minutes: float = 0
     solutions: bool = True
     data: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not 0 <= self.late_percent_per_day <= 100:
             raise ValueError("late_percent_per_day must be from 0 to 100")
+        if not self.grace_minutes >= 0:
+            raise ValueError("grace_minutes must be 0 or more")
 
     @property
     def zone(self) -> tzinfo | None:
@@ -160,7 +163,7 @@ class Course:
 
     def _given(self) -> dict:
         given = dict(self.config.Grading)
-        known = [*asdict(Limits()), "fork", "isolate", *(field.name for field in fields(Policy))]
+        known = [*asdict(Limits()), "fork", "isolate", "seed", *(field.name for field in fields(Policy))]
         if unknown := sorted(set(given) - set(known)):
             raise UserError(f"{self._config_file}: there is no c.Grading.{unknown[0]}. There are: {', '.join(known)}.")
         return given

@@ -31,7 +31,7 @@ def installation(lesson: str) -> str:
 def of_lesson(masters: list[Master], settings: Settings) -> str:
     files = [name.encode() + _content(file) for name, file in sorted(masters[0].files.items())]
     notebooks = [encode(replace(master, files={}, solution=None)) for master in masters]
-    rules = encode([settings.limits, sorted(settings.data)])
+    rules = encode([settings.limits, sorted(settings.data), settings.seed])
     return _digest([*notebooks, *files, rules, installation(settings.lesson).encode()])
 
 

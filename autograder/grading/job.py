@@ -1,6 +1,7 @@
 """What is sent to the process that runs a submission, and what comes back. All of it is plain data."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -35,7 +36,7 @@ class Settings:
     """How a lesson's submissions are run. `hidden` are folders that they must not read.
 
     `data` are files and folders that they may read, by the name under which they look for each. `imports` are the
-    modules that the instructor's code uses.
+    modules that the instructor's code uses. `seed` makes the hidden inputs. A grader that is root may name a `user`.
     """
 
     lesson: str
@@ -46,6 +47,12 @@ class Settings:
     hidden: tuple[str, ...] = ()
     data: dict[str, str] = field(default_factory=dict)
     imports: tuple[str, ...] = ()
+    seed: int = 1
+    user: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.seed < 1:
+            raise ValueError("seed must be 1 or more")
 
 
 @dataclass(frozen=True)
@@ -70,11 +77,16 @@ class Step:
 
 @dataclass(frozen=True)
 class Job:
-    """`files` are put in the scratch folder. Those in `given` are the instructor's."""
+    """`files` are put in the scratch folder. Those in `given` are the instructor's.
+
+    `secrets` are files that only the checks may read. After `seconds` on the clock, the job ends with what it has.
+    """
 
     steps: list[Step]
     files: Files = field(default_factory=dict)
     given: tuple[str, ...] = ()
+    secrets: dict[str, str] = field(default_factory=dict)
+    seconds: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,7 @@ class Request:
     steps: list[Step]
     passed: list[int]
     given: tuple[str, ...] = ()
+    secrets: dict[str, str] = field(default_factory=dict)
 
 
 class Ready(msgspec.Struct, frozen=True, tag=True):
@@ -98,6 +111,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     not_isolated: str = ""
     refusal: str = ""
     no_gpu: str = ""
+    is_other_user: bool = False
 
 
 class Statement(msgspec.Struct, frozen=True, tag=True):

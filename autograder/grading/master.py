@@ -3,7 +3,7 @@
 import functools
 import itertools
 import mimetypes
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote
@@ -13,7 +13,7 @@ from autograder.errors import UserError
 from autograder.grading.code import analyse
 from autograder.grading.job import Files
 from autograder.grading.reading import Cell, notebook_from, read_json, read_notebook
-from autograder.paths import OWN_CHECKS, PROGRESS_SUFFIX, same_checks
+from autograder.paths import HIDDEN_CHECKS, OWN_CHECKS, PROGRESS_SUFFIX, same_checks
 
 # "fixed" is a lesson's text and demonstrations, and any locked cell. "written" is marked by a person.
 # "open" is given in a plain assignment but not locked, so the student's version counts.
@@ -73,6 +73,7 @@ class Master:
     """One notebook of the assignment `lesson`. `name` is its own, if that is another, and `solution` its source.
 
     `files` go with the assignment, by their relative path. They replace a student's, unless they are `editable`.
+    `secrets` are the hidden checks, and the source that their mistake programs edit.
     """
 
     lesson: str
@@ -83,6 +84,7 @@ class Master:
     solution: Path | None = None
     editable: tuple[str, ...] = ()
     is_lesson: bool = True
+    secrets: dict[str, str] = field(default_factory=dict)
 
     @property
     def file(self) -> str:
@@ -131,7 +133,9 @@ def load_master(source: Path, release: Path, lesson: str) -> Master:
         for path in sorted(release.rglob("*"))
         if path.is_file() and not path.name.endswith((".ipynb", ".pyc", PROGRESS_SUFFIX))
     }
-    return Master(lesson, cells, stored["metadata"], files)
+    hidden = [source / HIDDEN_CHECKS, source / f"{lesson}.py"] if (source / HIDDEN_CHECKS).is_file() else []
+    secrets = {path.name: path.read_text(encoding="utf-8-sig") for path in hidden if path.is_file()}
+    return Master(lesson, cells, stored["metadata"], files, secrets=secrets)
 
 
 def plain_master(source: Path, release: Path, lesson: str, name: str, stored: dict[str, str], files: Files) -> Master:

@@ -16,7 +16,7 @@ from autograder.grading.reading import Cell, Notebook, read_notebook
 from autograder.grading.result import Result
 from autograder.grading.scoring import score
 from autograder.grading.submission import prepare
-from autograder.paths import NOTEBOOKS, OWN_CHECKS, SIGNATURES, SOLUTIONS, lesson_names
+from autograder.paths import NOTEBOOKS, OWN_CHECKS, SIGNATURES, SOLUTIONS, lesson_names, mentions
 
 
 def built_in_master(lesson: str) -> Master:
@@ -55,7 +55,7 @@ def _as_handed_out(ours: Master, notebook: Notebook, checks: Path) -> Master:
         cell for cell in ours.cells if cell.check in points or cell.defines in names or not (cell.check or cell.defines)
     ]
     cells = [test(cell.check) if cell.check else cell for cell in kept]
-    if not points:
+    if not points and not any(mentions(checks, name) for name in names):
         return replace(ours, cells=cells)
     if not checks.is_file():
         raise UserError(f"{notebook.name} has an instructor's own exercises. Put their {OWN_CHECKS} in its folder.")

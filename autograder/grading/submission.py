@@ -44,7 +44,7 @@ def prepare(
     """All in `folder` was handed in. Without it, the notebook may be among other things, and only modules are taken."""
     notebooks = {master.file: one.path for master, one in zip(masters, found, strict=True) if isinstance(one, Found)}
     files = handed_in(next(iter(notebooks.values())).parent, folder) | notebooks
-    if masters[0].is_lesson:  # A student's file could otherwise supply a lesson's checks.
+    if any(master.is_lesson for master in masters):  # A student's file could otherwise supply a lesson's checks.
         files = {name: file for name, file in files.items() if name not in (OWN_CHECKS, HIDDEN_CHECKS, SIGNATURES)}
     parts = []
     for master, one in zip(masters, found, strict=True):
@@ -77,7 +77,8 @@ def _submission(parts: list[Part], files: Files, demonstrations: bool) -> Submis
         if part.was_found
         for step in plan(part.rebuilt.slots, demonstrations=demonstrations, is_lesson=part.master.is_lesson)
     ]
-    return Submission(parts, Job(steps, theirs | given, tuple(name for name in given if name.endswith(".py"))))
+    secrets = {name: text for part in parts for name, text in part.master.secrets.items()}
+    return Submission(parts, Job(steps, theirs | given, tuple(name for name in given if name.endswith(".py")), secrets))
 
 
 def _with_pictures(cell: Cell, files: Files) -> Cell:

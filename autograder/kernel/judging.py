@@ -8,7 +8,7 @@ from types import FrameType
 
 from autograder.checking.exercise import Case
 from autograder.checking.keys import lesson_in
-from autograder.checking.running import judge
+from autograder.checking.running import HIDDEN_SEED, judge
 from autograder.checking.stopping import TimeLimit, time_limit
 from autograder.checking.verdict import Verdict
 from autograder.kernel import events, set_up
@@ -20,6 +20,7 @@ _DEMONSTRATION_SECONDS = 90
 # The answers that had to be stopped, by name, so that no demonstration waits for one again.
 endless: dict[str, object] = {}
 is_limited = True  # Our grader has limits of its own.
+hidden_seed = HIDDEN_SEED
 
 
 @dataclass(frozen=True)

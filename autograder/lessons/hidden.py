@@ -15,13 +15,13 @@ def write_signatures(path: Path, exercises: Iterable[Exercise], digest: str) -> 
     rows: list[object] = [{"format": 1, "made_from": digest, "by": "gradschool build"}]
     for exercise in exercises:
         for program in exercise.programs:
-            found = signatures_of(exercise, program, VISIBLE_SEED)
+            found = signatures_of(exercise.without_secrets(), program, VISIBLE_SEED)
             cases = {
                 title: [one.form, [float(f"{value:.7g}") for value in one.sums], one.tolerance]
                 for title, one in found.items()
                 if one
             }
-            rows.append([exercise.id, astuple(program.mistake), cases])
+            rows += [[exercise.id, astuple(program.mistake), cases]] if cases else []
     path.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n", encoding="utf-8")
 
 

@@ -1,5 +1,6 @@
 """Recognises how Canvas, Moodle and Blackboard name the files in a download, and groups them by sender."""
 
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Literal
 from autograder.lms.archive import Entry
 from autograder.lms.people import Directory
 
-Layout = Literal["canvas", "moodle", "blackboard", "plain"]
+Layout = Literal["canvas", "moodle", "blackboard", "gradescope", "plain"]
 
 _MOODLE = re.compile(r"(?P<who>.*?)_(?P<id>\d+)_assignsubmission_[a-z]+(?:_(?P<file>.*))?")
 _BLACKBOARD = re.compile(r"(?P<who>.+?)_attempt_(?P<version>\d{4}(?:-\d\d){5})(?:_(?P<file>.+)|\.txt)")
@@ -24,6 +25,7 @@ class Parcel:
     """What one sender handed in. `who` and `lms_id` are from the file names, and `entries` have their own names again.
 
     `version` grows with each resubmission: Canvas's file id, or Blackboard's time. `receipt` is Blackboard's note.
+    `attachments` gives Canvas's file id for each ending. `keys` and `time` are what Gradescope knows.
     """
 
     layout: Layout
@@ -34,6 +36,13 @@ class Parcel:
     entries: list[Entry] = field(default_factory=list)
     receipt: Entry | None = None
     label: str = ""
+    attachments: dict[str, str] = field(default_factory=dict)
+    keys: list[str] = field(default_factory=list)
+    time: str = ""
+
+    @property
+    def is_anonymous(self) -> bool:
+        return self.layout != "gradescope" and bool(re.match(r"anon_[A-Za-z0-9]{5}_\d+_", self.label))
 
 
 def sort_into_parcels(
@@ -42,13 +51,12 @@ def sort_into_parcels(
     """Blackboard has a parcel for each attempt. A plain file may be named after the lesson or its `notebooks`."""
     parcels: dict[tuple[str, ...], Parcel] = {}
     for entry in sorted(_unwrapped(entries, lesson, directory), key=_newest_first):
-        found, name = _recognise(entry, lesson)
-        if found.layout == "plain" and not directory.with_key(found.who):
-            for notebook in sorted(notebooks, key=len, reverse=True):
-                found.who = found.who.replace(notebook, "").strip(" _-")
+        found, name = _recognise(entry, [lesson, *notebooks], directory)
         attempt = found.version if found.layout == "blackboard" else ""
         parcel = parcels.setdefault((found.layout, found.who, found.lms_id, attempt), found)
         parcel.late |= found.late
+        if found.layout == "canvas" and found.version:
+            parcel.attachments.setdefault(posixpath.splitext(entry.parts[0])[1].lower(), found.version)
         if found.layout == "blackboard" and not name:
             parcel.receipt = entry
         else:
@@ -61,20 +69,25 @@ def _newest_first(entry: Entry) -> int:
     return -int(match["version"] or 0) if match else 0
 
 
-def _recognise(entry: Entry, lesson: str) -> tuple[Parcel, tuple[str, ...]]:
-    """The sender, and the file's path among that sender's files."""
+def _recognise(entry: Entry, titles: list[str], directory: Directory) -> tuple[Parcel, tuple[str, ...]]:
+    """The sender, and the file's path among that sender's files. `titles` are the lesson's name and its notebooks'."""
     top, rest = entry.parts[0], entry.parts[1:]
+    who = top if rest else re.sub(r"( ?\(\d+\))?\.\w+$", "", top)
+    for title in sorted(titles, key=len, reverse=True):
+        who = who if directory.with_key(who) else who.replace(title, "").strip(" _-")
     if match := _MOODLE.fullmatch(top):
         parcel, name = Parcel("moodle", match["who"], match["id"]), match["file"]
     elif match := _BLACKBOARD.fullmatch(top):
         parcel, name = Parcel("blackboard", match["who"], version=match["version"]), match["file"]
-    elif match := _CANVAS.fullmatch(top):
+    # In student_7_10_memory.ipynb, 7 is no user and 10 no file.
+    elif (match := _CANVAS.fullmatch(top)) and not (
+        directory.with_key(who) or match["version"] and top.startswith(tuple(titles), match.start("version"))
+    ):
         parcel = Parcel("canvas", match["who"], match["id"], match["version"] or "", bool(match["late"]))
         name = re.sub(r"-\d+(?=\.\w+$)", "", match["file"] or "")  # Canvas numbers a name that it has seen before.
     else:
-        stem = top if rest else re.sub(r"( ?\(\d+\))?\.\w+$", "", top)
-        parcel, name = Parcel("plain", stem.replace(lesson, "").strip(" _-")), ""
-        rest = rest[1:] if len(rest) > 1 and rest[0] == lesson else rest or (top,)
+        parcel, name = Parcel("plain", who), ""
+        rest = rest[1:] if len(rest) > 1 and rest[0] == titles[0] else rest or (top,)
     parcel.label = top
     return parcel, (name, *rest) if name else rest
 
@@ -89,7 +102,7 @@ def _unwrapped(entries: list[Entry], lesson: str, directory: Directory) -> list[
         if len(folders) != 1:
             return entries
         [(top, [first, *_])] = folders.items()
-        sender = _recognise(first, lesson)[0]
+        sender = _recognise(first, [lesson], directory)[0]
         is_sender = sender.layout != "plain" or directory.with_key(sender.who) or directory.with_name(sender.who)
         if is_sender or any(len(entry.parts) == 1 for entry in folders[top]) or first.parts[1] == f"{lesson}.ipynb":
             return entries

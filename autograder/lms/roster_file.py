@@ -16,33 +16,50 @@ COLUMNS = {
     "last_name": ("lastname", "last", "surname", "familyname"),
     "lms_id": ("lmsuserid", "canvasid", "canvasuserid"),
 }
-_FULL_NAME = ("name", "fullname", "studentname", "student")
+FULL_NAME = ("name", "fullname", "studentname", "student")
 IDENTIFYING = {*COLUMNS["number"], *COLUMNS["username"], *COLUMNS["email"]}
 # An id becomes a folder's name, a part of a glob pattern and a part of an address in formgrader.
 _SAFE_ID = re.compile(r"(?!\.|__)[^\s\x00-\x1f\x7f/\\<>:\"|?*\[\]&#%,;`]{1,100}(?<!\.)")
 
 
-def read_roster(path: Path) -> tuple[Table, dict[int, Student]]:
-    """The students by their row."""
-    known = {*_FULL_NAME, *(name for names in COLUMNS.values() for name in names)}
-    table = read_table(path, known, lambda titles: bool(titles & IDENTIFYING), "a column id, username or email")
+_HEADING = re.compile(
+    r"((mon|tues|wednes|thurs|fri|satur|sun)day|average|mean|median|count|sum|total|min|max|section|group|lab|class)\b",
+    re.IGNORECASE,
+)
+
+
+def read_roster(path: Path, encoding: str | None = None) -> tuple[Table, dict[int, Student]]:
+    """The students by their row. The table's `notes` say what was assumed or left out."""
+    known = {*FULL_NAME, *(name for names in COLUMNS.values() for name in names)}
+    table = read_table(
+        path, known, lambda titles: bool(titles & IDENTIFYING), "a column id, username or email", encoding
+    )
     is_canvas = "id" in table.header and bool({"sisloginid", "sisuserid"} & set(table.header))
     columns = COLUMNS | ({"number": ("sisuserid",), "lms_id": ("id",)} if is_canvas else {})
     values = {field: table.column(*names) for field, names in columns.items()}
-    full_names, id_fields = table.column(*_FULL_NAME), _id_fields(table, values, is_canvas)
+    full_names = table.column(*FULL_NAME)
+    table.notes.extend(
+        table.encoding_note(value for column in (full_names, *values.values()) for value in column.values())
+    )
+    odd = _odd_rows(table, values, full_names) if not is_canvas else set()
+    # Beside the institution's number, a column ID is the id, unless it only counts the rows.
+    specific = table.column(*(title for title in columns["number"] if title not in ("id", "userid")))
+    ids = [value for number, value in values["number"].items() if number not in odd and value.isdigit()]
+    if any(specific.values()) and ids and list(map(int, ids)) == list(range(1, len(ids) + 1)):
+        values["number"] = specific
+    id_fields = _id_fields(table, values, is_canvas)
 
     students: dict[int, Student] = {}
     seen: dict[tuple[str, str], int] = {}
     for number, cells in table.rows.items():
         fields = {field: column[number] for field, column in values.items()}
-        if (is_canvas and _is_canvas_furniture(cells, fields, full_names[number])) or _is_total(cells):
+        if (is_canvas and _is_canvas_furniture(cells, fields, full_names[number])) or _is_total(cells) or number in odd:
             continue
         if any("\n" in value or "\r" in value for value in (*fields.values(), full_names[number])):
             raise table.error(number, "a value runs over several lines. Look for a quote that is not closed.")
         student = Student(next(filter(None, (fields[field] for field in id_fields)), ""), **fields)
-        if not (student.first_name and student.last_name) and full_names[number]:
-            first, last = _split(full_names[number])
-            student = replace(student, first_name=first, last_name=last)
+        first, last = _names(student.first_name, student.last_name, full_names[number])
+        student = replace(student, first_name=first, last_name=last, number=specific[number] or student.number)
         if "@" not in student.email:
             student = replace(student, email="")  # "n/a" is no address, and must not make two students one.
         _check(table, number, student)
@@ -56,6 +73,40 @@ def read_roster(path: Path) -> tuple[Table, dict[int, Student]]:
     if not students:
         raise UserError(f"{path.name} has a header but no students. Nothing was changed.")
     return table, students
+
+
+def _odd_rows(table: Table, values: dict[str, dict[int, str]], full_names: dict[int, str]) -> set[int]:
+    """Headings and sums among the students: rows with no name, whose id is a word for one or unlike the others."""
+    names = (full_names, values["first_name"], values["last_name"])
+    named = {number for number in table.rows if any(re.search(r"[^\W\d]", column[number]) for column in names)}
+    ids = {number: next(filter(None, cells), "") for number, cells in table.rows.items()}
+    keys = [values[field] for field in ("number", "username", "email")]
+    have_digits = all(any(re.search(r"\d|@", column[number]) for column in keys) for number in named)
+    odd = set()
+    for number, cells in table.rows.items():
+        if named and number not in named and not _is_total(cells):
+            if (
+                _HEADING.match(ids[number])
+                and "@" not in ids[number]
+                or have_digits
+                and not re.search(r"\d|@", ids[number])
+            ):
+                table.notes.append(f"Row {number} is not a student, and was left out: {' '.join(cells).strip()[:60]}")
+                odd.add(number)
+            elif not any("@" in cell for cell in cells):
+                table.notes.append(f"Row {number} has no name. It was taken as a student: {ids[number][:60]}")
+    return odd
+
+
+def _names(first: str, last: str, name: str) -> tuple[str, str]:
+    """Beside a surname, a column Name holds the first name. Beside a first name, it holds the surname."""
+    if not name or (first and last):
+        return first, last
+    if not (first or last):
+        return _split(name)
+    known = re.escape(first or last)
+    rest = re.sub(rf"^{known}[ ,]+|[ ,]+{known}$", "", name, count=1)
+    return (first, rest) if first else (rest, last)
 
 
 def _id_fields(table: Table, values: dict[str, dict[int, str]], is_canvas: bool) -> list[str]:

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import json
 import sys
+import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -70,13 +72,39 @@ def _blackboard(sheet: Sheet) -> str:
 WRITERS = {"canvas": _canvas, "moodle": _moodle, "blackboard": _blackboard}
 
 
-def feedback_name(layout: Layout, who: str, lms_id: str, version: str) -> str:
-    """Canvas and Moodle find the student from the numbers in the name, which are those of the download."""
-    return {
-        "canvas": version and f"{who}_{lms_id}_{version}_feedback.html",
-        "moodle": f"{who}_{lms_id}_assignsubmission_file_feedback.html",
-        "blackboard": f"{who}_feedback.html",
-    }.get(layout, "")
+def feedback_file(layout: Layout, who: str, lms_id: str, attachments: dict[str, str], page: bytes) -> dict[str, bytes]:
+    """By its name. Canvas and Moodle find the student from the numbers in it, which are those of the download."""
+    if layout == "moodle":
+        return {f"{who}_{lms_id}_assignsubmission_file_feedback.html": page}
+    if layout == "blackboard":
+        return {f"{who}_feedback.html": page}
+    # Canvas gives the file the name of the one that the student sent, so it must be of that kind.
+    for ending, convert in {".html": bytes, ".ipynb": _as_notebook, ".zip": _as_zip}.items():
+        if layout == "canvas" and ending in attachments:
+            return {f"{who}_{lms_id}_{attachments[ending]}_feedback{ending}": convert(page)}
+    return {}
+
+
+def _as_notebook(page: bytes) -> bytes:
+    """One text cell. Jupyter drops a page's styles, and an empty line would end its HTML."""
+    body = page.decode().partition("<body>")[2].rpartition("</body>")[0]
+    html = "<div>" + body.strip().replace("\r", "").replace("\n", "&#10;").replace("$", "<span>$</span>") + "</div>"
+    cell = {"cell_type": "markdown", "id": "feedback", "metadata": {}, "source": html}
+    return json.dumps(
+        {"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}, ensure_ascii=False
+    ).encode()
+
+
+def _as_zip(page: bytes) -> bytes:
+    return zipped({"feedback.html": page})
+
+
+def zipped(files: dict[str, bytes]) -> bytes:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, file in files.items():
+            archive.writestr(name, file)
+    return content.getvalue()
 
 
 def as_csv(rows: Iterable[Row], *, quote_all: bool = False) -> str:

@@ -2,13 +2,14 @@
 
 import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autograder.checking import Exercise
 from autograder.checking.keys import answer_name
+from autograder.checking.running import HIDDEN_SEED, VISIBLE_SEED
 from autograder.errors import UserError
-from autograder.lessons import built_in, load_exercises
+from autograder.lessons import is_ours, load_exercises
 from autograder.paths import SOLUTIONS
 from autograder.proving.answers import Known
 from autograder.proving.rules import RULES, Caution, Subject, Whose
@@ -28,10 +29,16 @@ class Proof:
     equivalent: int
 
 
-def prove_lesson(folder: Path, seeds: int = 2, only: str | None = None) -> Iterator[Proof]:
+def prove_lesson(folder: Path, seeds: int = 2, only: str | None = None, secret: int = HIDDEN_SEED) -> Iterator[Proof]:
     """`folder` holds the lesson's source and answers.py. The first two seeds are the visible and the hidden."""
     lesson = folder.name
-    checks = load_exercises(lesson, folder)
+    found = load_exercises(lesson, folder)
+    ours = {check.name for check in found.values() if is_ours(lesson, check)}
+    # Here every case runs on every seed, so that a mistake which only a hidden case finds counts as found.
+    checks = {
+        key: replace(check, cases=[replace(case, is_secret=False) for case in check.cases])
+        for key, check in found.items()
+    }
     exercises = read_exercises(folder / f"{lesson}.py")
     answers = read_answers(folder / "answers.py")
     if only is not None and only not in exercises:
@@ -45,7 +52,7 @@ def prove_lesson(folder: Path, seeds: int = 2, only: str | None = None) -> Itera
     if unknown := sorted(set(answers.equivalents) - ids):
         raise UserError(f"{folder / 'answers.py'} lists a mutant of {unknown[0]!r}, which has no checks.")
 
-    ours = {check.name for check in built_in(lesson).values()}
+    tried = [VISIBLE_SEED, secret, *range(2, seeds)]
     for name, written in exercises.items():
         if only not in (None, name):
             continue
@@ -56,9 +63,9 @@ def prove_lesson(folder: Path, seeds: int = 2, only: str | None = None) -> Itera
         )
         wrongs += [known for part in parts for known in _programs(part)]
         equivalents = answers.equivalents.get(name, set())
-        subject = Subject(lesson, parts, written, rights, wrongs, repairs, range(seeds), whose, equivalents)
-        found = [problem for rule in RULES for problem in rule(subject)] if parts else ["has no checks"]
-        problems, cautions = ([one for one in found if isinstance(one, Caution) == soft] for soft in (False, True))
+        subject = Subject(lesson, parts, written, rights, wrongs, repairs, tried, whose, equivalents)
+        said = [problem for rule in RULES for problem in rule(subject)] if parts else ["has no checks"]
+        problems, cautions = ([one for one in said if isinstance(one, Caution) == soft] for soft in (False, True))
         named = sum(known.mistake is not None for known in wrongs)
         yield Proof(name, len(rights), named, problems, cautions, subject.caught, len(equivalents))
 

@@ -26,27 +26,27 @@ def _counts(proofs: Sequence[Proof]) -> str:
     )
 
 
-def _whole_lesson(folder: Path, seeds: int, only: str | None) -> list[Proof]:
+def _whole_lesson(folder: Path, seeds: int, only: str | None, secret: int) -> list[Proof]:
     gc.set_threshold(50_000)  # This process only proves, and collecting would take a tenth of its time.
-    return list(prove_lesson(folder, seeds, only))
+    return list(prove_lesson(folder, seeds, only, secret))
 
 
-def _proofs(folders: Sequence[Path], seeds: int, only: str | None, jobs: int) -> Iterator[Iterable[Proof]]:
+def _proofs(folders: Sequence[Path], seeds: int, only: str | None, jobs: int, secret: int) -> Iterator[Iterable[Proof]]:
     if min(jobs, len(folders)) < 2:
-        yield from (prove_lesson(folder, seeds, only) for folder in folders)
+        yield from (prove_lesson(folder, seeds, only, secret) for folder in folders)
         return
     # New processes: neither CUDA nor TensorFlow survives a fork.
     with ProcessPoolExecutor(min(jobs, len(folders)), multiprocessing.get_context("spawn")) as pool:
         # Later lessons take longer, and a long one must not be the last to start.
-        started = [pool.submit(partial(_whole_lesson, folder, seeds, only)) for folder in reversed(folders)]
+        started = [pool.submit(partial(_whole_lesson, folder, seeds, only, secret)) for folder in reversed(folders)]
         yield from (future.result() for future in reversed(started))
 
 
-def prove(folders: Sequence[Path], seeds: int = 2, only: str | None = None, *, jobs: int = 1) -> bool:
+def prove(folders: Sequence[Path], seeds: int = 2, only: str | None = None, *, jobs: int = 1, secret: int = 1) -> bool:
     """Returns whether every exercise holds. The counts cover only those that hold. `jobs` lessons run at a time."""
     held: list[Proof] = []
     broken = cautions = 0
-    for folder, proofs in zip(folders, _proofs(folders, seeds, only, jobs), strict=True):
+    for folder, proofs in zip(folders, _proofs(folders, seeds, only, jobs, secret), strict=True):
         first = len(held)
         for proof in proofs:
             for word, lines in (("FAILED", proof.problems), ("Caution", proof.cautions)):

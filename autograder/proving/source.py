@@ -35,6 +35,7 @@ def read_exercises(source: Path) -> dict[str, Written]:
             source=cells,
         )
         for name, code in cells.answers.items()
+        if name not in cells.tested_plainly
     }
 
 

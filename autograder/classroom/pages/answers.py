@@ -2,18 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from autograder.checking.verdict import CaseResult, Finding, Verdict
+from autograder.checking.verdict import Verdict
 from autograder.classroom.marks import Mark
 from autograder.classroom.pages.outline import Question
 from autograder.display import text
 from autograder.display.student_text import Images
-from autograder.grading.master import Master, MasterCell, cell_key
-from autograder.grading.result import TestResult
-
-_ON_OTHER_INPUTS = "Your answer passes on the inputs in the notebook, but not on the others that grading uses."
+from autograder.grading.master import Master, cell_key
+from autograder.grading.privacy import for_student
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,7 @@ def read_work(path: Path, master: Master) -> tuple[dict[str, Work], list[Work]]:
 def answer_to(question: Question, mark: Mark, work: Mapping[str, Work] | None = None, comment: str = "") -> Answer:
     results = {test.grade_id: test for test in mark.result.tests} if mark.result else {}
     tests = [(results[key], cell) for key, cell in question.graded.items() if key in results]
-    verdicts = [_for_student(test, cell) for test, cell in tests]
+    verdicts = [for_student(test, cell) for test, cell in tests]
     judged = dict.fromkeys(code for test, _ in tests if test.verdict.status != "not_attempted" for code in test.judged)
     points = [mark.points.get(key) for key in question.graded]
     worked = [key for key in question.answers if not (mark.result and key in mark.result.unanswered)]
@@ -108,21 +106,3 @@ def answer_to(question: Question, mark: Mark, work: Mapping[str, Work] | None = 
         [one for one in in_its_cell if one not in counted],
         comment,
     )
-
-
-def _for_student(result: TestResult, test: MasterCell) -> Verdict:
-    verdict = result.verdict
-    if verdict.status == "not_attempted":
-        return Verdict(verdict.key, "not_attempted", note="Not attempted.")
-    if not test.check and verdict.status == "failed" and test.source != test.blank.source and not result.failed_in_view:
-        # An instructor's own test has a hidden part, and its error may quote the expected value.
-        return Verdict(verdict.key, "failed", note="This test does not pass.")
-    verdict = replace(verdict, no_gpu="")  # It is about the instructor's machine.
-    if not verdict.hidden:
-        return verdict
-    # The evidence, the picture and what was printed would all show the hidden inputs.
-    cases = [
-        CaseResult(case.title, case.finding and Finding(_ON_OTHER_INPUTS, case.finding.mistake), case.not_checked)
-        for case in verdict.cases
-    ]
-    return replace(verdict, cases=tuple(cases), printed="", caution="")

@@ -1,6 +1,5 @@
 """`gradschool feedback`: a page for each student, ready for nbgrader's exchange and for the LMS."""
 
-import io
 import secrets
 import zipfile
 from collections import defaultdict
@@ -21,7 +20,7 @@ from autograder.grading.assignment import load_assignment
 from autograder.grading.course import REPORTS, Course, Wanted, everyone
 from autograder.grading.finding import SECRET
 from autograder.grading.gradebook import cell_rows, find_lesson, open_gradebook
-from autograder.lms.writers import feedback_name
+from autograder.lms.writers import feedback_file, zipped
 from autograder.times import TIMESTAMP, show_time
 
 # Format 1 stored this among the repairs, but it is for the staff.
@@ -94,21 +93,16 @@ def _zip_for_each_lms(course: Course, marks: list[Mark], wanted: Wanted, page: s
     """New pages for some students replace only theirs in the zip."""
     zips: dict[Path, dict[str, bytes]] = defaultdict(dict)
     for mark in marks:
-        if (sent := mark.receipt) and (name := feedback_name(sent.layout, sent.who, sent.lms_id, sent.version)):
-            path = course.root / REPORTS / f"{mark.lesson}-feedback-{sent.layout}.zip"
-            if path not in zips and path.is_file() and not all(wanted(one.student.id) for one in marks):
-                with zipfile.ZipFile(path) as earlier:
-                    zips[path] = {member: earlier.read(member) for member in earlier.namelist()}
-            if wanted(mark.student.id):
-                zips[path][name] = (course.feedback(mark.student.id, mark.lesson) / page).read_bytes()
+        if (sent := mark.receipt) and wanted(mark.student.id):
+            # Format 1 did not keep the kind of file.
+            attachments = sent.attachments or ({".ipynb": sent.version} if sent.version else {})
+            html = (course.feedback(mark.student.id, mark.lesson) / page).read_bytes()
+            if files := feedback_file(sent.layout, sent.who, sent.lms_id, attachments, html):
+                path = course.root / REPORTS / f"{mark.lesson}-feedback-{sent.layout}.zip"
+                if path not in zips and path.is_file() and not all(wanted(one.student.id) for one in marks):
+                    with zipfile.ZipFile(path) as earlier:
+                        zips[path] = {member: earlier.read(member) for member in earlier.namelist()}
+                zips[path] |= files
     for path, files in zips.items():
-        write_atomically(path, _zipped(files))
+        write_atomically(path, zipped(files))
     return [f"For {path.stem.rpartition('-')[2].capitalize()}: {course.show(path)}" for path in zips]
-
-
-def _zipped(files: dict[str, bytes]) -> bytes:
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, page in files.items():
-            archive.writestr(name, page)
-    return content.getvalue()

@@ -10,6 +10,7 @@ from autograder.classroom.marks import Mark
 from autograder.classroom.mirror import graded_marks
 from autograder.classroom.pages import outline
 from autograder.classroom.pages.answers import Answer, answer_to
+from autograder.classroom.pages.identical import identical_answers
 from autograder.display import pages, text
 from autograder.files import write_atomically
 from autograder.grading.assignment import load_assignment
@@ -75,6 +76,7 @@ def write_report(folder: Path, lesson: str) -> Path:
             },
             failures=_common_failures(answers)[:_FAILURES_SHOWN],
             attention=attention,
+            identical=identical_answers(course, assignment, scored),
             needing=len({mark.student.id for group in attention for mark in group.marks}),
         )
         write_atomically(path, page.encode(errors="replace"))

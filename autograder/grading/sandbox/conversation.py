@@ -82,7 +82,7 @@ class Conversation:
         self.watch = Watch(self._worker.pid, self._scratch.root, self._scratch.settings.limits)
         return ready
 
-    def step(self, allowed: Clock) -> StepRun:
+    def step(self, allowed: Clock, deadline: float) -> StepRun:
         """Runs the next step. `allowed` is what is left of the submission's time."""
         run, limit = StepRun(), self._scratch.settings.limits.cell_seconds
         statement, files = Statement(), self.watch.files
@@ -98,7 +98,7 @@ class Conversation:
                 return run
             passed = self.watch.tick()
             run.clock, in_cell, in_statement = run.clock + passed, in_cell + passed, in_statement + passed
-            if reason := self.watch.broken_limit():
+            if reason := self.watch.broken_limit() or ("the time was over" if time.monotonic() > deadline else ""):
                 run.stops.append(Failure(statement, stopped=reason, by_limit=True))
                 return run
             if isinstance(reply, Statement | StepResult):

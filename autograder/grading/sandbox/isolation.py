@@ -4,6 +4,7 @@ import functools
 import os
 import site
 import socket
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -84,7 +85,25 @@ def prepare(settings: Settings, workers: Path) -> None:
         from autograder.grading.sandbox import landlock, namespaces, seccomp  # noqa: F401
 
         _view_for(settings, workers)
-        namespaces.are_offered()
+        namespaces.are_offered(settings.user is None)
+
+
+def _closed_above(path: Path) -> list[Path]:
+    return [folder for folder in path.parents if folder.is_dir() and not folder.stat().st_mode & stat.S_IXOTH]
+
+
+def become(user: int, scratch: Scratch) -> bool:
+    """Gives up being root, unless that user could not run Python or reach the scratch folder."""
+    from autograder.grading.sandbox import linux
+
+    scratch.root.parent.chmod(0o711)
+    needed = [Path(sys.prefix, "lib"), Path(sys.base_prefix, "lib"), PACKAGE / "grading", scratch.root]
+    if any(map(_closed_above, needed)):
+        return False
+    for path in (scratch.root, *scratch.root.rglob("*")):
+        os.lchown(path, user, user)
+    linux.become(user)
+    return True
 
 
 class Isolation:
@@ -110,10 +129,13 @@ class Isolation:
 
         scratch, view = self._scratch, self._view
         in_the_way = {namespaces.TEMPORARY, namespaces.SHARED_MEMORY, Path("/")} & set(view.roots)
-        if namespaces.are_offered() and not in_the_way and len(os.listdir("/proc/self/task")) == 1:
-            namespaces.separate()
+        same_user = scratch.settings.user is None
+        if namespaces.are_offered(same_user) and not in_the_way and len(os.listdir("/proc/self/task")) == 1:
+            namespaces.separate(same_user)
+            # Another user could not reach a Python that lies in root's home.
+            closed = set() if same_user else {one for root in view.roots for one in _closed_above(root)[-1:]}
             megabytes = scratch.settings.limits.memory_megabytes
-            namespaces.furnish(scratch.root, scratch.temporary, view.roots, view.secrets, megabytes)
+            namespaces.furnish(scratch.root, scratch.temporary, view.roots, view.secrets, megabytes, closed)
             self._is_separate = True
 
     def close(self, ask: Callable[[Signal], None]) -> None:

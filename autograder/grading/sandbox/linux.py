@@ -5,7 +5,7 @@ import os
 import signal
 import struct
 
-_SET_PARENT_DEATH_SIGNAL, _SET_NO_NEW_PRIVILEGES = 1, 38
+_SET_PARENT_DEATH_SIGNAL, _SET_DUMPABLE, _SET_NO_NEW_PRIVILEGES = 1, 4, 38
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
@@ -20,6 +20,13 @@ def call(name: str, *arguments: object) -> int:
 
 def die_with_parent() -> None:
     call("prctl", _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
+
+
+def become(user: int) -> None:
+    os.setgroups([])
+    os.setresgid(user, user, user)
+    os.setresuid(user, user, user)
+    call("prctl", _SET_DUMPABLE, 1, 0, 0, 0)  # Or its own children could not open its files in /proc.
 
 
 def drop_privileges() -> None:

@@ -11,18 +11,19 @@ from pathlib import Path
 from autograder.grading.sandbox.linux import call
 
 TEMPORARY, SHARED_MEMORY = Path("/tmp"), Path("/dev/shm")
-_NEW = 0x10000000 | 0x00020000 | 0x08000000 | 0x40000000  # Users, mounts, System V memory and network.
+_NEW_USERS = 0x10000000
+_NEW = 0x00020000 | 0x08000000 | 0x40000000  # Mounts, System V memory and network.
 _READ_ONLY, _BIND, _RECURSIVE, _PRIVATE = 1, 0x1000, 0x4000, 0x40000
 _MOUNT_SETATTR, _HERE, _WHOLE_TREE = 442, -100, 0x8000
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
 @functools.cache
-def are_offered() -> bool:
+def are_offered(as_user: bool) -> bool:
     """Tried in another process, because a system may refuse only half way, and there is no way back."""
     if (child := os.fork()) == 0:
         try:
-            separate()
+            separate(as_user)
             _mount("tmpfs", SHARED_MEMORY, "tmpfs")
             _make_read_only(SHARED_MEMORY)
             os._exit(0)
@@ -31,23 +32,26 @@ def are_offered() -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def separate() -> None:
-    """Raises OSError in a process that has threads."""
+def separate(as_user: bool) -> None:
+    """Raises OSError in a process that has threads. Only root can do without `as_user`, and can then change user."""
     user, group = os.geteuid(), os.getegid()
-    call("unshare", _NEW)
-    for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+    call("unshare", _NEW | (_NEW_USERS if as_user else 0))
+    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    for name, text in maps.items() if as_user else ():
         Path("/proc/self", name).write_text(text)
     _mount("none", Path("/"), flags=_RECURSIVE | _PRIVATE)
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
 
 
-def is_replaced(path: Path) -> bool:
-    return path.is_relative_to(TEMPORARY) or path.is_relative_to(SHARED_MEMORY)
+def furnish(
+    scratch: Path, temporary: Path, kept: Iterable[Path], secrets: Iterable[Path], megabytes: int, emptied: set[Path]
+) -> None:
+    """Replaces /tmp, /dev/shm and `emptied`. `scratch` stays in place, and so does `kept`, without its `secrets`."""
 
+    def is_replaced(path: Path) -> bool:
+        return any(map(path.is_relative_to, (TEMPORARY, SHARED_MEMORY, *emptied)))
 
-def furnish(scratch: Path, temporary: Path, kept: Iterable[Path], secrets: Iterable[Path], megabytes: int) -> None:
-    """Replaces /tmp and /dev/shm. `scratch` stays where it is, and so does `kept`, without its `secrets`."""
     kept = sorted({path for path in kept if is_replaced(path) and path.exists()})
     own = os.open(scratch, os.O_PATH)
     for secret in secrets:
@@ -57,6 +61,8 @@ def furnish(scratch: Path, temporary: Path, kept: Iterable[Path], secrets: Itera
             else:
                 _mount(os.devnull, secret, flags=_BIND)
     opened = {path: os.open(path, os.O_PATH) for path in kept if path.exists()}
+    for folder in emptied:
+        _mount("tmpfs", folder, "tmpfs", options="size=1m,mode=755")
     _mount(f"/proc/self/fd/{own}/{temporary.relative_to(scratch)}", TEMPORARY, flags=_BIND)
     _mount("tmpfs", SHARED_MEMORY, "tmpfs", options=f"size={megabytes}m")
     for path, descriptor in [*opened.items(), (scratch, own)]:

@@ -1,9 +1,11 @@
 """Takes a job through workers, one notebook at a time. If a worker has to be ended, a new one does the rest."""
 
 import itertools
+import math
 import re
 import tempfile
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -52,6 +54,7 @@ class _Progress:
     stops: dict[int, list[Failure]] = field(default_factory=lambda: defaultdict(list))
     slow: dict[int, list[Statement]] = field(default_factory=lambda: defaultdict(list))
     spent: Clock = Clock()
+    deadline: float = math.inf
 
     def still_to_run(self, places: list[int]) -> dict[int, Step]:
         """A new worker runs the earlier cells again, but not what was stopped, or what is slow and not needed."""
@@ -119,7 +122,7 @@ class Supervisor:
             return replace(self._run(replace(self._settings, device="cpu"), job), left_gpu=True)
 
     def _run(self, settings: Settings, job: Job) -> Outcome:
-        progress, earlier = _Progress(job.steps), None
+        progress, earlier = _Progress(job.steps, deadline=time.monotonic() + job.seconds), None
         with ExitStack() as kept:
             for _, group in itertools.groupby(range(len(job.steps)), lambda place: job.steps[place].notebook):
                 places = list(group)
@@ -139,6 +142,8 @@ class Supervisor:
 
     def _advance(self, scratch: Scratch, job: Job, progress: _Progress, places: list[int]) -> bool:
         """Runs one worker. Returns whether it came to the end of the notebook."""
+        if time.monotonic() > progress.deadline:
+            raise _OutOfTime("the time for one submission was over")
         todo, limits = progress.still_to_run(places), scratch.settings.limits
         tests = [place for place in places if place in progress.results and job.steps[place].kind != "code"]
         passed = [job.steps[place].slot for place in tests if progress.results[place].passed]
@@ -149,7 +154,9 @@ class Supervisor:
                 if reason := progress.spent.passed(limits.total_seconds):
                     raise _OutOfTime(reason.replace("it", "the work", 1))
                 spent, total = progress.spent, limits.total_seconds
-                run = conversation.step(Clock(total - spent.computed, patience(total) - spent.waited))
+                run = conversation.step(
+                    Clock(total - spent.computed, patience(total) - spent.waited), progress.deadline
+                )
                 # A busy GPU is slow, and its libraries take much memory.
                 if ready.device != "cpu" and (
                     run.stops and step.kind == "check" or run.result and run.result.gpu_failed
@@ -183,7 +190,7 @@ class Supervisor:
     def _worker(self, scratch: Scratch, job: Job, passed: list[int]) -> Iterator[tuple[Conversation, Ready]]:
         conversation = Conversation(self._launcher.start(), scratch, self._closing)
         try:
-            request = Request(scratch.settings, str(scratch.root), job.steps, passed, job.given)
+            request = Request(scratch.settings, str(scratch.root), job.steps, passed, job.given, job.secrets)
             yield conversation, conversation.begin(request)
         finally:
             conversation.end()

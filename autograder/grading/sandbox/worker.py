@@ -27,7 +27,7 @@ from autograder.checking import Exercise
 from autograder.checking.cpu_only import gpu_means_cpu
 from autograder.checking.devices import DEVICE_VARIABLE, choose_device, gpu_trouble
 from autograder.checking.keys import lesson_in
-from autograder.checking.running import HIDDEN_SEED, VISIBLE_SEED, judge
+from autograder.checking.running import VISIBLE_SEED, judge
 from autograder.checking.verdict import Verdict
 from autograder.errors import UserError
 from autograder.grading.job import Ready, Request, Settings, Signal, Step, StepResult, decode, encode
@@ -35,7 +35,7 @@ from autograder.grading.sandbox import isolation, unattended
 from autograder.grading.sandbox.launch import INTERRUPT
 from autograder.grading.sandbox.scratch import Scratch
 from autograder.grading.sandbox.shell import Shell, make_shell
-from autograder.lessons import find_exercise, load_exercises, recall
+from autograder.lessons import find_exercise, load_exercises, pin, recall
 
 # What a library imports only on first use. Importing starts no thread and no device.
 _LATE_IMPORTS = {
@@ -130,7 +130,7 @@ class _Session:
         try:
             self.shell.can_be_interrupted = True
             visible = judge(lesson, exercise, names, VISIBLE_SEED)
-            hidden = judge(lesson, exercise, names, HIDDEN_SEED) if visible.status == "passed" else visible
+            hidden = judge(lesson, exercise, names, self.settings.seed) if visible.status == "passed" else visible
         except BaseException as error:
             return Verdict(key, "failed", note=f"Your code ended the check with {type(error).__name__}.")
         finally:
@@ -163,6 +163,7 @@ def _enter(request: Request, shell: Shell, ask: Callable[[Signal], None]) -> tup
         walls, not_isolated = None, str(error)
     if walls:
         walls.separate()
+    is_other_user = settings.user is not None and isolation.become(settings.user, scratch)
     device, no_gpu = choose_device()
     os.environ.update({DEVICE_VARIABLE: str(device), "NBGRADER_EXECUTION": "autograde"})
     try:
@@ -175,12 +176,21 @@ def _enter(request: Request, shell: Shell, ask: Callable[[Signal], None]) -> tup
     # Where a kernel has it. What the instructor's code imports is loaded already, so no stray file can hide that.
     installed = next((place for place, path in enumerate(sys.path) if path.endswith("-packages")), len(sys.path))
     sys.path[installed:installed] = ["", str(scratch.work)]
-    notebook.use_folder(scratch.work)
+    notebook.use_folder(scratch.work, settings.seed)
+    if request.secrets or any(step.check for step in request.steps):
+        for name, text in request.secrets.items():
+            (scratch.work / name).unlink(missing_ok=True)
+            (scratch.work / name).write_text(text, encoding="utf-8")
+        pin(settings.lesson, scratch.work)
+        for name in request.secrets:
+            (scratch.work / name).unlink()
     shell.given_files |= {str(scratch.work / name) for name in request.given}
     exercises = {step.check: find_exercise(step.check, scratch.work) for step in request.steps if step.check}
     modules = [path.read_text(errors="replace") for path in scratch.work.rglob("*.py") if path.is_file()]
     names_a_gpu = any(re.search(r"\b(cuda|mps)\b", text) for text in [*(s.source for s in request.steps), *modules])
-    return _Session(settings, shell, exercises, str(device), names_a_gpu), Ready(str(device), not_isolated, "", no_gpu)
+    return _Session(settings, shell, exercises, str(device), names_a_gpu), Ready(
+        str(device), not_isolated, "", no_gpu, is_other_user
+    )
 
 
 def serve(shell: Shell, request: Request, replies: BinaryIO, listen: Callable[[], Callable[[], object]]) -> NoReturn:
