@@ -85,7 +85,7 @@ def _wall_clock(text: str, written: str, day_first: bool | None) -> datetime:
             # What the text leaves out comes from the default, so two defaults must give the same time.
             one, other = (
                 parser.parse(
-                    text, default, dayfirst=order, tzinfos=lambda name, offset: UTC if name or offset else None
+                    text, default=default, dayfirst=order, tzinfos=lambda name, offset: UTC if name or offset else None
                 )
                 for default in (datetime(2001, 1, 1, 1), datetime(2002, 3, 20, 2))
             )

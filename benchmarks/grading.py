@@ -91,7 +91,8 @@ def _memory(process: psutil.Process) -> int:
     return total
 
 
-def run(work: Work, submissions: list[str], *command: str, plain: bool = False) -> Run:
+def run(work: Work, submissions: list[str], *command: str, plain: bool = False, weighed: bool = True) -> Run:
+    """To weigh the processes takes a fifth of a core."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         course = shutil.copytree(work.course, Path(scratch, "course"))
         if plain and (course / "solutions").is_dir():
@@ -102,9 +103,9 @@ def run(work: Work, submissions: list[str], *command: str, plain: bool = False) 
         began, peak = time.perf_counter(), 0
         process = subprocess.Popen([sys.executable, *command, work.lesson], cwd=course, stdout=log, stderr=log)
         while process.poll() is None:
-            peak = max(peak, _memory(psutil.Process(process.pid)))
+            peak = max(peak, _memory(psutil.Process(process.pid))) if weighed else 0
             with suppress(subprocess.TimeoutExpired):
-                process.wait(timeout=1)
+                process.wait(timeout=1 if weighed else None)
         seconds = time.perf_counter() - began
         log.seek(0)
         if process.returncode:
@@ -115,15 +116,17 @@ def run(work: Work, submissions: list[str], *command: str, plain: bool = False) 
 
 def compare(work: Work, others: dict[str, list[str]]) -> None:
     submissions = work.different(CLASS)
-    stock = run(work, submissions, "-m", "nbgrader", "autograde", plain=True)
-    print(f"| {work.title} | Stock nbgrader | {stock.seconds:.1f} | | {stock.peak_bytes / 1e9:.2f} |", flush=True)
+    stock = run(work, submissions, "-m", "nbgrader", "autograde", plain=True, weighed=False)
+    print(f"| {work.title} | Stock nbgrader | {stock.seconds:.1f} | |", flush=True)
     for label, command in {"`gradschool grade`": _OURS, **others}.items():
-        runs = sorted((run(work, submissions, *command) for _ in range(RUNS)), key=lambda one: one.seconds)
+        runs = sorted(
+            (run(work, submissions, *command, weighed=False) for _ in range(RUNS)), key=lambda one: one.seconds
+        )
         if wrong := [sorted(stock.scores - one.scores) for one in runs if one.scores != stock.scores]:
             sys.exit(f"{label} differs from nbgrader, which gave: {wrong[0]}")
         median, note = runs[RUNS // 2], " (NOT isolated)" if "NOT isolated" in runs[0].printed else ""
         seconds = f"{median.seconds:.1f} ({runs[0].seconds:.1f} to {runs[-1].seconds:.1f})"
-        figures = f"{seconds} | {stock.seconds / median.seconds:.1f} | {median.peak_bytes / 1e9:.2f}"
+        figures = f"{seconds} | {stock.seconds / median.seconds:.1f}"
         print(f"| | {label}{note} | {figures} |", flush=True)
 
 
@@ -144,7 +147,7 @@ def planning() -> None:
 
 def main() -> None:
     parts = sys.argv[1:] or ["mixed", "right", "tensorflow", "plain", "growth", "planning"]
-    print(f"| Work | Grader | Seconds | Times as fast | Peak memory (GB) |\n{'|---' * 5}|")
+    print(f"| Work | Grader | Seconds | Times as fast |\n{'|---' * 4}|")
     with tempfile.TemporaryDirectory() as scratch:
         make_course(ours := Path(scratch, "ours"))
         mixed = lesson_work("Lesson 1, the simulated class", ours, TORCH_LESSON)

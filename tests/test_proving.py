@@ -54,7 +54,7 @@ def test_no_named_mistake_is_not_enough(tmp_path, capsys):
 )
 def test_a_bad_check_does_not_hold(tmp_path, capsys, old, new, problem):
     assert old in CHECKS
-    assert not prove([write_lesson(tmp_path, checks=CHECKS.replace(old, new))])
+    assert not prove([write_lesson(tmp_path, checks=CHECKS.replace(old, new), hidden=HIDDEN.partition("@")[0])])
     said = capsys.readouterr().out
     assert re.search(f"^FAILED .*{problem}", said, re.MULTILINE)
     assert "Proved" not in said

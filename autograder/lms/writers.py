@@ -79,7 +79,8 @@ def feedback_file(layout: Layout, who: str, lms_id: str, attachments: dict[str, 
     if layout == "blackboard":
         return {f"{who}_feedback.html": page}
     # Canvas gives the file the name of the one that the student sent, so it must be of that kind.
-    for ending, convert in {".html": bytes, ".ipynb": _as_notebook, ".zip": _as_zip}.items():
+    kinds: dict[str, Callable[[bytes], bytes]] = {".html": bytes, ".ipynb": _as_notebook, ".zip": _as_zip}
+    for ending, convert in kinds.items():
         if layout == "canvas" and ending in attachments:
             return {f"{who}_{lms_id}_{attachments[ending]}_feedback{ending}": convert(page)}
     return {}

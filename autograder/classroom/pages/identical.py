@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from autograder.classroom.marks import Mark
 from autograder.classroom.pages import outline
-from autograder.classroom.pages.answers import answer_to, read_work
+from autograder.classroom.pages.answers import Work, answer_to, read_work
 from autograder.grading.assignment import Assignment
 from autograder.grading.code import analyse
 from autograder.grading.course import Course
@@ -38,7 +38,7 @@ def identical_answers(course: Course, assignment: Assignment, marks: list[Mark])
     cells = {master.key(cell): cell for master in assignment.masters for cell in master.cells}
     given: dict[str, dict[tuple[str, int], list[str]]] = {question.name: defaultdict(list) for question in questions}
     for mark in marks:
-        work = {}
+        work: dict[str, Work] = {}
         for master in assignment.masters:
             with suppress(OSError, ValueError, KeyError):
                 work |= read_work(course.autograded(mark.student.id, mark.lesson) / master.file, master)[0]
