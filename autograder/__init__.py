@@ -1,12 +1,12 @@
-"""The gradschool course. In a notebook, call `check`, `hint`, `solution`, `scoreboard` and `progress`."""
+"""The gradschool course. A notebook calls `check`, `hint`, `solution`, `scoreboard`, `progress` and `diagnose`."""
 
 import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autograder.notebook import check, hint, progress, scoreboard, solution
+    from autograder.notebook import check, diagnose, hint, progress, scoreboard, solution
 
-__all__ = ["check", "hint", "progress", "scoreboard", "solution"]
+__all__ = ["check", "diagnose", "hint", "progress", "scoreboard", "solution"]
 __version__ = "0.1.0"
 
 if "IPython" in sys.modules:

@@ -1,6 +1,7 @@
 """The `gradschool` command. Each command imports what it needs, so that `--help` is quick."""
 
 import io
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -107,6 +108,26 @@ def check(
     from autograder.student import self_check
 
     raise typer.Exit(0 if self_check.check(notebook, as_json=as_json) else 1)
+
+
+@app.command(rich_help_panel="For students")
+@_plain_errors()
+def diagnose(
+    file: Annotated[Path, typer.Argument(help="A training script or a notebook. It is not changed.", readable=False)],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS]", help="For the script.")] = None,
+    as_json: AsJson = False,
+    steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after N updates.")] = None,
+) -> None:
+    """Run FILE, and report its silent faults. Exit 0 with no fault, 1 with one, 2 if it could not be run."""
+    from autograder.diagnosis.running import diagnose_file
+
+    folder = Path.cwd()
+    report = diagnose_file(file, arguments or [], steps, to_stderr=as_json)
+    from autograder.diagnosis import showing  # Only now: the script must be the first to import its framework.
+
+    os.chdir(folder)
+    print(json.dumps(showing.as_object(report), indent=2) if as_json else printable(f"\n{showing.as_text(report)}"))
+    raise typer.Exit(1 if report.has_fault else 2 if report.ending in ("crashed", "not_run") else 0)
 
 
 @app.command(rich_help_panel="For instructors")

@@ -11,6 +11,8 @@ from autograder.checking.devices import choose_device, hide_unwanted_gpu
 from autograder.checking.keys import answer_name, id_in, lesson_in
 from autograder.checking.running import HIDDEN_SEED, VISIBLE_SEED
 from autograder.checking.verdict import Verdict
+from autograder.diagnosis import showing
+from autograder.diagnosis.running import Diagnosis
 from autograder.display import html, scores, text
 from autograder.display.output import show, show_note
 from autograder.errors import UserError
@@ -94,6 +96,11 @@ def progress() -> None:
     """Shows your points in the whole course, and where to go on."""
     course = course_standing(course_folder(events.folder), results.live)
     show(html.progress_html(course, events.folder), scores.course_text(course))
+
+
+def diagnose() -> Diagnosis:
+    """Use it as `with autograder.diagnose():` around a training loop. It then shows the loop's silent faults."""
+    return Diagnosis(lambda report: show(showing.as_html(report), showing.as_text(report)))
 
 
 def solved(lesson: str, *exercises: str) -> bool:

@@ -11,7 +11,7 @@ from autograder.student.colab import PARTS
 
 _BASE = {"errors", "files", "paths", "cell_code", "source_text"}
 _CHECKS = _BASE | {"checking", "lessons", "tensorflow_setup"}
-_NOTEBOOK = _CHECKS | {"display", "learner", "kernel", "notebook"}
+_NOTEBOOK = _CHECKS | {"diagnosis", "display", "learner", "kernel", "notebook"}
 MAY_IMPORT = {
     "errors": set(),
     "files": set(),
@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "lessons": _CHECKS,
     "display": _BASE | {"checking", "tensorflow_setup"},
     "proving": _CHECKS,
+    "diagnosis": _CHECKS | {"display"},
     "learner": _BASE | {"checking", "display"},
     "kernel": _CHECKS | {"display", "learner"},
     "notebook": _NOTEBOOK,

@@ -15,7 +15,7 @@ UPLOAD = "gradschool.zip"
 # What a notebook imports. tests/test_imports.py holds these parts to importing only each other.
 PARTS = (
     *("__init__.py", "cell_code.py", "errors.py", "files.py", "notebook.py", "paths.py", "source_text.py"),
-    *("tensorflow_setup.py", "checking", "display", "kernel", "learner", "lessons"),
+    *("tensorflow_setup.py", "checking", "diagnosis", "display", "kernel", "learner", "lessons"),
 )
 
 # It unpacks into the working folder, which Python searches, so a restarted kernel still finds the package.

@@ -742,6 +742,38 @@ if runnable("learn_distances"):
 # that need a second step or a special input will do.)
 
 # %% [markdown]
+# ## Your own programs
+#
+# Tomorrow no test cell will stand under your loop. `autograder.diagnose()` watches any training loop while it runs,
+# and reports the silent faults that it knows. It needs no correct run to compare with.
+#
+# **Predict:** the loss of this loop falls. It still has two faults. Find them before you run the cell.
+
+
+# %%
+def fit_curve():
+    torch.manual_seed(0)
+    x = torch.randn(32, 3)
+    y = x.sum(dim=1) + 2
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(10):
+        loss = (model(x) - y).square().mean()
+        loss.backward()
+        optimizer.step()
+
+
+with autograder.diagnose():
+    fit_curve()
+
+# %% [markdown]
+# Repair both, and run the cell again. A *fault* is wrong whatever you meant. A *doubt* is usually wrong, and says when
+# it is not. For a whole script or notebook, run `gradschool diagnose train.py` in a terminal.
+#
+# A clean report does not prove that a program is right. `diagnose` cannot know what you meant to compute, so keep your
+# small, exact tests.
+
+# %% [markdown]
 # ## Your score
 
 # %% scoreboard=true

@@ -119,7 +119,8 @@ class _Session:
         # Only a test is worth checking in. In a student's own cell these calls would just take time.
         quiet = step.kind == "code"
         for name in autograder.__all__:
-            setattr(autograder, name, (lambda *args, **kwargs: None) if quiet else getattr(notebook, name))
+            idle = nullcontext if name == "diagnose" else lambda *args, **kwargs: None
+            setattr(autograder, name, idle if quiet else getattr(notebook, name))
         # A cell with `.cuda()` in it worked on the student's GPU, and an answer may need what it made.
         with gpu_means_cpu() if self.device == "cpu" and self.names_a_gpu else nullcontext():
             return self.shell.run(step, self.settings.limits.output_characters)

@@ -22,6 +22,11 @@ from autograder.lessons.clinic.common import (
 )
 from autograder.lessons.clinic.updates import TOLERANCE, Run, first_difference, recorded
 
+FROZEN_WEIGHTS_MOVE = Mistake(
+    "frozen-weights-move",
+    "The backbone's parameters move a little further with every update.",
+    "They move in the same direction each time, and that direction does not depend on the batches.",
+)
 BUFFERS_MOVED = Mistake(
     "backbone-statistics-drift",
     "The backbone's parameters stay, but other tensors in it follow the new data.",

@@ -8,6 +8,7 @@ from dataclasses import replace
 from autograder.checking import but
 from autograder.lessons import mistakes as shared
 from autograder.lessons.clinic import best, distances, distilling, fine_tuning, messy
+from autograder.lessons.clinic.fine_tuning import FROZEN_WEIGHTS_MOVE
 
 # keep_best
 
@@ -57,9 +58,7 @@ fine_tuning.start.mistake(
     but({"model.head.apply": "model.apply"}),
 )
 fine_tuning.drift.mistake(
-    "frozen-weights-move",
-    "The backbone's parameters move a little further with every update.",
-    "They move in the same direction each time, and that direction does not depend on the batches.",
+    FROZEN_WEIGHTS_MOVE,
     but(_ALL_HELD),
     but(_ALL_HELD | {"optimizer.step()": "optimizer.step()\noptimizer.zero_grad(set_to_none=False)"}),
     but(

@@ -12,6 +12,7 @@ from autograder.lessons.gradient_tape import (
 )
 from autograder.lessons.gradient_tape.conflicts import ALWAYS_PROJECTS
 from autograder.lessons.gradient_tape.mistakes import LOSS_AFTER_UPDATE, OUTPUT_ALTERED
+from autograder.lessons.gradient_tape.multitask import LOGITS_AS_PROBABILITIES
 from autograder.lessons.mistakes import ALL_PAIRS, OLD_SCORES, SUM_NOT_MEAN
 
 PENALTIES_ADDED = Mistake(
@@ -151,9 +152,7 @@ RETURN, ERRORS = "return class_loss, value_loss", "(estimates[:, 0] - targets)"
 TOTAL, VALUE_LOSS = "task_weights[0] * class_loss + task_weights[1] * value_loss", f"tf.reduce_mean({ERRORS} ** 2)"
 multitask_step.mistake(ALL_PAIRS, *each("estimates[:, 0]", "estimates"))
 multitask_step.mistake(
-    "logits-as-probabilities",
-    "The cross-entropy treats the logits as probabilities.",
-    "Keras expects probabilities unless you pass `from_logits=True`.",
+    LOGITS_AS_PROBABILITIES,
     *each("from_logits=True", ""),
 )
 multitask_step.mistake(

@@ -12,6 +12,11 @@ from autograder.lessons.gradient_tape.mistakes import NONE_ERRORS
 from autograder.lessons.gradient_tape.networks import Weights, items, normal, to_loss, to_tf
 from autograder.tensorflow_setup import keras
 
+LOGITS_AS_PROBABILITIES = Mistake(
+    "logits-as-probabilities",
+    "The cross-entropy treats the logits as probabilities.",
+    "Keras expects probabilities unless you pass `from_logits=True`.",
+)
 CLASSES_FROM_LABELS = Mistake(
     "labels-do-not-fit-logits",
     "The cross-entropy got labels whose shape does not fit the logits.",

@@ -4,6 +4,7 @@ from autograder.checking import but
 from autograder.checking.programs import Edit
 from autograder.lessons import mistakes as shared
 from autograder.lessons.nan_recovery import guarded_step, resume, scaled_step, train_through_faults
+from autograder.lessons.nan_recovery.scaling import CLIPPED_WHILE_SCALED
 
 # guarded_step and scaled_step
 
@@ -32,9 +33,7 @@ _CLIP = "nn.utils.clip_grad_norm_(model.parameters(), max_norm)"
 _EACH = f"for g in {_GRADIENTS}:\n    "
 
 scaled_step.mistake(
-    "clipped-while-scaled",
-    "You clipped the gradients while they were still scaled.",
-    "The scaler then divides the clipped gradients by the scale, so the update is far too small. Unscale first.",
+    CLIPPED_WHILE_SCALED,
     but({"scaler.unscale_(optimizer)": "pass"}),
 )
 scaled_step.mistake(

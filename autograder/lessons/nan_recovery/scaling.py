@@ -51,6 +51,11 @@ from autograder.lessons.nan_recovery.training import (
     sgd,
 )
 
+CLIPPED_WHILE_SCALED = Mistake(
+    "clipped-while-scaled",
+    "You clipped the gradients while they were still scaled.",
+    "The scaler then divides the clipped gradients by the scale, so the update is far too small. Unscale first.",
+)
 LOSS_NOT_SCALED = Mistake(
     "loss-not-scaled",
     "`backward()` ran on a loss that was not scaled.",

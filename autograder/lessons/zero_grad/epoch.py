@@ -16,6 +16,12 @@ from autograder.lessons.zero_grad.training import (
 )
 from autograder.lessons.zero_grad.watching import Watch, expect_a_real_step
 
+CLIPPED_EACH_BATCH = Mistake(
+    "clipped-each-batch",
+    "The gradients are clipped after every batch.",
+    "Clipping a partial sum shrinks the early batches more than the late ones, which changes the update's "
+    "direction. Clip the finished sum, once.",
+)
 LAST_WINDOW_LOST = Mistake(
     "last-window-lost",
     "The last, shorter group gets no update.",

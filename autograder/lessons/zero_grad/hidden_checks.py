@@ -13,6 +13,7 @@ from autograder.lessons.zero_grad import (
     train_step,
 )
 from autograder.lessons.zero_grad.clearing import FROZEN_SKIPPED, NAN_SURVIVES
+from autograder.lessons.zero_grad.epoch import CLIPPED_EACH_BATCH
 from autograder.lessons.zero_grad.mistakes import NOT_AVERAGED, ONLY_LAST_COUNTS
 from autograder.lessons.zero_grad.step import UPDATE_DOUBLED
 
@@ -268,10 +269,7 @@ train_epoch.mistake(
     but({MEAN: "", CLIP: f"{CLIP}\n{DIVIDE}"}),
 )
 train_epoch.mistake(
-    "clipped-each-batch",
-    "The gradients are clipped after every batch.",
-    "Clipping a partial sum shrinks the early batches more than the late ones, which changes the update's "
-    "direction. Clip the finished sum, once.",
+    CLIPPED_EACH_BATCH,
     *with_window_too({CLIP: "", INNER: f"{INNER}\n{CLIP}"}),
     but(
         {

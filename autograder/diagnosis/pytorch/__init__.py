@@ -1,0 +1,20 @@
+"""Turns what PyTorch does into events."""
+
+from autograder.diagnosis.pytorch.flags import Flags
+from autograder.diagnosis.pytorch.gradients import Gradients
+from autograder.diagnosis.pytorch.hooks import Hooks
+from autograder.diagnosis.pytorch.modules import Modules
+from autograder.diagnosis.pytorch.nonfinite import NonFinite
+from autograder.diagnosis.pytorch.optimizers import Optimizers
+from autograder.diagnosis.pytorch.scene import Scene
+from autograder.diagnosis.pytorch.schedules import Schedules
+from autograder.diagnosis.pytorch.shapes import Shapes
+from autograder.diagnosis.pytorch.snapshots import Snapshots
+from autograder.diagnosis.pytorch.terms import Terms
+from autograder.diagnosis.watching import Watch
+
+
+def attach(watch: Watch) -> None:
+    scene = Scene(watch)
+    for watcher in (Gradients, Optimizers, Modules, Shapes, Terms, NonFinite, Schedules, Snapshots, Flags, Hooks):
+        watcher(scene)

@@ -1,0 +1,69 @@
+"""Correct programs that do odd things on purpose. Each comes after the first lines of docs/diagnose.md."""
+
+PROGRAMS = {
+    "SAM": """
+for _ in range(5):
+    optimizer.zero_grad(); loss().backward()
+    nudges = [0.05 * p.grad for p in model.parameters()]
+    for p, nudge in zip(model.parameters(), nudges): p.data.add_(nudge)
+    optimizer.zero_grad(); loss().backward()
+    for p, nudge in zip(model.parameters(), nudges): p.data.sub_(nudge)
+    optimizer.step()""",
+    "LBFGS": """
+search = torch.optim.LBFGS(model.parameters(), max_iter=4)
+def closure():
+    search.zero_grad(); value = loss(); value.backward(); return value
+for _ in range(3): search.step(closure)""",
+    "by hand": """
+for _ in range(8):
+    loss().backward()
+    for p in model.parameters(): p.data -= 0.1 * p.grad; p.grad.data.zero_()""",
+    "heads on one trunk": """
+heads = [nn.Linear(3, 1), nn.Linear(3, 1)]
+own = [torch.optim.SGD(head.parameters(), lr=0.1) for head in heads]
+for _ in range(5):
+    optimizer.zero_grad()
+    own[0].zero_grad(); heads[0](model(x)).square().mean().backward(); own[0].step()
+    own[1].zero_grad(); heads[1](model(x)).abs().mean().backward(); own[1].step()
+    optimizer.step()""",
+    "mean teacher": """
+teacher = copy.deepcopy(model).requires_grad_(False)
+for _ in range(8):
+    with torch.no_grad(): target = teacher(x)
+    train(lambda: loss() + F.mse_loss(model(x), target), steps=1)
+    for slow, fast in zip(teacher.parameters(), model.parameters()): slow.data.lerp_(fast.data, 0.1)""",
+    "gradient penalty": """
+def penalised():
+    given = x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(model(given).sum(), given, create_graph=True)
+    return loss() + (slope.norm(dim=1) - 1).square().mean()
+train(penalised)""",
+    "pairs": "train(lambda: (1 - (model(x)[:, 0][:, None] - model(-x)[:, 1])).relu().mean())",
+    "straight through": "train(lambda: loss(lambda x: (out := model(x)) + (out.round() - out).detach()))",
+    "checkpoints": """
+from torch.utils.checkpoint import checkpoint
+for reentrant in (True, False):
+    train(lambda: loss(lambda x: checkpoint(model[1:], model[0](x), use_reentrant=reentrant)))""",
+    "Monte Carlo dropout": """
+train()
+with torch.no_grad():
+    accuracy = (torch.stack([model(x) for _ in range(5)]).mean(0).argmax(1) == y).float().mean().item()""",
+    "cross-validation": """
+start = copy.deepcopy(model.state_dict())
+for fold in range(4):
+    model.load_state_dict(start); train(optimizer=torch.optim.Adam(model.parameters()), steps=3)""",
+    "skipped NaN": """
+for batch in range(9):
+    optimizer.zero_grad(); value = loss() / (batch % 4); value.backward()
+    if value.isfinite(): optimizer.step()""",
+    "fused attention as a fixed encoder": """
+encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval().requires_grad_(False)
+def encode(x):
+    with torch.no_grad(): return encoder(x[:, None].expand(16, 3, 4))[:, 0]
+train(lambda: loss(lambda x: model(encode(x))))""",
+    "mixed precision": """
+def reduced():
+    with torch.autocast("cpu"): return loss()
+train(reduced)""",
+    "compiled": "fast = torch.compile(model, backend='aot_eager'); train(lambda: loss(fast))",
+}
