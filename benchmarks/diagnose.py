@@ -53,10 +53,8 @@ def main() -> None:
         train(make, 10, watched=True)
         runs = [[train(make, STEPS, watched=watched)[0] for watched in (False, True)] for _ in range(RUNS)]
         alone, watched = (statistics.median(times) for times in zip(*runs, strict=True))
-        memory = train(make, LONG, watched=True)[1]
-        print(
-            f"| {make.__name__} | {alone:.2f} | {watched:.2f} | {watched / alone:.2f} | {(memory[-1] - memory[0]) / 1e6:.1f} |"
-        )
+        first, *_, last = train(make, LONG, watched=True)[1]
+        print(f"| {make.__name__} | {alone:.2f} | {watched:.2f} | {watched / alone:.2f} | {(last - first) / 1e6:.1f} |")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import linecache
 import os
+import re
 import runpy
 import sys
 import tempfile
@@ -34,7 +35,8 @@ def _report(watch: Watch, error: BaseException | None) -> Report:
     if error and ending == "crashed":
         frames = [one for one in traceback.extract_tb(error.__traceback__) if is_users(one.filename)]
         where = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
-        words = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}{where}"
+        message = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().partition("\n")[0][:300]
+        words = f"{type(error).__name__}: {message}{where}"
     from autograder.diagnosis.rules import report  # Only now: the catalogue of mistakes imports PyTorch.
 
     return report(log, words)

@@ -1,5 +1,6 @@
 """Turns what Keras 3 and `GradientTape` do into events. Under `tf.function`, it sees the tracing."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -54,7 +55,6 @@ def _key(variable: Any) -> int:
 class _Tapes:
     def __init__(self, watch: Watch) -> None:
         import tensorflow as tf
-        from keras.src.backend.tensorflow import nn
         from keras.src.optimizers.base_optimizer import BaseOptimizer
         from tensorflow.python.eager import record
         from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
@@ -77,7 +77,9 @@ class _Tapes:
         watch.replace(keras.layers.Layer, "losses", property(lambda layer: (self._note_read(), penalties(layer))[1]))
         self._around(tf.GradientTape, "__enter__", self._open)
         self._around(tf.GradientTape, "gradient", self._gradient)
-        self._around(nn, "_get_logits", self._loss)
+        for home in ("keras.src.backend.tensorflow.nn", "keras.src.backend.tensorflow.ops.nn"):  # It has moved.
+            if "_get_logits" in vars(sys.modules.get(home, sys)):
+                self._around(sys.modules[home], "_get_logits", self._loss)
         self._around(BaseOptimizer, "apply", self._apply)
         if watch.limit is not None:
             self._around(Function, "__call__", self._then_count)

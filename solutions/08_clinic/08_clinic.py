@@ -24,7 +24,7 @@ import matplotlib.pyplot as plt
 
 from autograder.display.figures import clinic as figures
 from autograder.lessons.data import load_digits
-from autograder.notebook import runnable, training_device
+from autograder.notebook import diagnose, runnable, training_device
 
 digits = load_digits()
 
@@ -763,7 +763,7 @@ def fit_curve():
         optimizer.step()
 
 
-with autograder.diagnose():
+with diagnose():
     fit_curve()
 
 # %% [markdown]

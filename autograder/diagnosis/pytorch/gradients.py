@@ -15,7 +15,7 @@ from autograder.diagnosis.pytorch.records import Backward, Leaf
 from autograder.diagnosis.pytorch.scene import Scene, sequence_number
 
 _MAX_SOURCES = 256
-_GROWS = 3
+_GROWS, _SOON = 3, 4
 
 
 def walk(roots: Iterable[Tensor]) -> tuple[list[tuple[Tensor, int]], set[int]]:
@@ -120,7 +120,9 @@ class Gradients:
                 continue
             backward.positions[id(leaf)] = position
             leaf.gradients, leaf.last = leaf.gradients + 1, backward.place
-            if not (leaf.holder and leaf.holder.steps) and leaf.moved_by_hand(tensor) and not leaf.holder:
+            # An optimizer that has not stepped yet may be about to, as in SAM. Later, it is only there to clear.
+            is_free = not leaf.holder or leaf.gradients > _SOON
+            if not (leaf.holder and leaf.holder.tries) and leaf.moved_by_hand(tensor) and is_free:
                 leaf.applied = bool(leaf.sources)
                 by_hand.append((tensor, leaf))
             if stores:

@@ -191,7 +191,7 @@ class Optimizers:
         scene = self._scene
         working = [held for held in scene.all_held if held.steps]
         for held in scene.all_held:
-            waiting = [leaf for leaf in held.leaves if leaf.gradients and not leaf.has_moved]
+            waiting = [] if any(leaf.has_moved for leaf in held.leaves) else held.leaves
             last = max(waiting, key=lambda leaf: leaf.gradients, default=Leaf("", True))
             absent = sum(not (leaf.gradients or leaf.ran) for leaf in held.leaves)
             self._log.add(
