@@ -94,14 +94,18 @@ class GraphKept(Event):
 
 @dataclass(frozen=True)
 class DeadTerm(Event):
-    """What was cut from the graph here, by `operation`, was then added to a loss."""
+    """What was cut from the graph here, by `operation`, was then added to a loss.
+
+    `feeds_others` says that it first went through layers, which that loss does not train.
+    """
 
     operation: str
+    feeds_others: bool = False
 
 
 @dataclass(frozen=True)
 class OptimizerSummary(Event):
-    """`waited` counts the backward passes for parameters that nothing ever moved, and `backward` is the last of them.
+    """`waited` counts the backward passes for parameters that nothing ever moved, and `backward` is the first of them.
 
     `twice` names a parameter that it holds twice. `absent` counts those that it holds and that never ran.
     """
@@ -264,6 +268,11 @@ class TapeCall(Event):
     flag: bool | None
     has_penalties: bool
     read_penalties: bool
+
+
+@dataclass(frozen=True)
+class TapeConstant(Event):
+    """A computed number that the tape does not follow was added to one that it does."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Finds the user's line."""
 
 import functools
+import itertools
 import sys
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
@@ -31,6 +33,12 @@ def _places() -> Iterator[Place]:
 
 def here() -> Place:
     return next(filter(any, _places()), Place())
+
+
+def is_within(file: str) -> bool:
+    """Whether a library's file with this ending is running, between here and the user's line."""
+    frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return any(name.endswith(file) for name in itertools.takewhile(lambda name: not is_users(name), frames))
 
 
 def path_here() -> tuple[Place, ...]:

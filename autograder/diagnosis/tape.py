@@ -9,11 +9,21 @@ from typing import Any
 import keras
 import numpy as np
 
-from autograder.diagnosis.events import MetricUse, NotFinite, ScoredInTraining, TapeCall, TapeGradient, TapeLoss
+from autograder.diagnosis.events import (
+    AllPairs,
+    MetricUse,
+    NotFinite,
+    ScoredInTraining,
+    TapeCall,
+    TapeConstant,
+    TapeGradient,
+    TapeLoss,
+)
 from autograder.diagnosis.places import Place, here
 from autograder.diagnosis.watching import Watch
 
 _SAME_VALUES = {"Identity", "Cast", "Squeeze", "Reshape", "ExpandDims"}
+_SURE = 3  # A trace is seen once, and stands for every step.
 _EAGER_LOOKS = 200  # After so many gradients, a loop has shown what it does.
 
 
@@ -48,6 +58,11 @@ def _subclasses(kind: type) -> Iterator[type]:
         yield from _subclasses(inner)
 
 
+def _reads_a_variable(operation: Any, depth: int = 8) -> bool:
+    inputs = operation.inputs if depth and operation.type != "StopGradient" else ()
+    return operation.type == "ReadVariableOp" or any(_reads_a_variable(one.op, depth - 1) for one in inputs)
+
+
 def _key(variable: Any) -> int:
     return id(getattr(variable, "_value", variable))
 
@@ -69,7 +84,9 @@ class _Tapes:
         self._optimizers: dict[int, tuple[Any, int, Place]] = {}
         self._metrics: weakref.WeakKeyDictionary[Any, _Metric] = weakref.WeakKeyDictionary()
         self._all_metrics: list[_Metric] = []
-        self._counted = 0
+        self._counted, self._is_watched = 0, record.should_record_backprop
+        self._output: Any = None
+        self._added: dict[Place, float] = {}
         self._around(keras.layers.Layer, "__call__", self._layer)
         for kind in (keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.BatchNormalization):
             self._around(kind, "call", self._by_mode)
@@ -80,6 +97,8 @@ class _Tapes:
         for home in ("keras.src.backend.tensorflow.nn", "keras.src.backend.tensorflow.ops.nn"):  # It has moved.
             if "_get_logits" in vars(sys.modules.get(home, sys)):
                 self._around(sys.modules[home], "_get_logits", self._loss)
+        self._around(tf.Tensor, "__add__", self._add)
+        self._around(tf.Tensor, "__sub__", self._subtract)
         self._around(BaseOptimizer, "apply", self._apply)
         if watch.limit is not None:
             self._around(Function, "__call__", self._then_count)
@@ -126,7 +145,7 @@ class _Tapes:
         if any(isinstance(one, keras.KerasTensor) for one in keras.tree.flatten(output)):
             return
         if self._is_recording():
-            self._calls = [*self._calls[-50:], call]
+            self._calls, self._output = [*self._calls[-50:], call], output
         else:
             self._off_the_tape |= {_key(variable): call.place for variable in call.model.trainable_variables}
             self._in_training = (output, call.place) if any(is_on for _, is_on in call.modes) else None
@@ -137,6 +156,28 @@ class _Tapes:
             training = kwargs.get("training", args[1] if len(args) > 1 else False)
             self._call.modes.append((type(layer).__name__, training is not False and training is not None))
         return original(layer, *args, **kwargs)
+
+    def _operands(self, one: Any, other: Any) -> list[Any]:
+        """What the tape does not follow, and what it does. Empty unless there is one of each."""
+        if self._depth or not (isinstance(other, self._tf.Tensor) and self._is_recording() and self._is_looking()):
+            return []
+        pair = sorted([one, other], key=lambda tensor: self._is_watched([tensor]))
+        return pair if self._is_watched(pair[1:]) and not self._is_watched(pair[:1]) else []
+
+    def _add(self, original: Callable, one: Any, other: Any) -> Any:
+        if (pair := self._operands(one, other)) and all(tensor.shape.rank == 0 for tensor in pair):
+            if hasattr(pair[0], "numpy"):  # A constant that changes from step to step was computed from something.
+                before, self._added[place] = self._added.get(place := here()), float(pair[0])
+                self._log.add(TapeConstant(place), int(before not in (None, self._added[place])))
+            elif _reads_a_variable(pair[0].op):
+                self._log.add(TapeConstant(here()), _SURE)
+        return original(one, other)
+
+    def _subtract(self, original: Callable, one: Any, other: Any) -> Any:
+        if (pair := self._operands(one, other)) and pair[1] is self._output and pair[0].shape.rank == 1:
+            if pair[1].shape.rank == 2 and list(pair[1].shape) == [pair[0].shape[0], 1] and pair[0].shape[0] != 1:
+                self._log.add(AllPairs(here(), pair[0].shape[0] or 0, in_loss=True, is_target=True))
+        return original(one, other)
 
     def _gradient(self, original: Callable, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
         gradients = original(tape, target, sources, *args, **kwargs)
@@ -224,7 +265,7 @@ class _Tapes:
             self._in_metric = before
 
     def _result(self, original: Callable, metric: Any) -> Any:
-        if not self._in_metric and self._tf.executing_eagerly():
+        if not (self._in_metric or isinstance(metric, keras.metrics.Sum)) and self._tf.executing_eagerly():
             record, place = self._metric(metric), here()
             record.reads += record.place == place or not record.reads
             record.place = record.place if record.reads > 1 else place
@@ -245,4 +286,4 @@ class _Tapes:
                     self._log.add(NotFinite(place, "Some operation", "forward", f"the weights (`{name}`)"))
                     break
         if self._log.backwards and self._optimizers:
-            self._log.cannot_check("In TensorFlow: shapes, schedules, and the operation that first makes a NaN.")
+            self._log.cannot_check("In TensorFlow: most shapes, schedules, and the operation that first makes a NaN.")

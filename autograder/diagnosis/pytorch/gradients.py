@@ -18,9 +18,9 @@ _MAX_SOURCES = 256
 _GROWS, _SOON = 3, 4
 
 
-def walk(roots: Iterable[Tensor]) -> tuple[list[tuple[Tensor, int]], set[int]]:
+def walk(roots: Iterable[Any]) -> tuple[list[tuple[Tensor, int]], set[int]]:
     """A graph's leaves, each with the sequence number of its last use, and the numbers of all its nodes."""
-    waiting: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    waiting: list[Any] = [node for root in roots if (node := getattr(root, "grad_fn", root)) is not None]
     seen, numbers, leaves = set(waiting), set(), {}  # type: ignore[var-annotated]
     while waiting:
         node = waiting.pop()
@@ -119,6 +119,7 @@ class Gradients:
             if (wanted and id(tensor) not in wanted) or id(leaf) in backward.positions:
                 continue
             backward.positions[id(leaf)] = position
+            leaf.first = leaf.first if leaf.gradients else backward.place
             leaf.gradients, leaf.last = leaf.gradients + 1, backward.place
             # An optimizer that has not stepped yet may be about to, as in SAM. Later, it is only there to clear.
             is_free = not leaf.holder or leaf.gradients > _SOON

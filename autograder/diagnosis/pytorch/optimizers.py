@@ -195,7 +195,7 @@ class Optimizers:
             last = max(waiting, key=lambda leaf: leaf.gradients, default=Leaf("", True))
             absent = sum(not (leaf.gradients or leaf.ran) for leaf in held.leaves)
             self._log.add(
-                OptimizerSummary(held.place, held.steps + held.skipped, last.gradients, last.last, held.twice, absent)
+                OptimizerSummary(held.place, held.steps + held.skipped, last.gradients, last.first, held.twice, absent)
             )
         for leaf in scene.all_leaves() if working else ():
             is_alone = leaf.gradients and not (leaf.has_moved or leaf.holder or leaf.is_fixed)

@@ -74,6 +74,7 @@ class Leaf:
     trains: bool = False
     holder: "Held | None" = None
     gradients: int = 0
+    first: Place = Place()
     last: Place = Place()
     has_moved: bool = False
     mark: tuple[int, float] | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from autograder.diagnosis.events import AllPairs, Normalised
-from autograder.diagnosis.places import Place, here
+from autograder.diagnosis.places import Place, here, is_within
 from autograder.diagnosis.pytorch.records import ById
 from autograder.diagnosis.pytorch.scene import Operation, Scene
 
@@ -43,9 +43,9 @@ _NORMALISE = ("softmax", "log_softmax", "sigmoid")
 
 @dataclass(frozen=True)
 class _Made:
-    """`axis` is counted from the end, or 0 if it is not known."""
+    """`axis` is counted from the end, or 0 if it is not known. A layer in a `Sequential` has no `place`."""
 
-    place: Place
+    place: Place | None
     by: str
     axis: int
 
@@ -109,7 +109,7 @@ class Shapes:
         if output.requires_grad and output.dim():
             axis = 0 if operation.name == "sigmoid" else operation.argument(1, "dim")
             axis = axis % output.dim() - output.dim() if operation.name != "sigmoid" and isinstance(axis, int) else 0
-            self._normalised.put(output, _Made(here(), operation.name, axis))
+            self._normalised.put(output, _Made(None if is_within("container.py") else here(), operation.name, axis))
 
     def _follow_normalised(self, operation: Operation) -> None:
         given, output, name = operation.tensors[0], operation.output, operation.name
@@ -124,7 +124,9 @@ class Shapes:
             classes = 1 - given.dim() if name in ("nll_loss", "cross_entropy") and given.dim() > 1 else 0
             # In a square of similarities, either axis may hold the classes.
             is_square = made.axis and classes and given.shape[made.axis] == given.shape[classes]
-            self._log.add(Normalised(made.place, made.by, name, made.axis, made.axis if is_square else classes))
+            self._log.add(
+                Normalised(made.place or here(), made.by, name, made.axis, made.axis if is_square else classes)
+            )
 
     def _raw_scores(self, operation: Operation) -> None:
         given = operation.tensors[0]

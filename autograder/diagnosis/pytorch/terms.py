@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import deque
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from autograder.diagnosis.pytorch.scene import Operation, Scene
 from autograder.diagnosis.pytorch.shapes import LOSSES
 
 _CUTS = ("detach", "data", "item", "float", "tolist", "numpy", "tensor", "argmax", "long", "int")
-_WALKS, KEPT = 2, 12
+_WALKS, _ROUNDS, KEPT = 2, 5, 12
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Terms:
         self._scalars: ById[_Scalar] = ById()
         self._numbers: deque[_Cut] = deque(maxlen=8)
         self._upstream: dict[tuple[Place, str], tuple[int, set[Leaf]]] = {}
+        self._entries: deque[tuple[int, _Cut]] = deque(maxlen=16)  # Where a constant came back into a graph.
+        self._terms: dict[tuple, tuple[int, Backward, list[tuple[_Cut, set[int]]]]] = {}
         self._losses: dict[tuple, Alive] = {}
         for names, look in (
             (_CUTS, self._cut),
@@ -102,6 +105,8 @@ class Terms:
             self._numbers.append(cut)
         elif not output.requires_grad and output.is_floating_point():
             self._constants.put(output, cut)
+        elif output.grad_fn is not None and cut.node >= 0:
+            self._entries.append((output.grad_fn._sequence_nr(), cut))
 
     def _mean(self, operation: Operation) -> None:
         output, given = operation.result, operation.tensors[0]
@@ -161,8 +166,29 @@ class Terms:
             # In `x - x.detach()`, the part that is cut is also there uncut.
             for cut in (cut for cut in known.dead if cut.node not in backward.nodes):
                 self._log.add(DeadTerm(cut.place, cut.operation))
+        self._note_terms(roots[0], backward)
         if len(self._losses) < 100 and self._losses.setdefault(backward.path, Alive()).add(roots[0], self._log.updates):
             self._log.add(GraphKept(backward.place, "stored"))
+
+    def _note_terms(self, loss: Tensor, backward: Backward) -> None:
+        """A term whose input is cut off may reach only parameters that this loss is not for, as in a GAN."""
+        times, earlier, terms = self._terms.get(backward.path, (0, backward, []))
+        if times > _ROUNDS or len(self._terms) > 100:
+            return
+        for cut, leaves in terms:
+            if earlier.served and leaves and leaves.isdisjoint(earlier.served):
+                self._log.add(DeadTerm(cut.place, cut.operation, feeds_others=True))
+        waiting, terms = [loss.grad_fn], []
+        while waiting and self._entries:
+            node: Any = waiting.pop()
+            below = [one for one, _ in node.next_functions if one is not None and one.next_functions]
+            if node.name() == "AddBackward0" and not node._input_metadata[0].shape:
+                waiting += below
+            elif node is not loss.grad_fn:
+                above, numbers = walk([node])
+                leaves = {id(leaf) for tensor, _ in above if (leaf := self._scene.leaf(tensor)).holder}
+                terms += [(cut, leaves) for number, cut in self._entries if number in numbers][:1]
+        self._terms[backward.path] = times + 1, backward, terms
 
     def _summarise(self) -> None:
         for held in (held for held in self._scene.all_held if held.steps >= 3):

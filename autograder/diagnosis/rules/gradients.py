@@ -96,7 +96,10 @@ def graph_cut(log: Log) -> Iterator[Finding]:
 
 def dead_term(log: Log) -> Iterator[Finding]:
     for term, seen in log.of(DeadTerm):
-        if seen.count >= 3:
+        if seen.count >= 3 and term.feeds_others:
+            evidence = f"After this `{term.operation}`, a term reaches only parameters that its loss does not train."
+            yield Finding(DEAD_TERM, term.place, evidence, "01_zero_grad/gan_step", "it is there only to be printed")
+        elif seen.count >= 3:
             evidence = f"`{term.operation}` cuts this value's graph. Added to the loss, it moves nothing."
             yield Finding(DEAD_TERM, term.place, evidence, "01_zero_grad/train_step", "it is there only to be printed")
 

@@ -35,7 +35,7 @@ _SEQUENCES = {"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forwa
 
 def all_pairs(log: Log) -> Iterator[Finding]:
     for pairs, _ in log.of(AllPairs):
-        size = pairs.size
+        size = pairs.size or "N"
         evidence = f"The shapes ({size}, 1) and ({size},) were broadcast to ({size}, {size}), which was then averaged."
         mistake = ALL_PAIRS.because("Give both the same shape first, as with `squeeze(1)`.")
         yield Finding(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from autograder.diagnosis.events import Log, MetricUse, ScoredInTraining, TapeCall, TapeGradient, TapeLoss
+from autograder.diagnosis.events import Log, MetricUse, ScoredInTraining, TapeCall, TapeConstant, TapeGradient, TapeLoss
 from autograder.diagnosis.findings import Finding
 from autograder.diagnosis.rules.losses import SQUASHED_TWICE
 from autograder.lessons.gradient_tape.epochs import NEVER_RESET
@@ -39,6 +39,14 @@ def no_gradient(log: Log) -> Iterator[Finding]:
                 _STEP,
                 "" if one.ran == "on the tape" else "the loss should not depend on it",
             )
+
+
+def term_off_the_tape(log: Log) -> Iterator[Finding]:
+    mistake = OUTSIDE_THE_TAPE.because("Compute this term inside the `with` block of the tape.")
+    for term, seen in log.of(TapeConstant):
+        if seen.count >= 3:
+            evidence = "A term of this sum was not recorded by the tape, so it moves nothing."
+            yield Finding(mistake, term.place, evidence, _STEP, "it is there only to be printed")
 
 
 def training_flag(log: Log) -> Iterator[Finding]:
@@ -110,4 +118,4 @@ def metrics_not_reset(log: Log) -> Iterator[Finding]:
             )
 
 
-RULES = [no_gradient, training_flag, penalties_left_out, logits_and_probabilities, metrics_not_reset]
+RULES = [no_gradient, term_off_the_tape, training_flag, penalties_left_out, logits_and_probabilities, metrics_not_reset]
