@@ -47,9 +47,10 @@ lint: setup
 notebooks: setup ## Make the notebooks again from their sources
 	"$(BIN)/gradschool" build
 
-bench: setup ## Measure the checks, the lessons and the grader
+bench: setup ## Measure the checks, the lessons, the grader and diagnose
 	"$(BIN)/python" -m benchmarks.lessons
 	"$(BIN)/python" -m benchmarks.grading
+	"$(BIN)/python" -m benchmarks.diagnose
 
 SUITABLE = $(shell $(PYTHON) -c 'import sys; print((3, 11) <= sys.version_info[:2] <= (3, 13))' 2>/dev/null)
 UNSUITABLE = gradschool needs Python 3.11, 3.12 or 3.13, and "$(PYTHON)" is none of them. Try: make $(MAKECMDGOALS) PYTHON=python3.12

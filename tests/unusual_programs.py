@@ -14,6 +14,11 @@ search = torch.optim.LBFGS(model.parameters(), max_iter=4)
 def closure():
     search.zero_grad(); value = loss(); value.backward(); return value
 for _ in range(3): search.step(closure)""",
+    "step within backward": """
+own = {p: torch.optim.SGD([p], lr=0.1) for p in model.parameters()}
+def update(p): own[p].step(); own[p].zero_grad()
+for p in own: p.register_post_accumulate_grad_hook(update)
+for _ in range(8): loss().backward()""",
     "by hand": """
 for _ in range(8):
     loss().backward()

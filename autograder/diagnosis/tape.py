@@ -52,7 +52,7 @@ def attach(watch: Watch) -> None:
         _Tapes(watch)
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     yield kind
     for inner in kind.__subclasses__():
         yield from _subclasses(inner)
@@ -75,7 +75,8 @@ class _Tapes:
         from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
         self._tf, self._is_recording, self._watch, self._log = tf, record.could_possibly_record, watch, watch.log
-        self._depth, self._call = 0, None  # type: ignore[var-annotated]
+        self._depth = 0
+        self._call: _Call | None = None
         self._calls: list[_Call] = []
         self._off_the_tape: dict[int, Place] = {}
         self._read_penalties = self._in_metric = False
@@ -90,8 +91,8 @@ class _Tapes:
         self._around(keras.layers.Layer, "__call__", self._layer)
         for kind in (keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.BatchNormalization):
             self._around(kind, "call", self._by_mode)
-        penalties = keras.layers.Layer.losses.fget
-        watch.replace(keras.layers.Layer, "losses", property(lambda layer: (self._note_read(), penalties(layer))[1]))
+        self._losses = keras.layers.Layer.losses.fget
+        watch.replace(keras.layers.Layer, "losses", property(self._penalties))
         self._around(tf.GradientTape, "__enter__", self._open)
         self._around(tf.GradientTape, "gradient", self._gradient)
         for home in ("keras.src.backend.tensorflow.nn", "keras.src.backend.tensorflow.ops.nn"):  # It has moved.
@@ -117,11 +118,12 @@ class _Tapes:
 
     def _open(self, original: Callable, tape: Any) -> Any:
         if not self._is_recording():
-            self._calls, self._read_penalties = [], False
+            self._calls = []
         return original(tape)
 
-    def _note_read(self) -> None:
+    def _penalties(self, layer: Any) -> Any:
         self._read_penalties |= self._is_recording()
+        return self._losses(layer)
 
     def _layer(self, original: Callable, layer: Any, *args: Any, **kwargs: Any) -> Any:
         is_outermost = not self._depth and self._is_looking()
@@ -142,7 +144,7 @@ class _Tapes:
 
     def _note_call(self, output: Any) -> None:
         call, self._call = self._call, None
-        if any(isinstance(one, keras.KerasTensor) for one in keras.tree.flatten(output)):
+        if call is None or any(isinstance(one, keras.KerasTensor) for one in keras.tree.flatten(output)):
             return
         if self._is_recording():
             self._calls, self._output = [*self._calls[-50:], call], output
@@ -175,8 +177,9 @@ class _Tapes:
 
     def _subtract(self, original: Callable, one: Any, other: Any) -> Any:
         if (pair := self._operands(one, other)) and pair[1] is self._output and pair[0].shape.rank == 1:
-            if pair[1].shape.rank == 2 and list(pair[1].shape) == [pair[0].shape[0], 1] and pair[0].shape[0] != 1:
-                self._log.add(AllPairs(here(), pair[0].shape[0] or 0, in_loss=True, is_target=True))
+            size = pair[0].shape[0]
+            if pair[1].shape.rank == 2 and list(pair[1].shape) == [size, 1] and size != 1:
+                self._log.add(AllPairs(here(), size or 0, in_loss=True, is_target=True))
         return original(one, other)
 
     def _gradient(self, original: Callable, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:

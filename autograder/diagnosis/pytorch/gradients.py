@@ -43,7 +43,8 @@ def catch_up(tensor: Tensor, leaf: Leaf, *, carefully: bool = False) -> None:
     """Notices that a gradient was cleared, replaced or edited. Through `.data`, only its values show that."""
     if leaf.gradient is None:
         return
-    gradient, (reference, version) = tensor.grad, leaf.gradient
+    gradient: Any = tensor.grad
+    reference, version = leaf.gradient
     if gradient is not None and gradient is reference():
         if gradient._version == version and not carefully:
             return
@@ -153,7 +154,10 @@ class Gradients:
 
     def _end(self) -> None:
         for tensor in self._touched:
-            self._scene.leaf(tensor).note_gradient(tensor)
+            leaf = self._scene.leaf(tensor)
+            leaf.note_gradient(tensor)
+            if tensor.grad is None:  # A hook has used it and cleared it, within the pass.
+                leaf.forget_gradient()
         for look in self._scene.after_backward:
             look(self._touched)
         if self._current:
