@@ -43,9 +43,8 @@ def catch_up(tensor: Tensor, leaf: Leaf, *, carefully: bool = False) -> None:
     """Notices that a gradient was cleared, replaced or edited. Through `.data`, only its values show that."""
     if leaf.gradient is None:
         return
-    gradient: Any = tensor.grad
-    reference, version = leaf.gradient
-    if gradient is not None and gradient is reference():
+    gradient, (reference, version) = tensor.grad, leaf.gradient
+    if gradient is not None and id(gradient) == id(reference()):
         if gradient._version == version and not carefully:
             return
         # A gradient that is 0 by itself has not been cleared, but it cannot do harm either.
