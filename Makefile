@@ -21,7 +21,7 @@ setup: $(VENV)/.tools ## Only install, into .venv
 
 # The two halves run side by side, so that no core is idle. Threads within a process would only spin.
 test: export OMP_NUM_THREADS = 1
-test: setup ## Lint, types, unit tests, drift, nbval, the proof of the checks, and stock nbgrader
+test: setup ## Lint, types, unit tests, drift, nbval, and the proof of the checks
 	$(MAKE) --no-print-directory -j2 test-code test-lessons
 
 test-code:

@@ -194,6 +194,7 @@ def test_the_course_itself_cannot_be_named_as_data(plain, tmp_path, named, cause
     assert cause in gradschool(course, "grade", HW, status=2).output
 
 
+@pytest.mark.slow
 def test_another_kernel_goes_to_stock_nbgrader(tmp_path, monkeypatch):
     spec = {
         "argv": [sys.executable, "-m", "ipykernel", "-f", "{connection_file}"],

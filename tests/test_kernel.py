@@ -13,7 +13,7 @@ from tests.notebooks import FULL, LESSON, NEVER_CLEARS, RIGHT, blank, right_afte
 KEY = f"{LESSON}/train_step"
 CHECK, HINT, SOLUTION = (f"autograder.{call}({KEY!r})" for call in ("check", "hint", "solution"))
 SCOREBOARD = f"autograder.scoreboard({LESSON!r})"
-IMPATIENT = f"from autograder.lessons import find_exercise; find_exercise({KEY!r}, None).seconds = 1"
+IMPATIENT = f"from autograder.lessons import built_in; built_in({LESSON!r})['train_step'].seconds = 1"
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ def cell_scores(course, lesson):
         }
 
 
+@pytest.mark.slow
 def test_a_week_with_stock_commands(course, tmp_path, quick):
     (home := tmp_path / "student").mkdir()
     settings = f"c.CourseDirectory.course_id = 'ml101'\nc.Exchange.root = {str(course / 'exchange')!r}"
