@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grad
 from autograder.diagnosis.events import Clip, GraphKept, NeverScaled, Update
 from autograder.diagnosis.places import here, path_here
 from autograder.diagnosis.pytorch.records import Backward, Leaf
-from autograder.diagnosis.pytorch.scene import Scene, sequence_number
+from autograder.diagnosis.pytorch.scene import Scene, sequence_number, tensors_in
 
 _MAX_SOURCES = 256
 _GROWS, _SOON = 3, 4
@@ -32,11 +32,6 @@ def walk(roots: Iterable[Any]) -> tuple[list[tuple[Tensor, int]], set[int]]:
                 seen.add(below)
                 waiting.append(below)
     return [(node.variable, number) for node, number in leaves.items()], numbers
-
-
-def _as_list(value: Any) -> list[Tensor]:
-    values = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    return [one for one in values if isinstance(one, Tensor)]
 
 
 def catch_up(tensor: Tensor, leaf: Leaf, *, carefully: bool = False) -> None:
@@ -94,7 +89,7 @@ class Gradients:
         if not scene.can_look():
             return run()
         is_outermost = not scene.in_backward  # A checkpoint runs passes of its own within this one.
-        scene.look(self._begin, _as_list(roots), _as_list(only), stores, is_outermost)
+        scene.look(self._begin, tensors_in(roots), tensors_in(only), stores, is_outermost)
         if is_outermost and not scene.optimizers:
             scene.watch.stop_if_enough()
         scene.in_backward += 1
@@ -206,7 +201,7 @@ class Gradients:
     def _scaled(self, result: object, scaler: GradScaler, *args: object, **kwargs: object) -> None:
         if scaler.is_enabled():
             self._scale = scaler.get_scale() if scaler._device == "cpu" else scaler._init_scale
-            self._scalings += [one.grad_fn._sequence_nr() for one in _as_list(result) if one.grad_fn]
+            self._scalings += [one.grad_fn._sequence_nr() for one in tensors_in(result) if one.grad_fn]
 
     def _unscale(self, original: Callable, scaler: GradScaler, optimizer: Any) -> None:
         def before() -> list[Tensor]:

@@ -15,7 +15,7 @@ from autograder.diagnosis.events import Drift, DropoutForced, Ran
 from autograder.diagnosis.places import Place, here, is_users, path_here
 from autograder.diagnosis.pytorch import mixing
 from autograder.diagnosis.pytorch.records import Backward, ById, Leaf
-from autograder.diagnosis.pytorch.scene import Operation, Scene, is_compiling, sequence_number
+from autograder.diagnosis.pytorch.scene import Operation, Scene, is_compiling, sequence_number, tensors_in
 from autograder.diagnosis.pytorch.shapes import LOSSES
 
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -64,11 +64,6 @@ def _depends_on_mode(module: nn.Module) -> bool:
         if isinstance(module, _DropoutNd)
         else isinstance(module, nn.MultiheadAttention) and module.dropout > 0
     )
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    values = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    return [one for one in values if isinstance(one, Tensor)]
 
 
 class Modules:

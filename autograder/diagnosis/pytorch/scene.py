@@ -44,6 +44,11 @@ class Operation:
 Look = Callable[[Operation], None]
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    values = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    return [one for one in values if isinstance(one, Tensor)]
+
+
 def _name_of(function: Any) -> str:
     """ "" for what only reads a tensor's properties."""
     name = getattr(function, "__name__", "")
