@@ -58,9 +58,9 @@ UNSUITABLE = gradschool needs Python 3.11, 3.12 or 3.13, and "$(PYTHON)" is none
 $(VENV)/.course: pyproject.toml constraints.txt
 	$(if $(wildcard $(VENV)/bin/pip)$(filter True,$(SUITABLE)),,$(error $(UNSUITABLE)))
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/python" -m pip install -c constraints.txt -e ".[tensorflow]"
+	"$(BIN)/python" -m pip install -c constraints.txt -e ".[tensorflow,transformers]"
 	touch "$@"
 
 $(VENV)/.tools: $(VENV)/.course
-	"$(BIN)/python" -m pip install -c constraints.txt -e ".[tensorflow,cluster,dev]"
+	"$(BIN)/python" -m pip install -c constraints.txt -e ".[tensorflow,transformers,cluster,dev]"
 	touch "$@"
