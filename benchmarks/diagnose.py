@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from autograder.diagnosis.running import Diagnosis
 
-STEPS, LONG, RUNS = 500, 5000, 3
+STEPS, LONG, RUNS = 500, 5000, 9
 
 
 def cnn() -> tuple[nn.Module, Tensor]:
@@ -51,10 +51,13 @@ def main() -> None:
     )
     for make in (cnn, transformer):
         train(make, 10, watched=True)
+        # Each pair runs back to back, so that a slow spell of the machine falls on both.
         runs = [[train(make, STEPS, watched=watched)[0] for watched in (False, True)] for _ in range(RUNS)]
         alone, watched = (statistics.median(times) for times in zip(*runs, strict=True))
+        ratios = sorted(second / first for first, second in runs)
+        ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         first, *_, last = train(make, LONG, watched=True)[1]
-        print(f"| {make.__name__} | {alone:.2f} | {watched:.2f} | {watched / alone:.2f} | {(last - first) / 1e6:.1f} |")
+        print(f"| {make.__name__} | {alone:.2f} | {watched:.2f} | {ratio} | {(last - first) / 1e6:.1f} |")
 
 
 if __name__ == "__main__":

@@ -16,19 +16,20 @@ from autograder.diagnosis.pytorch.scene import Scene, sequence_number, tensors_i
 
 _MAX_SOURCES = 256
 _GROWS, _SOON = 3, 4
+_LEAF: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def walk(roots: Iterable[Any]) -> tuple[list[tuple[Tensor, int]], set[int]]:
     """A graph's leaves, each with the sequence number of its last use, and the numbers of all its nodes."""
     waiting: list[Any] = [node for root in roots if (node := getattr(root, "grad_fn", root)) is not None]
-    seen, numbers, leaves = set(waiting), set(), {}  # type: ignore[var-annotated]
+    seen, numbers, leaves = {None, *waiting}, set(), {}  # type: ignore[var-annotated]
     while waiting:
         node = waiting.pop()
         numbers.add(number := node._sequence_nr())
         for below, _ in node.next_functions:
-            if type(below).__name__ == "AccumulateGrad":
+            if type(below) is _LEAF:
                 leaves[below] = max(leaves.get(below, -1), number)
-            elif below is not None and below not in seen:
+            elif below not in seen:
                 seen.add(below)
                 waiting.append(below)
     return [(node.variable, number) for node, number in leaves.items()], numbers
@@ -69,6 +70,7 @@ class Gradients:
         scene.watch.around(torch.autograd, "backward", self._backward)
         scene.watch.around(torch.autograd, "grad", self._grad)
         scene.watch.around(clip_grad, "_clip_grads_with_norm_", self._clip)  # Also if it was imported before us.
+        scene.watch.around(torch.nn.utils, "clip_grad_norm_", scene.unseen)
         scene.watch.around(torch.nn.utils, "clip_grad_value_", self._clip)
         scene.after(GradScaler, "scale", self._scaled)
         scene.watch.around(GradScaler, "unscale_", self._unscale)
@@ -171,7 +173,7 @@ class Gradients:
     def _clip(self, original: Callable, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         self._scene.look(self._before_clip, tensors, next(iter([*args, *kwargs.values()]), 0))
-        result = original(tensors, *args, **kwargs)
+        result = self._scene.unseen(original, tensors, *args, **kwargs)
         self._scene.look(self._accept_edits, tensors)
         return result
 

@@ -49,14 +49,9 @@ class Optimizers:
             leaf.holder = held
 
     def _clear(self, original: Callable, *args: Any, **kwargs: Any) -> Any:
-        if not self._scene.can_look():
-            return original(*args, **kwargs)
-        self._cleared_at = here()
-        self._scene.pause(1)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self._scene.pause(-1)
+        if self._scene.can_look():
+            self._cleared_at = here()
+        return self._scene.unseen(original, *args, **kwargs)
 
     def _scaler_step(self, original: Callable, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self._in_scaler, held = True, self._scene.optimizers.get(id(optimizer))

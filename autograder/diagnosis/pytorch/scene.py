@@ -181,6 +181,16 @@ class Scene:
         self._pauses += change
         self._settle()
 
+    def unseen(self, original: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Calls a part of PyTorch that reads every parameter, and whose operations no rule needs."""
+        if not self.can_look():
+            return original(*args, **kwargs)
+        self.pause(1)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.pause(-1)
+
     def _settle(self) -> None:
         if self.inside:
             return
