@@ -1,5 +1,7 @@
 """The `gradschool` command. Each command imports what it needs, so that `--help` is quick."""
 
+import atexit
+import gc
 import io
 import json
 import os
@@ -207,6 +209,9 @@ def grade(
     ] = False,
 ) -> None:
     """Grade submitted/<student>/LESSON/ into autograded/ and the gradebook. Manual marks are kept."""
+    # With nbgrader loaded, collecting garbage as often as usual and again at the exit takes half a second.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     from autograder.classroom.grade import grade
 
     grade(

@@ -1,5 +1,7 @@
 """A failure that no case names: the mistake programs, and the patterns."""
 
+import json
+
 import pytest
 import torch
 from torch import nn
@@ -9,9 +11,10 @@ from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.checking.patterns import pattern_of
 from autograder.checking.programs import LessonSource
 from autograder.checking.running import judge
+from autograder.checking.signatures import Signature
 from autograder.checking.verdict import Comparison
 from autograder.lessons.awkward import network, optimizer_for
-from autograder.lessons.hidden import read_signatures, write_signatures
+from autograder.lessons.hidden import read_signatures, recall_signatures, write_signatures
 
 CPU = torch.device("cpu")
 RIGHT = torch.tensor([[1.5, -2.0, 3.25, 0.5], [4.0, 5.5, -6.0, 2.5], [-7.0, 8.0, 9.5, 1.25]])
@@ -157,6 +160,27 @@ def test_recorded_signatures_name_the_same_mistakes_and_hold_no_code(centre, tmp
     assert verdict_of(handed_out, "x - x.mean(0)").mistake.headline == "Columns."
     assert slugs(verdict_of(handed_out, "x - x.mean(0)", seed=1)) == [None, None]
     assert slugs(verdict_of(handed_out, "x - 1.01 * x.mean(0)")) == [None, None]
+
+
+def test_a_signature_allows_for_the_rounding_of_its_large_values():
+    on_one_processor, on_another = (Signature(1, (small, 86.2428), 1e-4) for small in (-0.6723972, -0.6724656))
+    assert on_one_processor.matches(on_another)
+    assert not on_one_processor.matches(Signature(1, (-0.673, 86.2428), 1e-4))
+    assert not Signature(1, (-0.6723972, 1.0), 1e-4).matches(Signature(1, (-0.6724656, 1.0), 1e-4))
+
+
+@pytest.mark.parametrize("is_same_torch", [True, False])
+def test_a_grader_runs_the_programs_only_if_another_pytorch_made_the_signatures(centre, tmp_path, is_same_torch):
+    write_signatures(path := tmp_path / "signatures.json", [centre], "digest")
+    about, *rows = json.loads(path.read_text())
+    about["with"]["torch"] = about["with"]["torch"] if is_same_torch else "1.0"
+    path.write_text(json.dumps([about, *rows]))
+    for program in centre.programs:
+        program.signatures, program.defined = {}, None
+    recall_signatures(path, {"centre": centre})
+    assert verdict_of(centre, "x - x.mean(0)").mistake.headline == "Columns."
+    assert slugs(verdict_of(centre, "x - 1.01 * x.mean(0)")) == [None, None]
+    assert any(program.defined for program in centre.programs) is not is_same_torch
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff", b"{}", b"[1, 2]", b'[{}, ["centre", [], {}]]'])

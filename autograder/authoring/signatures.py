@@ -5,6 +5,8 @@ from pathlib import Path
 from autograder.cell_code import digest
 from autograder.paths import HIDDEN_CHECKS, OWN_CHECKS, PACKAGE, SIGNATURES, SOLUTIONS
 
+_SHARED = ("checking/draw", "checking/signatures", "lessons/awkward", "lessons/gpt", "lessons/mistakes")
+
 
 def _place(folder: Path) -> tuple[Path, list[Path]]:
     """The folder of the checks, and the files that the signatures depend on."""
@@ -12,8 +14,7 @@ def _place(folder: Path) -> tuple[Path, list[Path]]:
     if folder.resolve().parent != SOLUTIONS.resolve() or (folder / OWN_CHECKS).is_file():
         return folder, [path for path in (source, folder / OWN_CHECKS, folder / HIDDEN_CHECKS) if path.is_file()]
     ours = PACKAGE / "lessons" / folder.name.partition("_")[2]
-    shared = ["checking/draw.py", "checking/signatures.py", "lessons/awkward.py", "lessons/mistakes.py"]
-    return ours, [source, *sorted(ours.glob("*.py")), *(PACKAGE / name for name in shared)]
+    return ours, [source, *sorted(ours.glob("*.py")), *(PACKAGE / f"{name}.py" for name in _SHARED)]
 
 
 def _digest(files: list[Path]) -> str:

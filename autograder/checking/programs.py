@@ -100,7 +100,7 @@ class Program:
     """What is handed out has no `edit`, only the `signatures` on the visible inputs.
 
     `signatures` is by seed and case. It holds None for a case that the program passes. `recorded` are those
-    of the last build, where the program itself is here too.
+    of a build with other versions of the libraries, where the program itself is here too.
     """
 
     mistake: Mistake

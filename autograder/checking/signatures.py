@@ -25,8 +25,10 @@ class Signature:
     def matches(self, other: "Signature | None") -> bool:
         if other is None or (self.form, len(self.sums)) != (other.form, len(other.sums)):
             return False
+        # Beside large values, a small one carries their rounding errors, which differ between processors.
+        floor = self.tolerance * max([10.0, *map(abs, self.sums)]) / 50
         pairs = zip(self.sums, other.sums, strict=True)
-        return all(math.isclose(a, b, rel_tol=self.tolerance, abs_tol=self.tolerance / 5) for a, b in pairs)
+        return all(math.isclose(a, b, rel_tol=self.tolerance, abs_tol=floor) for a, b in pairs)
 
     @property
     def is_telling(self) -> bool:

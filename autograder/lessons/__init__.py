@@ -30,7 +30,8 @@ def _our_lessons() -> list[str]:
 
 def _add_programs(exercises: dict[str, Exercise], folder: Path, source: Path, run: Callable[[], object]) -> None:
     if not ((folder / HIDDEN_CHECKS).is_file() and source.is_file()):
-        return read_signatures(folder / SIGNATURES, exercises)
+        read_signatures(folder / SIGNATURES, exercises)
+        return
     run()
     written = LessonSource(source)
     for exercise in exercises.values():

@@ -1,9 +1,11 @@
 """A lesson's mistake programs. They are near-solutions, so what is handed out holds only their signatures."""
 
 import json
+import sys
 from collections.abc import Iterable
 from dataclasses import astuple, replace
 from pathlib import Path
+from typing import Any
 
 from autograder.checking import Exercise, Mistake
 from autograder.checking.programs import Program
@@ -11,8 +13,13 @@ from autograder.checking.running import VISIBLE_SEED, signatures_of
 from autograder.checking.signatures import Signature
 
 
+def _libraries() -> dict[str, str]:
+    loaded = (name for name in ("torch", "tensorflow", "keras") if name in sys.modules)
+    return {name: sys.modules[name].__version__.partition("+")[0] for name in loaded}
+
+
 def write_signatures(path: Path, exercises: Iterable[Exercise], digest: str) -> None:
-    rows: list[object] = [{"format": 1, "made_from": digest, "by": "gradschool build"}]
+    rows: list[object] = [{"format": 1, "made_from": digest, "by": "gradschool build", "with": _libraries()}]
     for exercise in exercises:
         for program in exercise.programs:
             found = signatures_of(exercise.without_secrets(), program, VISIBLE_SEED)
@@ -28,21 +35,24 @@ def write_signatures(path: Path, exercises: Iterable[Exercise], digest: str) -> 
 def recall_signatures(path: Path, exercises: dict[str, Exercise]) -> None:
     """For a grader, which has the programs but would have to run them again for every submission."""
     copies = {name: replace(exercise, programs=[]) for name, exercise in exercises.items()}
-    read_signatures(path, copies)
+    built_with = read_signatures(path, copies).get("with", {})
+    is_current = _libraries().items() <= built_with.items()
     for name, exercise in exercises.items():
         if [one.mistake for one in exercise.programs] == [one.mistake for one in copies[name].programs]:
             for program, built in zip(exercise.programs, copies[name].programs, strict=True):
-                program.recorded = built.signatures
+                (program.signatures if is_current else program.recorded).update(built.signatures)
 
 
-def read_signatures(path: Path, exercises: dict[str, Exercise]) -> None:
-    """A file that is missing or damaged costs some names, and no points."""
+def read_signatures(path: Path, exercises: dict[str, Exercise]) -> dict[str, Any]:
+    """Returns the file's first row. A file that is missing or damaged costs some names, and no points."""
     try:
-        for exercise_id, mistake, cases in json.loads(path.read_bytes())[1:]:
+        about, *rows = json.loads(path.read_bytes())
+        for exercise_id, mistake, cases in rows:
             program, exercise = Program(Mistake(*mistake)), exercises[exercise_id]
             program.signatures = {(VISIBLE_SEED, case.title): None for case in exercise.cases}
             for title, (form, sums, tolerance) in cases.items():
                 program.signatures[VISIBLE_SEED, title] = Signature(form, tuple(sums), tolerance)
             exercise.programs.append(program)
+        return dict(about)
     except (OSError, ValueError, KeyError, TypeError):
-        return
+        return {}
