@@ -8,6 +8,7 @@ from autograder.diagnosis.events import DeadTerm, GraphKept, HooksAlive, Log, St
 from autograder.diagnosis.findings import Finding
 from autograder.lessons.apply.linear_mistakes import HOOKS_PILE_UP
 from autograder.lessons.mistakes import STALE_GRADIENTS
+from autograder.lessons.precision.mistakes import GRAPH_KEPT
 from autograder.lessons.zero_grad.mistakes import CLEARED_BEFORE_STEP
 
 CLEARED_IN_WINDOW = Mistake(
@@ -24,9 +25,6 @@ DEAD_TERM = Mistake(
     "dead-term",
     "A term of the loss is only a constant.",
     "Compute it from tensors that have their graph, with no `.item()`, `.data`, `detach()` or `torch.tensor(...)`.",
-)
-GRAPH_KEPT = Mistake(
-    "graph-kept", "Graphs from earlier steps stay in memory.", "Keep `tensor.detach()` or `tensor.item()` in its place."
 )
 _KEPT = {
     "summed": "This sum holds the graph of every loss that was added to it.",

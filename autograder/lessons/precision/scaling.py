@@ -1,0 +1,203 @@
+"""An epoch in float16, with a `GradScaler`, accumulation and a scheduler."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch.amp import GradScaler
+from torch.optim.lr_scheduler import LambdaLR
+
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, new_exercise
+from autograder.lessons.oracles import weights
+from autograder.lessons.precision import borrowed
+from autograder.lessons.precision.mistakes import expect_nothing
+from autograder.lessons.precision.watching import AUTOCAST_ERRORS, Run, gradients_of, outside_every_block, regression
+
+STEPPED_AFTER_SKIP = Mistake(
+    "scheduler-counts-skips",
+    "The scheduler steps after an update that was skipped.",
+    "`scaler.step` returns None either way, and the loss can be finite. The sign of a skip is that "
+    "`scaler.update()` lowers the scale.",
+)
+GROWTH_TAKEN_FOR_SKIP = Mistake(
+    "growth-taken-for-skip",
+    "The scheduler does not step after an update that makes the scale grow.",
+    "The scale changes in both directions. Only a lower scale means that the update was skipped.",
+)
+SCHEDULER_MISCOUNTS = Mistake(
+    "scheduler-not-once-per-update",
+    "The scheduler does not step exactly once after each update.",
+    "Its step comes after the optimizer's, once for each group that was not skipped. `scaler.step` returns None "
+    "either way, so compare the scale before and after `scaler.update()`.",
+)
+
+scaled_epoch = new_exercise(
+    "scaled_epoch",
+    errors={
+        **AUTOCAST_ERRORS,
+        borrowed.UNSCALED_TWICE.because(
+            "Unscale once for each group, after its last `backward()`. Then step, and call `scaler.update()`, also "
+            "after a skip."
+        ): r"unscale_\(\) (has already been called|is being called after step)",
+        borrowed.LOSS_NOT_SCALED: r"Attempted (unscale_|step|update) but _scale is None",
+        borrowed.NO_GRADIENTS: "No inf checks were recorded",
+        borrowed.CLIPPING_RAISES: "is non-finite, so it cannot be clipped",
+    },
+    around=outside_every_block,
+    hints=[
+        "Use two loops. The inner one only computes each loss, divides it by the size of the group, and runs the "
+        "scaled backward pass.",
+        "After the inner loop comes the end of lesson 3's `scaled_step`: unscale, clip, step, update the scale.",
+        "Read `scaler.get_scale()` before and after the scaler's update. The scale falls only after a skip. After a "
+        "good group it stays, or it grows.",
+    ],
+)
+
+# Small, so that a gradient that is wrongly divided by it is still large enough to recognise.
+_SCALE = 64.0
+
+
+def _factor(count: int) -> float:
+    return 1 / (1 + count)
+
+
+class _Epochs:
+    """`sizes` counts the micro-batches of each group. The groups at the places in `bad` overflow."""
+
+    def __init__(self, draw: Draw, sizes: Sequence[int], bad: Collection[int] = (), **settings: Any) -> None:
+        # GradScaler works in float64 in some versions of PyTorch, so on MPS these cases use the CPU.
+        draw = Draw(draw.seed, "scaler", draw.device_for(torch.float64), awkward=draw.awkward)
+        self.run = run = Run(draw, *regression(draw, sum(sizes)), torch.float16)
+        self.group_of = [group for group, size in enumerate(sizes) for _ in range(size)]
+        self.groups = [
+            [place for place, one in enumerate(self.group_of) if one == group] for group in range(len(sizes))
+        ]
+        self.good = [group for group in range(len(sizes)) if group not in bad]
+        run.overflows = {self.groups[group][0] for group in bad}
+        self.scales: list[float] = []  # After each update of the scale.
+        self.scheduled: list[tuple[int, int]] = []  # For each step of the scheduler: the group, and the updates so far.
+        epochs = self
+
+        class Scaler(GradScaler):
+            def update(self, new_scale: Any = None) -> None:
+                super().update(new_scale)
+                epochs.scales.append(self.get_scale())
+
+        class Scheduler(LambdaLR):
+            def step(self, epoch: int | None = None) -> None:
+                super().step(epoch)
+                epochs.scheduled.append((epochs.group_of[run.latest], len(run.updates)))
+
+        self.scaler, self.scheduler = Scaler(run.kind, _SCALE, **settings), Scheduler(run.optimizer, _factor)
+        self.scheduled.clear()  # A scheduler steps once when it is made.
+
+    def expect_training(self, answer: Answer, max_norm: float, epochs: Sequence[slice] = (slice(None),)) -> None:
+        run, start = self.run, weights(self.run.model)
+        for part in epochs:
+            groups = [
+                [tuple(one.clone() for one in run.batches[place]) for place in group] for group in self.groups[part]
+            ]
+            with run.watched():
+                result = answer(run.model, run.optimizer, self.scaler, self.scheduler, run.loss_fn, groups, max_norm)
+            expect_nothing(result)
+        unscaled = f"The scale starts at {_SCALE:g}, but a backward pass gave its loss a factor of 1 or less."
+        expect(not any(0 < slope <= 1 for slope in run.slopes), unscaled, borrowed.LOSS_NOT_SCALED)
+        bad = [group for group in range(len(self.groups)) if group not in self.good]
+        given = f"The groups have {[len(group) for group in self.groups]} micro-batches, and are counted from 0."
+        given += f" The gradient overflows in the groups {bad}." if bad else ""
+        self._expect_updates(given)
+        self._expect_schedule(given, grown=self._expect_scales(given))
+        self._expect_gradients(f"{given} `max_norm` is {max_norm:g}.", max_norm)
+        expect_close(weights(run.model), weights(run.twin), "the model after the epoch", start=start)
+
+    def _expect_updates(self, given: str) -> None:
+        updated = [self.group_of[update.batch] for update in self.run.updates]
+        if updated == self.good:
+            return
+        mistake, first_bad = None, min((self.group_of[place] for place in self.run.overflows), default=math.inf)
+        if not updated and first_bad > 0:
+            mistake = borrowed.NO_STEP
+        elif updated == self.group_of:
+            mistake = borrowed.STEPS_EVERY_BATCH
+        elif any(not one.isfinite().all() for update in self.run.updates for one in update.gradients.values()):
+            mistake = borrowed.STEPPED_ON_OVERFLOW
+        elif updated == [group for group in self.good if group < first_bad] and self._bad_gradient_stayed():
+            mistake = borrowed.BAD_GRADIENT_KEPT
+        fail(f"{given} The optimizer stepped in the groups {updated}; it should step in {self.good}.", mistake)
+
+    def _bad_gradient_stayed(self) -> bool:
+        """The last group is a good one, so its own gradient is finite."""
+        gradients = [one.grad for one in self.run.model.parameters() if one.grad is not None]
+        return self.group_of[self.run.latest] == self.good[-1] and not all(one.isfinite().all() for one in gradients)
+
+    def _expect_scales(self, given: str) -> set[int]:
+        """Returns the groups after which the scale grew."""
+        scales, in_a_row, grown = [_SCALE], 0, set()
+        for group in range(len(self.groups)):
+            in_a_row = in_a_row + 1 if group in self.good else 0
+            factor = 1.0 if in_a_row else self.scaler.get_backoff_factor()
+            if in_a_row and in_a_row % self.scaler.get_growth_interval() == 0:
+                factor = self.scaler.get_growth_factor()
+                grown.add(group)
+            scales.append(scales[-1] * factor)
+        evidence = f"{given} `scaler.update()` set the scales {self.scales}; it should set {scales[1:]}."
+        advice = "Call `scaler.update()` once after every group, with no argument, also after a skip."
+        expect(self.scales == scales[1:], evidence, borrowed.SCALE_SET_WRONG.because(advice) if grown else None)
+        return grown
+
+    def _expect_schedule(self, given: str, grown: set[int]) -> None:
+        counts, right = [count for _, count in self.scheduled], list(range(1, len(self.good) + 1))
+        if counts == right:
+            return
+        groups, mistake = [group for group, _ in self.scheduled], SCHEDULER_MISCOUNTS
+        if [count for group, count in self.scheduled if group in self.good] == right:
+            mistake = STEPPED_AFTER_SKIP
+        elif groups and groups == [group for group in self.good if group not in grown]:
+            mistake = GROWTH_TAKEN_FOR_SKIP
+        fail(f"{given} The scheduler stepped after {counts} updates; it should step after {right}.", mistake)
+
+    def _expect_gradients(self, given: str, max_norm: float) -> None:
+        run = self.run
+        schedule = LambdaLR(run.twin_optimizer, _factor)
+        for group, update in zip(self.good, run.updates, strict=True):
+            losses = [run.loss(run.twin(x), y) for x, y in (run.batches[place] for place in self.groups[group])]
+            mean = gradients_of(torch.stack(losses).mean(), run.twin)
+            norm = math.sqrt(sum(gradient.square().sum().item() for gradient in mean.values()))
+            right = {name: gradient * min(1.0, max_norm / norm) for name, gradient in mean.items()}
+            expect_close(update.gradients, right, f"the gradients for the update of group {group}", given=given)
+            run.update_twin(right)
+            schedule.step()
+
+
+@scaled_epoch.case("each group gives one update from its mean gradient, and one step of the scheduler")
+def means(answer: Answer, draw: Draw) -> None:
+    _Epochs(draw, [2, 3, 1]).expect_training(answer, max_norm=1000.0)
+
+
+@scaled_epoch.case("the true mean gradient is clipped to `max_norm`")
+def clips(answer: Answer, draw: Draw) -> None:
+    epochs = _Epochs(draw, [3, 2])
+    for place, (_, y) in enumerate(epochs.run.batches):
+        y.add_(-3 if place == 1 else 8)  # Large gradients that disagree, so that the place of the clipping matters.
+    epochs.expect_training(answer, max_norm=draw.number(0.2, 0.3))
+
+
+@scaled_epoch.case("after an overflow the scale falls, and the optimizer and the scheduler wait")
+def skips(answer: Answer, draw: Draw) -> None:
+    _Epochs(draw, [1, 2, 1], bad=[1]).expect_training(answer, max_norm=1000.0)
+
+
+@scaled_epoch.case("the scale may grow, and the next epoch goes on where this one ended")
+def two_epochs(answer: Answer, draw: Draw) -> None:
+    epochs = _Epochs(draw, [1, 1, 1, 1, 1], bad=[0], growth_interval=2, growth_factor=4.0, backoff_factor=0.25)
+    epochs.expect_training(answer, max_norm=1000.0, epochs=[slice(3), slice(3, None)])
+
+
+@scaled_epoch.case("the block is right for any kind of device")
+def any_device(answer: Answer, draw: Draw) -> None:
+    epochs = _Epochs(draw, [1])
+    run = epochs.run
+    run.expect_block_follows_device(
+        lambda batch: answer(run.model, run.optimizer, epochs.scaler, epochs.scheduler, run.loss_fn, [[batch]], 1.0)
+    )
