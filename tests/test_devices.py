@@ -37,14 +37,15 @@ FOLLOW_THEIR_INPUT = {
     "05_hooks": {"normalise_gradients", "clamp_gradient", "grad_cam"},
     "06_apply": {"fill_parameters", "init_by_type", "add_bias"},
     "08_clinic": {"train_on_messy_data", "learn_distances"},
+    "09_precision": {"autocast_step", "pool_tokens", "scaled_epoch"},
 }
-# Lesson 7 gets TensorFlow's tensors, which have none of these methods. TiedStack gets only numbers.
+# Lesson 7 gets TensorFlow's tensors, which have none of these methods. The three others get no tensors.
 TAKE_TENSORS = [
     (lesson, exercise)
     for lesson in lesson_names()
     if lesson != "07_gradient_tape"
     for exercise in load_exercises(lesson, SOLUTIONS).values()
-    if exercise.name != "TiedStack"
+    if exercise.name not in ("TiedStack", "DistanceBias", "time_step")
 ]
 
 

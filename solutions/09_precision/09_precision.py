@@ -23,7 +23,7 @@ import warnings
 import matplotlib.pyplot as plt
 from IPython.display import Markdown
 
-from autograder.display.figures.precision import plot_bits, plot_queue, plot_runs, plot_times
+from autograder.display.figures.precision import plot_bits, plot_queue, plot_runs, plot_scaling, plot_times
 from autograder.lessons import gpt
 from autograder.lessons.gpt import GPT, next_token_loss
 from autograder.lessons.stories import WORDS, as_text, stories, story_batches, tell
@@ -481,10 +481,10 @@ def master_update(model, masters, optimizer) -> None:
 # %% [markdown]
 # ## float16 in a whole loop
 #
-# bfloat16 has the range of float32, so small gradients do not underflow in it. But older GPUs, such as the T4, have
-# fast hardware only for float16. There you need the `GradScaler` of lesson 3. It multiplies the loss by a large
-# *scale*, divides the gradients by it again, and skips the update if they have overflowed. After a skip it lowers the
-# scale. After many good updates it raises it.
+# bfloat16 has the range of float32, so small gradients do not underflow in it. But NVIDIA's GPUs before the A100, such
+# as the T4, have no hardware for it. There you use float16, and for that you need the `GradScaler` of lesson 3. It
+# multiplies the loss by a large *scale*, divides the gradients by it again, and skips the update if they have
+# overflowed. After a skip it lowers the scale. After many good updates it raises it.
 #
 # Two other parts of a loop must fit in with it. The first is gradient accumulation. Here two micro-batches each have a
 # gradient of 1, and we unscale after each of them:
@@ -598,7 +598,7 @@ for label, found in times.items():
 plt.figure(figsize=(7, 3))
 for (label, found), style in zip(times.items(), ["o-", "s--"], strict=True):
     plt.semilogy(range(1, 11), [1000 * seconds for seconds in found], style, label=label)
-plt.ylim(0.001, None)
+plt.ylim(0.001, 3000 * max(times["with synchronize()"]))
 plt.xlabel("call")
 plt.ylabel("milliseconds (log scale)")
 plt.legend(loc="upper left", bbox_to_anchor=(1, 1))
@@ -659,7 +659,8 @@ plot_queue()
 # batch.
 
 # %%
-pause, times = statistics.median(times["with synchronize()"]), {}
+pause, waits = statistics.median(times["with synchronize()"]), {}
+(0.0 + matrix.mean()).item()  # a warm-up for the two new operations
 for label in [".item() in every step", ".item() at the end"]:
     wait_for_device()
     start, total = time.perf_counter(), 0.0
@@ -668,8 +669,8 @@ for label in [".item() in every step", ".item() at the end"]:
         loss = (matrix @ matrix).mean()
         total = total + (loss.item() if "every" in label else loss)
     float(total)
-    times[label] = (time.perf_counter() - start) / 30
-plot_times(times)
+    waits[label] = (time.perf_counter() - start) / 30
+plot_times(waits)
 
 # %% [markdown]
 # On a CPU the two bars are about equal. On a GPU the second is shorter, because the loading and the work overlap.
@@ -699,7 +700,7 @@ print(f"mean: {total.item() / 1000:.2f}, dtype: {total.dtype}, graph: {type(tota
 # - After every `every` steps, call `log(done, mean)` at once. `done` is the number of steps so far. `mean` is the plain
 #   mean of the losses since the last log, as a Python `float` with the accuracy of float32.
 # - If steps are left over at the end, log their mean too.
-# - Read values back, or copy them to the CPU, only when a log is due.
+# - Read values back, or copy them to the CPU, only when a log is due. Until then they stay on their device.
 # - Keep no graph, except that of the latest loss. Return nothing.
 #
 # Example: the losses 4, 2, 3, 1 and 5 with `every=2` give `log(2, 3.0)`, `log(4, 2.0)` and `log(5, 5.0)`.
@@ -773,16 +774,35 @@ if solved("09_precision", "move_batch", "autocast_step", "master_update"):
 # %%
 if solved("09_precision", "autocast_step", "master_update", "time_step"):
     width, depth, size = (768, 4, 128) if on_gpu else (64, 2, 8)
-    ids, times = story_batches(1, size, run_device)[0], {}
+    ids, seconds = story_batches(1, size, run_device)[0], {}
     for way in ways:
         step = make_step(way, GPT(len(WORDS), width, depth, heads=4).to(run_device), rate=1e-4)
-        times[way] = time_step(lambda step=step: step(ids), wait_for_device, warmup=2, repeats=5)
-    plot_times(times)
+        seconds[way] = time_step(lambda step=step: step(ids), wait_for_device, warmup=2, repeats=5)
+    plot_times(seconds)
 
 # %% [markdown]
 # What you see depends on your hardware. With hardware for bfloat16, as in NVIDIA's GPUs from the A100 on, a large model
-# is faster in 16 bits. Without it, as on many CPUs, 16 bits are *slower*. So measure before you decide.
+# is faster in 16 bits. Without it, as on many CPUs, 16 bits can be *slower*. So measure before you decide.
 #
+# Now float16, with your `scaled_epoch`. The scale starts far too high, so the first groups overflow. The learning rate
+# should wait at the start of its schedule until the scale has come down.
+
+# %%
+if solved("09_precision", "scaled_epoch"):
+    where = run_device if run_device.type == "cuda" else torch.device("cpu")  # a scaler may not work on an Apple GPU
+    model = small_gpt(device=where)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=10)
+    scaler = torch.amp.GradScaler(where.type, init_scale=2.0**26)
+    scales, rates = [], []
+    for ids in story_batches(30, size=4, device=where):
+        scales.append(scaler.get_scale())
+        rates.append(scheduler.get_last_lr()[0])
+        group = [(half[:, :-1], half[:, 1:]) for half in ids.chunk(2)]
+        scaled_epoch(model, optimizer, scaler, scheduler, token_loss, [group], 1.0)
+    plot_scaling(scales, rates)
+
+# %% [markdown]
 # Last, a larger learning rate lets your `autocast_step` teach the model to tell a story.
 
 # %%

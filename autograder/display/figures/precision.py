@@ -63,6 +63,15 @@ def plot_queue() -> None:
     plt.show()
 
 
+def plot_scaling(scales: Sequence[float], rates: Sequence[float]) -> None:
+    _, (left, right) = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
+    left.semilogy(scales, ".-", base=2)
+    right.plot(rates, ".-")
+    left.set(xlabel="group", ylabel="scale")
+    right.set(xlabel="group", ylabel="learning rate", ylim=(0, None))
+    plt.show()
+
+
 def plot_times(seconds: Mapping[str, float]) -> None:
     _, axes = plt.subplots(figsize=(7, 0.8 + 0.45 * len(seconds)), layout="constrained")
     bars = axes.barh(list(seconds), [1000 * one for one in seconds.values()])

@@ -18,8 +18,8 @@ from autograder.checking import (
     new_exercise,
 )
 from autograder.checking.mistakes import GRAPH_CUT, WRONG_DTYPE
-from autograder.lessons.mistakes import SHAPES_DO_NOT_BROADCAST
-from autograder.lessons.precision.mistakes import MASK_ERROR
+from autograder.lessons.mistakes import EXTRA_AXIS, SHAPES_DO_NOT_BROADCAST
+from autograder.lessons.precision.mistakes import MASK_ERROR, ROUNDED_TOO_EARLY
 
 LEFT_BEHIND = Mistake(
     "attribute-left-behind",
@@ -88,8 +88,12 @@ def _built(answer: Answer, heads: int, draw: Draw) -> nn.Module:
         expect_type(module.slopes, Tensor, "`slopes`"),
         torch.tensor([2.0 ** -(1 + h) for h in range(heads)]),
     )
-    is_other = slopes.shape == right.shape and not torch.allclose(slopes.cpu().float(), right)
-    expect_close(slopes.cpu(), right, "`slopes`", mistakes={OTHER_SLOPES: slopes.cpu()} if is_other else {})
+    mistakes = {}
+    if slopes.numel() == heads and not torch.allclose(slopes.cpu().float().flatten(), right):
+        mistakes[OTHER_SLOPES] = slopes.cpu()
+    elif slopes.numel() == heads and slopes.dim() > 1:
+        mistakes[EXTRA_AXIS.because("`slopes` has the shape (heads,). Add the other axes in `forward`.")] = slopes.cpu()
+    expect_close(slopes.cpu(), right, "`slopes`", mistakes=mistakes)
     _expect_no_state(module)
     return draw.module(module)
 
@@ -132,7 +136,9 @@ def _expect_result(module: nn.Module, scores: Tensor) -> None:
             mistake = MASK_IS_FINITE
         elif scores.dtype == torch.bfloat16 and not wrong[:, :, :257, :257].any():
             mistake = POSITIONS_ROUNDED
-        elif scores.dtype == torch.float32 and length < 20:
+        elif scores.dtype != torch.float32:  # Each case tries float32 first.
+            mistake = ROUNDED_TOO_EARLY.because("Subtract the positions as integers, before you use the slopes.")
+        elif length < 20:
             expect_close(result.float(), right.to(scores))
         evidence = f"With a length of {length} in {scores.dtype}, the result is {yours[tuple(place)]:.4g} at {place}"
         fail(f"{evidence}; it should be {right[tuple(place)]:.4g}.", mistake)

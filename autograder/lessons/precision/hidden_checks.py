@@ -38,6 +38,7 @@ distance_bias.mistake(
     "The later tokens are not hidden.",
     "Where `j > i` the result must be minus infinity. `masked_fill` returns a new tensor, so keep its result.",
     but({_LATER: "distance < -999"}),
+    but({"-math.inf": "0"}),
     but({_LATER: "distance < -999", "* distance)": "* distance.abs())"}),
     but({_LATER: "distance < -999", "* distance)": "* distance.clamp(min=0))"}),
 )
@@ -94,12 +95,16 @@ pool_tokens.mistake(
     ),
     *each(_FILLED, "scores.float()", "(scores.float() * real)"),
     but({f"{_FILLED}.softmax(dim=1)": "scores.float().softmax(dim=1) * real"}),
+    but(
+        {f"{_FILLED}.softmax(dim=1)": "scores.float().softmax(dim=1) * real\nweights = weights / weights.sum(1, True)"}
+    ),
 )
 pool_tokens.mistake(
     borrowed.FILL_TOO_HIGH.because(
         "A real score can be -60000, and the padding's can be 60000. Replace the padding's with minus infinity."
     ),
     but({"-math.inf": "-1e4"}),
+    but({_FILLED: "(scores.float() - 1e4 * ~real)"}),
 )
 pool_tokens.mistake(
     borrowed.EXP_OVERFLOWS.because(
@@ -131,8 +136,15 @@ pool_tokens.mistake(
     "Square `p`, take the mean over the width alone, add the epsilon, and take the root. `norm` and `normalize` use a "
     "sum, and not a mean.",
     *each("p.square().mean(dim=1, keepdim=True)", "p.square().sum(dim=1, keepdim=True)", "p.square().mean()"),
-    but({_NORM: "(mean_square + 1e-8)"}),
+    *each(_NORM, "(mean_square + 1e-8)", "p.norm(dim=1, keepdim=True).clamp(min=1e-12)", "1"),
 )
+pool_tokens.mistake(
+    "weighted-sum-divided",
+    "You divide the weighted sum by the number of tokens.",
+    "The weights already add up to 1. For very small vectors the extra division changes the result.",
+    *each(".sum(dim=1)", ".mean(dim=1)", "<> / real.sum(dim=1, keepdim=True)"),
+)
+pool_tokens.mistake(shared.VALUES_RIGHT_GRADIENT_WRONG, but({"(mean_square +": "(mean_square.detach() +"}))
 pool_tokens.mistake(pooling.OVERFLOWS, but({"mean_square =": "p = p.to(x.dtype)\nmean_square ="}))
 pool_tokens.mistake(pooling.UNDERFLOWS, but({"+ 1e-8)": "+ x.new_tensor(1e-8))"}))
 pool_tokens.mistake(mistakes.ROUNDED_TOO_EARLY, but({"scores.float()": "scores"}))
@@ -149,6 +161,9 @@ _TO_MASTER, _COPY = (
 )
 master_update.mistake(masters.NO_GRADIENTS, but({_TO_MASTER: "pass"}))
 master_update.mistake(masters.NOT_COPIED_BACK, but({_COPY: "parameter = master.to(parameter.dtype)"}))
+master_update.mistake(
+    masters.MISPAIRED, but({"model.parameters()": "(p for p in model.parameters() if p.requires_grad)"})
+)
 master_update.mistake(masters.DTYPE_CHANGED, but({_COPY: "parameter.data = master.data"}))
 master_update.mistake(
     masters.STALE_GRADIENTS,
@@ -181,8 +196,10 @@ scaled_epoch.mistake(
 scaled_epoch.mistake(borrowed.ONLY_LAST_COUNTS, but({_BACKWARD: f"{_CLEAR}\n{_BACKWARD}"}))
 scaled_epoch.mistake(
     shared.STALE_GRADIENTS.because("Clear once for each group. The last group of an epoch leaves gradients too."),
+    but({_CLEAR: "pass"}),
     but({_CLEAR: "if group is not groups[0]:\n    " + _CLEAR}),
 )
+scaled_epoch.mistake(shared.CLIPPED_BY_GROUP, but({"model.parameters()": 'optimizer.param_groups[0]["params"]'}))
 scaled_epoch.mistake(borrowed.CLIPPED_WHILE_SCALED, but({_UNSCALE: "pass"}))
 scaled_epoch.mistake(shared.NOT_CLIPPED, but({_CLIP: "pass"}))
 scaled_epoch.mistake(
@@ -199,7 +216,11 @@ scaled_epoch.mistake(
 )
 scaled_epoch.mistake(borrowed.UNSCALED_TWICE, but({_UNSCALE: f"    {_UNSCALE}"}))
 scaled_epoch.mistake(borrowed.STEPPED_ON_OVERFLOW, but({"scaler.step(optimizer)": _STEP}))
-scaled_epoch.mistake(scaling.STEPPED_AFTER_SKIP, but({_NO_SKIP: "loss.isfinite()"}))
+scaled_epoch.mistake(
+    scaling.STEPPED_AFTER_SKIP,
+    but({_NO_SKIP: "loss.isfinite()"}),
+    but({_CLIP: f"norm = {_CLIP}", _NO_SKIP: "not norm.isnan()"}),
+)
 scaled_epoch.mistake(scaling.GROWTH_TAKEN_FOR_SKIP, but({">=": "=="}))
 scaled_epoch.mistake(scaling.SCHEDULER_MISCOUNTS, but({">=": ">"}))
 scaled_epoch.mistake(watching.OTHER_KIND, but({_KIND: '"cpu"'}))

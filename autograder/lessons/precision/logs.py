@@ -68,6 +68,11 @@ LAST_MEAN_TOO_SMALL = Mistake(
     "The total of the last, shorter stretch is divided by `every`.",
     "Divide by the number of losses that are in the total.",
 )
+DIVIDED_BY_DONE = Mistake(
+    "divided-by-all-steps",
+    "The total since the last log is divided by the number of all the steps so far.",
+    "Start the count again together with the total.",
+)
 LATEST_LOSS = Mistake(
     "latest-loss-logged",
     "You log the latest loss, and not the mean.",
@@ -141,7 +146,7 @@ class _Loop:
             expect(not self._old_graphs(), f"Step {place + 1} starts while an older loss still has its graph.", advice)
         loss, marker = self.losses[place].detach().requires_grad_().clone(), _Marker()
         assert loss.grad_fn
-        loss.grad_fn.metadata["marker"] = marker  # type: ignore[index]
+        loss.grad_fn.metadata["marker"] = marker
         self.graphs.append(weakref.ref(marker))
         self.steps += 1
         return loss
@@ -174,6 +179,7 @@ class _Loop:
             NOT_RESET: OneOf(_means(so_far), [sum(a) / len(b) for a, b in zip(so_far, stretches, strict=True)]),
             shared.SUM_NOT_MEAN.because("Divide the total by the number of losses in it."): list(map(sum, stretches)),
             LAST_MEAN_TOO_SMALL: [sum(one) / self.every for one in stretches],
+            DIVIDED_BY_DONE: [sum(one) / end for one, end in zip(stretches, self.due, strict=True)],
             LATEST_LOSS: [one[-1] for one in stretches],
             shared.RESULTS_ROUNDED: OneOf(*([round(one, digits) for one in right] for digits in range(5))),
         }

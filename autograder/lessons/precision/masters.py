@@ -44,6 +44,12 @@ DTYPE_CHANGED = Mistake(
     "A parameter of the model has another dtype than before.",
     "`parameter.data = ...` takes over the dtype of the new tensor. `copy_` keeps the parameter's own.",
 )
+MISPAIRED = Mistake(
+    "masters-mispaired",
+    "A parameter was paired with the master of another.",
+    "`masters` has the order of `model.parameters()`, frozen ones included. The optimizer's groups and "
+    "`state_dict()` can have another order or other items.",
+)
 STALE_GRADIENTS = shared.STALE_GRADIENTS.because(
     "`optimizer.zero_grad()` clears only the masters, and `model.zero_grad()` only the model. Neither of the two may "
     "keep a gradient for the next step."
@@ -55,6 +61,7 @@ master_update = new_exercise(
         shared.DTYPES_DO_NOT_MATCH.because("A gradient must have the dtype of its tensor. Use `.float()`."): (
             "attempting to assign a gradient with dtype"
         ),
+        MISPAIRED: r"assign a gradient of size|zip\(\) argument \d is (shorter|longer)|must match the size",
         GRADIENT_IS_NONE: r"'NoneType' object has no attribute '(float|to|data|detach|clone|type|zero_|copy_|add_)'"
         r"|must be Tensor, not NoneType",
         WRITE_WAS_RECORDED: "leaf Variable that requires grad is being used in an in-place",
@@ -78,6 +85,7 @@ class _Training:
         self.masters = {name: one.detach().clone() for name, one in self.model.named_parameters()}
         self.twins = {name: one.clone() for name, one in self.masters.items()}
         if draw.awkward:
+            self.model.spare.weight.requires_grad_(False)  # The first one: to skip it shifts every pair after it.
             self.masters = {name: nn.Parameter(one) for name, one in self.masters.items()}
         self.parameters = dict(self.model.to(dtype).named_parameters())
         self.optimizer, self.twin_optimizer = (

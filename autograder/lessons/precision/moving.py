@@ -131,7 +131,9 @@ def _expect_moved(answer: Answer, batch: Any, dtype: torch.dtype, home: torch.de
                     _mistake(actual, given, dtype, is_skipped and where != "result"),
                 )
             if device == home:
-                expect_close(actual, given.to(wanted), f"`{where}`", tolerance=0 if wanted == torch.float64 else None)
+                there_and_back = {IDS_MADE_FLOAT: given.to(dtype).to(wanted)}
+                tolerance = 0 if wanted == torch.float64 else None
+                expect_close(actual, given.to(wanted), f"`{where}`", tolerance=tolerance, mistakes=there_and_back)
         forms = [[_form(leaf) for leaf in tree_leaves(one)] for one in (copy, batch)]
         advice = INPUT_CHANGED.because("The caller still has that batch. Put the results into new containers.")
         expect(forms[0] == forms[1], "After the call, `batch` itself no longer holds its old tensors.", advice)
@@ -174,7 +176,8 @@ def any_precision(answer: Answer, draw: Draw) -> None:
 @move_batch.case("dicts, lists and tuples keep their type, at any depth")
 def nested(answer: Answer, draw: Draw) -> None:
     deep = {"list": [draw.normal(2), (draw.normal(1), {7: [[draw.normal(0), draw.integers(2, below=9)]]})]}
-    for batch in ([draw.normal(2), draw.normal(3)], (draw.normal(2),), deep, {"a": [], "b": (), "c": {}}, []):
+    empty: list[Any] = [{"a": [], "b": (), "c": {}}, []]
+    for batch in [[draw.normal(2), draw.normal(3)], (draw.normal(2),), deep, *empty]:
         _expect_moved(answer, batch, torch.float16, draw.device)
 
 

@@ -9,6 +9,7 @@ from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LambdaLR
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, new_exercise
+from autograder.lessons.mistakes import STALE_GRADIENTS
 from autograder.lessons.oracles import weights
 from autograder.lessons.precision import borrowed
 from autograder.lessons.precision.mistakes import expect_nothing
@@ -56,6 +57,8 @@ scaled_epoch = new_exercise(
 
 # Small, so that a gradient that is wrongly divided by it is still large enough to recognise.
 _SCALE = 64.0
+# A limit that the true gradients stay below, and the scaled ones do not.
+_LOOSE = 40.0
 
 
 def _factor(count: int) -> float:
@@ -105,7 +108,7 @@ class _Epochs:
         expect(not any(0 < slope <= 1 for slope in run.slopes), unscaled, borrowed.LOSS_NOT_SCALED)
         bad = [group for group in range(len(self.groups)) if group not in self.good]
         given = f"The groups have {[len(group) for group in self.groups]} micro-batches, and are counted from 0."
-        given += f" The gradient overflows in the groups {bad}." if bad else ""
+        given += f" The gradient is not finite in the groups {bad}." if bad else ""
         self._expect_updates(given)
         self._expect_schedule(given, grown=self._expect_scales(given))
         self._expect_gradients(f"{given} `max_norm` is {max_norm:g}.", max_norm)
@@ -160,19 +163,24 @@ class _Epochs:
     def _expect_gradients(self, given: str, max_norm: float) -> None:
         run = self.run
         schedule = LambdaLR(run.twin_optimizer, _factor)
+        last: dict[str, torch.Tensor] = {}
         for group, update in zip(self.good, run.updates, strict=True):
             losses = [run.loss(run.twin(x), y) for x, y in (run.batches[place] for place in self.groups[group])]
             mean = gradients_of(torch.stack(losses).mean(), run.twin)
             norm = math.sqrt(sum(gradient.square().sum().item() for gradient in mean.values()))
             right = {name: gradient * min(1.0, max_norm / norm) for name, gradient in mean.items()}
-            expect_close(update.gradients, right, f"the gradients for the update of group {group}", given=given)
+            # What is left from the last update is divided by the scale a second time.
+            stale = {name: gradient + last.get(name, 0) / _SCALE for name, gradient in right.items()}
+            what = f"the gradients for the update of group {group}"
+            expect_close(update.gradients, right, what, given=given, mistakes={STALE_GRADIENTS: stale})
+            last = right
             run.update_twin(right)
             schedule.step()
 
 
 @scaled_epoch.case("each group gives one update from its mean gradient, and one step of the scheduler")
 def means(answer: Answer, draw: Draw) -> None:
-    _Epochs(draw, [2, 3, 1]).expect_training(answer, max_norm=1000.0)
+    _Epochs(draw, [2, 3, 1]).expect_training(answer, max_norm=_LOOSE)
 
 
 @scaled_epoch.case("the true mean gradient is clipped to `max_norm`")
@@ -185,13 +193,14 @@ def clips(answer: Answer, draw: Draw) -> None:
 
 @scaled_epoch.case("after an overflow the scale falls, and the optimizer and the scheduler wait")
 def skips(answer: Answer, draw: Draw) -> None:
-    _Epochs(draw, [1, 2, 1], bad=[1]).expect_training(answer, max_norm=1000.0)
+    _Epochs(draw, [1, 2, 1], bad=[1]).expect_training(answer, max_norm=_LOOSE)
 
 
 @scaled_epoch.case("the scale may grow, and the next epoch goes on where this one ended")
 def two_epochs(answer: Answer, draw: Draw) -> None:
-    epochs = _Epochs(draw, [1, 1, 1, 1, 1], bad=[0], growth_interval=2, growth_factor=4.0, backoff_factor=0.25)
-    epochs.expect_training(answer, max_norm=1000.0, epochs=[slice(3), slice(3, None)])
+    epochs = _Epochs(draw, [2, 1, 1, 1, 1], bad=[0], growth_interval=2, growth_factor=4.0, backoff_factor=0.25)
+    epochs.run.overflow_is_nan = True
+    epochs.expect_training(answer, max_norm=_LOOSE, epochs=[slice(3), slice(3, None)])
 
 
 @scaled_epoch.case("the block is right for any kind of device")

@@ -114,7 +114,7 @@ def _mistake(result: float, gpu: _Gpu, warmup: int) -> Mistake | None:
         NOT_SECONDS: is_one_of(median * 1e3, median * 1e6, median * 1e9, median / 1e3),
         shared.RESULTS_ROUNDED.because("Round only when you print."): result in [round(median, n) for n in range(9)],
         MEAN_TIME: is_one_of(statistics.mean(times)),
-        WARM_UP_COUNTED: is_one_of(statistics.median(gpu.costs)),
+        WARM_UP_COUNTED: is_one_of(statistics.median(gpu.costs)) and any(calls < warmup for calls, _ in gpu.readings),
         OTHER_TIME: is_one_of(*times),
         TIMES_ADD_UP: is_one_of(*accumulate(times)),
     }

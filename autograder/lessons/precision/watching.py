@@ -150,7 +150,8 @@ class Run:
         )
         self.kind = draw.device.type
         self.latest = -1  # The place of the batch that the model saw last.
-        self.overflows: set[int] = set()  # The places of the batches whose gradient is infinite.
+        self.overflows: set[int] = set()  # The places of the batches whose gradient is not finite.
+        self.overflow_is_nan = False  # If not, the loss is finite and the gradient holds an infinity, but no NaN.
         self.updates: list[Update] = []
         self.slopes: list[float] = []  # The factor that each backward pass gave its loss.
         self.backward_came_first = False  # Whether the latest update had a backward pass before it.
@@ -170,12 +171,17 @@ class Run:
         expect(not matches(output, target, 0), "`loss_fn` got `y` first.", shared.LOSS_ARGUMENTS_SWAPPED)
         expect(matches(y, target, 0), _altered("y", y, target), TARGET_ALTERED)
         expect(torch.is_autocast_enabled(self.kind), "The model ran inside it, and `loss_fn` did not.", LOSS_OUTSIDE)
+        advice = shared.OUTPUT_ALTERED.because("`autocast` chooses the dtypes. Convert nothing by hand.")
+        is_rounded = self.model.in_float32 and output.element_size() < 4
+        expect(not is_rounded, f"The model gave float32, and `loss_fn` got {output.dtype}.", advice)
         self._losses += 1
         loss = self.loss(output, y)
         if loss.requires_grad:
             loss.register_hook(self._note_backward)
-            if self.latest in self.overflows:
-                output.register_hook(lambda gradient: gradient * torch.inf)
+        if loss.requires_grad and self.latest in self.overflows:
+            weight = self.model.get_parameter("inner.head.weight")[0, 0]
+            weight.register_hook(lambda gradient: gradient * torch.inf)
+            loss = loss + (weight - weight.detach()) * (torch.nan if self.overflow_is_nan else 1.0)
         return loss
 
     @contextmanager
