@@ -70,5 +70,17 @@ train(lambda: loss(lambda x: model(encode(x))))""",
 def reduced():
     with torch.autocast("cpu"): return loss()
 train(reduced)""",
+    "a step in a block of its own": """
+for _ in range(5):
+    with torch.autocast("cpu"): value = loss()
+    optimizer.zero_grad(); value.backward()
+    with torch.autocast("cpu"): optimizer.step()""",
+    "a penalty within the block": """
+@torch.autocast("cpu")
+def penalised():
+    value = loss()
+    return value + torch.autograd.grad(value, model[0].weight, create_graph=True)[0].square().sum()
+train(penalised)""",
+    "bfloat16 with large steps": "model, x = model.bfloat16(), x.bfloat16(); train()",
     "compiled": "fast = torch.compile(model, backend='aot_eager'); train(lambda: loss(fast))",
 }

@@ -46,11 +46,23 @@ def _refill(hooks: dict, saved: dict) -> None:
     hooks.update(saved)
 
 
+def _nest(depth: int) -> int:
+    """Sets the number of open `autocast` blocks, and returns what it was."""
+    before = torch.autocast_increment_nesting() - 1
+    while torch.autocast_decrement_nesting() > 0:
+        pass
+    for _ in range(depth):
+        torch.autocast_increment_nesting()
+    return before
+
+
 @contextmanager
 def known_state(seed: int, device: torch.device) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.autocast(device.type, enabled=False))
+        # An answer's block must count as the outermost, or it would keep its copies of the weights from step to step.
+        undo.callback(_nest, _nest(0))
         undo.enter_context(full_float32())
         for get, put, value in _SETTINGS:
             undo.callback(_change, get, put, get())

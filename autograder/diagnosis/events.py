@@ -244,6 +244,26 @@ class NotFinite(Event):
 
 
 @dataclass(frozen=True)
+class BackwardInAutocast(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class OldCopy(Event):
+    """A pass used the 16-bit copy that `autocast` had made of a weight before the step at `place`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Rounding(Event):
+    """A step on 16-bit weights. This `share` of those with a gradient did not move."""
+
+    dtype: str
+    share: float
+
+
+@dataclass(frozen=True)
 class HooksAlive(Event):
     """This many hooks from one line are on one module or tensor."""
 

@@ -470,3 +470,135 @@ OTHER_GAN_LOSS = Mistake(
     "GANs are trained with many losses, and they give different gradients. Use the two formulas as they "
     "stand, on the raw scores.",
 )
+
+# Training steps, loss scaling and masked softmaxes
+BAD_GRADIENT_KEPT = Mistake(
+    "bad-gradient-kept",
+    "The gradient of a bad batch is still in `.grad`.",
+    "The next `backward()` adds to it, and NaN plus anything is NaN. So every later batch looks bad too. Clear the "
+    "gradients after a bad batch as well as after a good one.",
+)
+BATCHES_LEFT_OUT = Mistake(
+    "batches-left-out",
+    "Some batches were never given to `step`.",
+    "After a bad batch, go on with the very next one. Only the limit ends the run early.",
+)
+CLIPPED_WHILE_SCALED = Mistake(
+    "clipped-while-scaled",
+    "You clipped the gradients while they were still scaled.",
+    "The scaler then divides the clipped gradients by the scale, so the update is far too small. Unscale first.",
+)
+CLIPPING_RAISES = Mistake(
+    "clipping-raises",
+    "Clipping raised an error at a gradient that is not finite.",
+    "The scaler expects such gradients from time to time, and skips that step. Leave `error_if_nonfinite` off.",
+)
+LOSS_NOT_SCALED = Mistake(
+    "loss-not-scaled",
+    "`backward()` ran on a loss that was not scaled.",
+    "`scaler.scale(loss)` returns a new tensor. Call `backward()` on that one.",
+)
+NO_GRADIENTS = Mistake(
+    "scaler-saw-no-gradients",
+    "The scaler was asked to step or to update before it had seen a gradient.",
+    "The order is `backward`, `unscale_`, `step`, `update`, with no clearing between them. Call `unscale_` or `step` "
+    "for a bad batch too: that is how the scaler learns of it.",
+)
+SCALE_SET_WRONG = Mistake(
+    "scale-not-the-scalers",
+    "The scale is not the one that the scaler would have chosen.",
+    "Call `scaler.update()` once for each batch, with no argument. The scaler has its own factors and its own count.",
+)
+STEPPED_ON_OVERFLOW = Mistake(
+    "stepped-on-overflow",
+    "A batch with a bad gradient changed the weights.",
+    "`optimizer.step()` uses whatever is in `.grad`. `scaler.step(optimizer)` skips the step if that is not finite.",
+)
+UNSCALED_TWICE = Mistake(
+    "unscaled-twice",
+    "The gradients were unscaled a second time before `scaler.update()`.",
+    "`scaler.step` unscales them unless you already have. Call `unscale_` once, before the step, and end every call "
+    "with `scaler.update()`.",
+)
+EXP_OVERFLOWS = Mistake(
+    "exp-overflows",
+    "Logits that are far from 0 give an infinity or NaN.",
+    "In float32, `exp` is infinite above 89 and 0 below -104. Subtract the row's largest allowed logit first, or "
+    "use a built-in that does.",
+)
+FILL_TOO_HIGH = Mistake(
+    "fill-too-high",
+    "The masked places take a share of the probability when the allowed logits are very low.",
+    "Softmax depends only on the differences within a row. The masked value must be far below every allowed logit.",
+)
+NORMALISED_OVER_ALL = Mistake(
+    "normalised-over-all",
+    "The masked logits take a share of the probability.",
+    "The allowed places of a row must share all of it. Mask before the softmax, with a value whose `exp` is 0. "
+    "A logit of 0 is not that value: its `exp` is 1.",
+)
+WRONG_AXIS = Mistake(
+    "wrong-axis",
+    "The softmax runs along the wrong axis.",
+    "`dim=-1` is the last axis, however many there are.",
+)
+ZEROS_NOT_NONE = Mistake(
+    "zeros-not-none",
+    "A gradient is zeros where it should be None.",
+    "An optimizer skips a parameter whose gradient is None. With zeros it still applies momentum and weight decay.",
+)
+CLIPPED_EACH_BATCH = Mistake(
+    "clipped-each-batch",
+    "The gradients are clipped after every batch.",
+    "Clipping a partial sum shrinks the early batches more than the late ones, which changes the update's "
+    "direction. Clip the finished sum, once.",
+)
+CLEARED_BEFORE_STEP = Mistake(
+    "cleared-before-step",
+    "The gradients were cleared between `backward()` and `step()`.",
+    "`step()` reads `.grad`. You may clear anywhere in the loop except in that gap.",
+)
+INPUT_ALTERED = Mistake(
+    "input-altered",
+    "The model did not get the input as it was given.",
+    "The caller has prepared it for this model. Do not reshape, convert or replace it.",
+)
+NO_BACKWARD = Mistake(
+    "no-backward",
+    "`step()` ran before any gradient had reached the parameters.",
+    "`step()` computes no gradients. It uses those that `backward()` has already put in `.grad`.",
+)
+NO_GRAPH = Mistake(
+    "no-graph",
+    "`backward()` was called on a loss that has no path back to any trainable parameter.",
+    "`.detach()` and `torch.no_grad()` cut that path. So does freezing: a model stays frozen, also in the next "
+    "call, until you set `requires_grad` to True again.",
+)
+NO_STEP = Mistake(
+    "no-step",
+    "The optimizer's `step()` was never called.",
+    "`backward()` only fills `.grad`; `step()` changes the weights. If you wrote that call, check its parentheses, "
+    "and the condition of any `if` around it.",
+)
+NOT_AVERAGED = Mistake(
+    "not-averaged",
+    "The gradients of the batches are summed, not averaged.",
+    "`backward()` adds, so with k batches the total is k times too large. Scale each loss before you call "
+    "`backward()` on it.",
+)
+ONLY_LAST_COUNTS = Mistake(
+    "only-last-counts",
+    "Only the last of the batches counts.",
+    "That happens when you clear before every batch, or call `backward()` only on the last loss. The "
+    "gradients must add up in `.grad`.",
+)
+STEPS_EVERY_BATCH = Mistake(
+    "steps-every-batch",
+    "An optimizer that should wait for a group of batches steps after each one.",
+    "Let the gradients of the whole group add up in `.grad`, and then step once.",
+)
+TARGET_ALTERED = Mistake(
+    "target-altered",
+    "`loss_fn` did not get `y` as it is.",
+    "`y` already has the shape and the dtype that `loss_fn` needs. Class labels, for example, must stay integers.",
+)

@@ -796,4 +796,5 @@ with diagnose():
 # [Autograd mechanics](https://docs.pytorch.org/docs/stable/notes/autograd.html).
 
 # %% [markdown] tags=["navigation"]
-# That was the last lesson. [Contents and your progress](../contents.ipynb)
+# **Next:** [9. Devices and mixed precision](../09_precision/09_precision.ipynb) ·
+# [Contents and your progress](../contents.ipynb)

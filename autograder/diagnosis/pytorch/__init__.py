@@ -6,6 +6,7 @@ from autograder.diagnosis.pytorch.hooks import Hooks
 from autograder.diagnosis.pytorch.modules import Modules
 from autograder.diagnosis.pytorch.nonfinite import NonFinite
 from autograder.diagnosis.pytorch.optimizers import Optimizers
+from autograder.diagnosis.pytorch.precision import Precision
 from autograder.diagnosis.pytorch.scene import Scene
 from autograder.diagnosis.pytorch.schedules import Schedules
 from autograder.diagnosis.pytorch.shapes import Shapes
@@ -13,8 +14,10 @@ from autograder.diagnosis.pytorch.snapshots import Snapshots
 from autograder.diagnosis.pytorch.terms import Terms
 from autograder.diagnosis.watching import Watch
 
+_WATCHERS = (Gradients, Optimizers, Modules, Shapes, Terms, NonFinite, Precision, Schedules, Snapshots, Flags, Hooks)
+
 
 def attach(watch: Watch) -> None:
     scene = Scene(watch)
-    for watcher in (Gradients, Optimizers, Modules, Shapes, Terms, NonFinite, Schedules, Snapshots, Flags, Hooks):
+    for watcher in _WATCHERS:
         watcher(scene)

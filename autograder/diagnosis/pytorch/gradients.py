@@ -105,7 +105,8 @@ class Gradients:
     def _begin(self, roots: list[Tensor], only: list[Tensor], stores: bool, is_outermost: bool) -> None:
         scene, (leaves, nodes) = self._scene, walk(roots)
         if is_outermost or self._current is None:
-            self._current, self._touched = Backward(path_here(), not nodes.isdisjoint(self._scalings), nodes=nodes), []
+            is_scaled = not nodes.isdisjoint(self._scalings)
+            self._current, self._touched = Backward(path_here(), is_scaled, nodes=nodes, stores=stores), []
             self._log.backwards += 1
             for look in scene.before_backward:
                 look(roots, self._current)

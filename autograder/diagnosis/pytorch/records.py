@@ -40,6 +40,7 @@ class Backward:
     """One backward pass. `positions` says how late in the forward pass each leaf was used, by its record's id.
 
     `nodes` are the sequence numbers in its graph. `served` are the positions of what optimizers have since updated.
+    `stores` is false for `autograd.grad`, which leaves `.grad` alone.
     """
 
     path: tuple[Place, ...]
@@ -47,6 +48,7 @@ class Backward:
     positions: dict[int, int] = field(default_factory=dict)
     nodes: set[int] = field(default_factory=set)
     served: dict[int, int] = field(default_factory=dict)
+    stores: bool = True
     factor: float | None = None
     samples: int = 0
 

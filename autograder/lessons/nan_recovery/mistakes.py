@@ -21,12 +21,7 @@ UNUSED_PARAMETER_ERROR = {
 STALE_GRADIENTS = shared.STALE_GRADIENTS.because(
     "`backward()` adds to `.grad`. Clear it for every batch, whether or not the batch before it made an update."
 )
-BAD_GRADIENT_KEPT = Mistake(
-    "bad-gradient-kept",
-    "The gradient of a bad batch is still in `.grad`.",
-    "The next `backward()` adds to it, and NaN plus anything is NaN. So every later batch looks bad too. Clear the "
-    "gradients after a bad batch as well as after a good one.",
-)
+BAD_GRADIENT_KEPT = shared.BAD_GRADIENT_KEPT
 BUFFERS_NOT_RESTORED = Mistake(
     "buffers-not-restored",
     "BatchNorm's buffers are not back at their earlier values.",

@@ -53,11 +53,7 @@ GOOD_BATCH_REPEATED = Mistake(
     "You called `step` twice for one good batch.",
     "Each call trains. Call it once, and keep its result in a variable.",
 )
-BATCHES_LEFT_OUT = Mistake(
-    "batches-left-out",
-    "Some batches were never given to `step`.",
-    "After a bad batch, go on with the very next one. Only the limit ends the run early.",
-)
+BATCHES_LEFT_OUT = shared.BATCHES_LEFT_OUT
 WRONG_ERROR = Mistake(
     "not-a-runtime-error",
     "At the limit you raise another kind of error.",

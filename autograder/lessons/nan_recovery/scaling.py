@@ -51,32 +51,15 @@ from autograder.lessons.nan_recovery.training import (
     sgd,
 )
 
-CLIPPED_WHILE_SCALED = Mistake(
-    "clipped-while-scaled",
-    "You clipped the gradients while they were still scaled.",
-    "The scaler then divides the clipped gradients by the scale, so the update is far too small. Unscale first.",
-)
-LOSS_NOT_SCALED = Mistake(
-    "loss-not-scaled",
-    "`backward()` ran on a loss that was not scaled.",
-    "`scaler.scale(loss)` returns a new tensor. Call `backward()` on that one.",
-)
-UNSCALED_TWICE = Mistake(
-    "unscaled-twice",
-    "The gradients were unscaled a second time before `scaler.update()`.",
-    "`scaler.step` unscales them unless you already have. Call `unscale_` once, before the step, and end every call "
-    "with `scaler.update()`.",
-)
+CLIPPED_WHILE_SCALED = shared.CLIPPED_WHILE_SCALED
+LOSS_NOT_SCALED = shared.LOSS_NOT_SCALED
+UNSCALED_TWICE = shared.UNSCALED_TWICE
 SCALE_NOT_UPDATED = Mistake(
     "scale-not-updated",
     "The scale did not change when it should have.",
     "`scaler.update()` lowers it after an overflow, and raises it after enough good steps. Call it for every batch.",
 )
-STEPPED_ON_OVERFLOW = Mistake(
-    "stepped-on-overflow",
-    "A batch with a bad gradient changed the weights.",
-    "`optimizer.step()` uses whatever is in `.grad`. `scaler.step(optimizer)` skips the step if that is not finite.",
-)
+STEPPED_ON_OVERFLOW = shared.STEPPED_ON_OVERFLOW
 UPDATE_MISREPORTED = shared.UPDATE_MISREPORTED.because(
     "`scaler.step` returns None either way, and a finite loss can have bad gradients. The scale falls after a "
     "skipped step. After a good one it stays, or it grows."
@@ -94,22 +77,9 @@ SKIPPED_FOR_LOSS = Mistake(
     "You skipped a batch whose gradients are all finite.",
     "Its loss is infinite. In this exercise the gradients alone decide, as they do in `scaler.step`.",
 )
-SCALE_SET_WRONG = Mistake(
-    "scale-not-the-scalers",
-    "The scale is not the one that the scaler would have chosen.",
-    "Call `scaler.update()` once for each batch, with no argument. The scaler has its own factors and its own count.",
-)
-NO_GRADIENTS = Mistake(
-    "scaler-saw-no-gradients",
-    "The scaler was asked to step or to update before it had seen a gradient.",
-    "The order is `backward`, `unscale_`, `step`, `update`, with no clearing between them. Call `unscale_` or `step` "
-    "for a bad batch too: that is how the scaler learns of it.",
-)
-CLIPPING_RAISES = Mistake(
-    "clipping-raises",
-    "Clipping raised an error at a gradient that is not finite.",
-    "The scaler expects such gradients from time to time, and skips that step. Leave `error_if_nonfinite` off.",
-)
+SCALE_SET_WRONG = shared.SCALE_SET_WRONG
+NO_GRADIENTS = shared.NO_GRADIENTS
+CLIPPING_RAISES = shared.CLIPPING_RAISES
 
 scaled_step = new_exercise(
     "scaled_step",

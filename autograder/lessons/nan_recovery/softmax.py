@@ -34,28 +34,14 @@ from autograder.lessons.nan_recovery.masks import (
 )
 from autograder.lessons.nan_recovery.mistakes import SQUEEZED_TOO_MUCH
 
-EXP_OVERFLOWS = Mistake(
-    "exp-overflows",
-    "Logits that are far from 0 give an infinity or NaN.",
-    "In float32, `exp` is infinite above 89 and 0 below -104. Subtract the row's largest allowed logit first, or "
-    "use a built-in that does.",
-)
+EXP_OVERFLOWS = shared.EXP_OVERFLOWS
 LOG_OF_SOFTMAX = Mistake(
     "log-of-softmax",
     "A very small probability was rounded to 0 before the logarithm.",
     "The logarithm is then minus infinity. `log_softmax` never forms the probability, so it stays finite.",
 )
-NORMALISED_OVER_ALL = Mistake(
-    "normalised-over-all",
-    "The masked logits take a share of the probability.",
-    "The allowed places of a row must share all of it. Mask before the softmax, with a value whose `exp` is 0. "
-    "A logit of 0 is not that value: its `exp` is 1.",
-)
-FILL_TOO_HIGH = Mistake(
-    "fill-too-high",
-    "The masked places take a share of the probability when the allowed logits are very low.",
-    "Softmax depends only on the differences within a row. The masked value must be far below every allowed logit.",
-)
+NORMALISED_OVER_ALL = shared.NORMALISED_OVER_ALL
+FILL_TOO_HIGH = shared.FILL_TOO_HIGH
 EMPTY_ROW = Mistake(
     "empty-row",
     "A row with no allowed place gives NaN.",
@@ -65,11 +51,7 @@ NAN_GRADIENT = shared.NAN_GRADIENT.because(
     "Some operation meets a masked value that it cannot handle, such as the logarithm of a probability of "
     "0. A mask after that operation hides the value, but not the NaN in its backward pass."
 )
-WRONG_AXIS = Mistake(
-    "wrong-axis",
-    "The softmax runs along the wrong axis.",
-    "`dim=-1` is the last axis, however many there are.",
-)
+WRONG_AXIS = shared.WRONG_AXIS
 MASKED_LOGIT_LEAKS = Mistake(
     "masked-logit-leaks",
     "The result depends on what a masked logit holds.",

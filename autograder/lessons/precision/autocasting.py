@@ -8,14 +8,13 @@ from autograder.checking import Answer, Draw, Mistake, expect, expect_close, exp
 from autograder.checking.compare import describe
 from autograder.lessons import mistakes as shared
 from autograder.lessons.gpt import GPT
+from autograder.lessons.mistakes import CLEARED_BEFORE_STEP, NO_BACKWARD, NO_STEP
 from autograder.lessons.oracles import weights
-from autograder.lessons.precision.borrowed import CLEARED_BEFORE_STEP, NO_BACKWARD, NO_STEP
 from autograder.lessons.precision.watching import (
     AUTOCAST_ERRORS,
     Model,
     Run,
     gradients_of,
-    outside_every_block,
     regression,
 )
 
@@ -28,7 +27,6 @@ LOSS_HAS_GRAPH = Mistake(
 autocast_step = new_exercise(
     "autocast_step",
     errors=AUTOCAST_ERRORS,
-    around=outside_every_block,
     hints=[
         "Start from the plain step of lesson 1: clear, compute the loss, `backward()`, `step()`.",
         "Only the line that computes the loss goes inside the `with` block.",

@@ -7,7 +7,6 @@ from autograder.lessons import mistakes as shared
 from autograder.lessons.precision import (
     autocast_step,
     autocasting,
-    borrowed,
     distance,
     distance_bias,
     logs,
@@ -81,15 +80,15 @@ autocast_step.mistake(watching.OTHER_KIND, *each(_KIND, '"cuda"', '"cpu"'))
 autocast_step.mistake(watching.OTHER_DTYPE, but({", dtype=torch.bfloat16": ""}))
 autocast_step.mistake(watching.KIND_NOT_A_STRING, but({_KIND: "x.device"}))
 autocast_step.mistake(autocasting.LOSS_HAS_GRAPH, but({".detach()": ""}))
-autocast_step.mistake(borrowed.INPUT_ALTERED, but({"model(x)": "model(x.float())"}))
-autocast_step.mistake(borrowed.CLEARED_BEFORE_STEP, but({_STEP: f"{_CLEAR}\n{_STEP}"}))
+autocast_step.mistake(shared.INPUT_ALTERED, but({"model(x)": "model(x.float())"}))
+autocast_step.mistake(shared.CLEARED_BEFORE_STEP, but({_STEP: f"{_CLEAR}\n{_STEP}"}))
 autocast_step.mistake(shared.STALE_GRADIENTS, but({_CLEAR: ""}))
 
 # pool_tokens
 
 _FILLED, _NORM = "scores.float().masked_fill(~real, -math.inf)", "(mean_square + 1e-8).sqrt()"
 pool_tokens.mistake(
-    borrowed.NORMALISED_OVER_ALL.because(
+    shared.NORMALISED_OVER_ALL.because(
         "Fill the scores of the padding with minus infinity, before the softmax. A score of 0 still gets a weight. "
         "And if you mask after the softmax, the real tokens may have lost all their weight already."
     ),
@@ -100,21 +99,21 @@ pool_tokens.mistake(
     ),
 )
 pool_tokens.mistake(
-    borrowed.FILL_TOO_HIGH.because(
+    shared.FILL_TOO_HIGH.because(
         "A real score can be -60000, and the padding's can be 60000. Replace the padding's with minus infinity."
     ),
     but({"-math.inf": "-1e4"}),
     but({_FILLED: "(scores.float() - 1e4 * ~real)"}),
 )
 pool_tokens.mistake(
-    borrowed.EXP_OVERFLOWS.because(
+    shared.EXP_OVERFLOWS.because(
         "In float32, `exp` is infinite above 89. `softmax` subtracts the largest score first."
     ),
     but({f"{_FILLED}.softmax(dim=1)": f"{_FILLED}.exp()\nweights = weights / weights.sum(dim=1, keepdim=True)"}),
 )
 pool_tokens.mistake(shared.MASK_INVERTED, but({"~real": "real"}))
 pool_tokens.mistake(
-    borrowed.WRONG_AXIS.because("The weights of one row's tokens add up to 1, so the axis is that of the length."),
+    shared.WRONG_AXIS.because("The weights of one row's tokens add up to 1, so the axis is that of the length."),
     but({"softmax(dim=1)": "softmax(dim=0)"}),
 )
 pool_tokens.mistake(
@@ -170,7 +169,7 @@ master_update.mistake(
     but({"model.zero_grad()": _CLEAR}),
     but({_TO_MASTER: "if parameter.grad is not None:\n    master.grad = parameter.grad.float()"}),
 )
-master_update.mistake(borrowed.ZEROS_NOT_NONE, but({"zero_grad()": "zero_grad(set_to_none=False)"}))
+master_update.mistake(shared.ZEROS_NOT_NONE, but({"zero_grad()": "zero_grad(set_to_none=False)"}))
 master_update.mistake(
     masters.MASTERS_ROUNDED, but({_STEP: f"for parameter, master in pairs:\n    master.data.copy_(parameter)\n{_STEP}"})
 )
@@ -184,7 +183,7 @@ master_update.mistake(
 _UNSCALE, _NO_SKIP = "scaler.unscale_(optimizer)", "scaler.get_scale() >= old_scale"
 _CLIP, _BACKWARD = "nn.utils.clip_grad_norm_(model.parameters(), max_norm)", "scaler.scale(loss).backward()"
 scaled_epoch.mistake(
-    borrowed.NOT_AVERAGED.because("Divide each loss by the number of micro-batches in its group."),
+    shared.NOT_AVERAGED.because("Divide each loss by the number of micro-batches in its group."),
     but({" / len(group)": ""}),
 )
 scaled_epoch.mistake(
@@ -193,17 +192,17 @@ scaled_epoch.mistake(
     "Groups differ in size. Use the length of the group that you are in.",
     *each("len(group)", "len(groups)", "len(groups[0])", "max(map(len, groups))", "len(x)"),
 )
-scaled_epoch.mistake(borrowed.ONLY_LAST_COUNTS, but({_BACKWARD: f"{_CLEAR}\n{_BACKWARD}"}))
+scaled_epoch.mistake(shared.ONLY_LAST_COUNTS, but({_BACKWARD: f"{_CLEAR}\n{_BACKWARD}"}))
 scaled_epoch.mistake(
     shared.STALE_GRADIENTS.because("Clear once for each group. The last group of an epoch leaves gradients too."),
     but({_CLEAR: "pass"}),
     but({_CLEAR: "if group is not groups[0]:\n    " + _CLEAR}),
 )
 scaled_epoch.mistake(shared.CLIPPED_BY_GROUP, but({"model.parameters()": 'optimizer.param_groups[0]["params"]'}))
-scaled_epoch.mistake(borrowed.CLIPPED_WHILE_SCALED, but({_UNSCALE: "pass"}))
+scaled_epoch.mistake(shared.CLIPPED_WHILE_SCALED, but({_UNSCALE: "pass"}))
 scaled_epoch.mistake(shared.NOT_CLIPPED, but({_CLIP: "pass"}))
 scaled_epoch.mistake(
-    borrowed.CLIPPED_EACH_BATCH,
+    shared.CLIPPED_EACH_BATCH,
     but({_CLIP: "pass", _BACKWARD: f"{_BACKWARD}\n{_CLIP.replace('max_norm', 'max_norm * scaler.get_scale()')}"}),
 )
 scaled_epoch.mistake(
@@ -214,8 +213,8 @@ scaled_epoch.mistake(
 scaled_epoch.mistake(
     shared.OTHER_LIMIT, *each("(), max_norm)", "(), 1.0)", "(), max_norm / len(group))", "(), max_norm * len(group))")
 )
-scaled_epoch.mistake(borrowed.UNSCALED_TWICE, but({_UNSCALE: f"    {_UNSCALE}"}))
-scaled_epoch.mistake(borrowed.STEPPED_ON_OVERFLOW, but({"scaler.step(optimizer)": _STEP}))
+scaled_epoch.mistake(shared.UNSCALED_TWICE, but({_UNSCALE: f"    {_UNSCALE}"}))
+scaled_epoch.mistake(shared.STEPPED_ON_OVERFLOW, but({"scaler.step(optimizer)": _STEP}))
 scaled_epoch.mistake(
     scaling.STEPPED_AFTER_SKIP,
     but({_NO_SKIP: "loss.isfinite()"}),

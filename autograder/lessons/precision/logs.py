@@ -25,7 +25,7 @@ from autograder.checking import (
     new_exercise,
 )
 from autograder.lessons import mistakes as shared
-from autograder.lessons.precision.borrowed import BATCHES_LEFT_OUT
+from autograder.lessons.mistakes import BATCHES_LEFT_OUT
 from autograder.lessons.precision.mistakes import GRAPH_KEPT, ROUNDED_TOO_EARLY, expect_nothing
 
 READ_EVERY_STEP = Mistake(

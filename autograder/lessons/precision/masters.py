@@ -20,7 +20,7 @@ from autograder.checking import (
 from autograder.checking.mistakes import GRADIENT_IS_NONE, WRITE_WAS_RECORDED
 from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import network, optimizer_for
-from autograder.lessons.precision.borrowed import NO_STEP, ZEROS_NOT_NONE
+from autograder.lessons.mistakes import NO_STEP, ZEROS_NOT_NONE
 from autograder.lessons.precision.mistakes import expect_nothing
 
 NO_GRADIENTS = Mistake(

@@ -9,11 +9,11 @@ from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LambdaLR
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, new_exercise
+from autograder.lessons import mistakes as shared
 from autograder.lessons.mistakes import STALE_GRADIENTS
 from autograder.lessons.oracles import weights
-from autograder.lessons.precision import borrowed
 from autograder.lessons.precision.mistakes import expect_nothing
-from autograder.lessons.precision.watching import AUTOCAST_ERRORS, Run, gradients_of, outside_every_block, regression
+from autograder.lessons.precision.watching import AUTOCAST_ERRORS, Run, gradients_of, regression
 
 STEPPED_AFTER_SKIP = Mistake(
     "scheduler-counts-skips",
@@ -37,15 +37,14 @@ scaled_epoch = new_exercise(
     "scaled_epoch",
     errors={
         **AUTOCAST_ERRORS,
-        borrowed.UNSCALED_TWICE.because(
+        shared.UNSCALED_TWICE.because(
             "Unscale once for each group, after its last `backward()`. Then step, and call `scaler.update()`, also "
             "after a skip."
         ): r"unscale_\(\) (has already been called|is being called after step)",
-        borrowed.LOSS_NOT_SCALED: r"Attempted (unscale_|step|update) but _scale is None",
-        borrowed.NO_GRADIENTS: "No inf checks were recorded",
-        borrowed.CLIPPING_RAISES: "is non-finite, so it cannot be clipped",
+        shared.LOSS_NOT_SCALED: r"Attempted (unscale_|step|update) but _scale is None",
+        shared.NO_GRADIENTS: "No inf checks were recorded",
+        shared.CLIPPING_RAISES: "is non-finite, so it cannot be clipped",
     },
-    around=outside_every_block,
     hints=[
         "Use two loops. The inner one only computes each loss, divides it by the size of the group, and runs the "
         "scaled backward pass.",
@@ -105,7 +104,7 @@ class _Epochs:
                 result = answer(run.model, run.optimizer, self.scaler, self.scheduler, run.loss_fn, groups, max_norm)
             expect_nothing(result)
         unscaled = f"The scale starts at {_SCALE:g}, but a backward pass gave its loss a factor of 1 or less."
-        expect(not any(0 < slope <= 1 for slope in run.slopes), unscaled, borrowed.LOSS_NOT_SCALED)
+        expect(not any(0 < slope <= 1 for slope in run.slopes), unscaled, shared.LOSS_NOT_SCALED)
         bad = [group for group in range(len(self.groups)) if group not in self.good]
         given = f"The groups have {[len(group) for group in self.groups]} micro-batches, and are counted from 0."
         given += f" The gradient is not finite in the groups {bad}." if bad else ""
@@ -120,13 +119,13 @@ class _Epochs:
             return
         mistake, first_bad = None, min((self.group_of[place] for place in self.run.overflows), default=math.inf)
         if not updated and first_bad > 0:
-            mistake = borrowed.NO_STEP
+            mistake = shared.NO_STEP
         elif updated == self.group_of:
-            mistake = borrowed.STEPS_EVERY_BATCH
+            mistake = shared.STEPS_EVERY_BATCH
         elif any(not one.isfinite().all() for update in self.run.updates for one in update.gradients.values()):
-            mistake = borrowed.STEPPED_ON_OVERFLOW
+            mistake = shared.STEPPED_ON_OVERFLOW
         elif updated == [group for group in self.good if group < first_bad] and self._bad_gradient_stayed():
-            mistake = borrowed.BAD_GRADIENT_KEPT
+            mistake = shared.BAD_GRADIENT_KEPT
         fail(f"{given} The optimizer stepped in the groups {updated}; it should step in {self.good}.", mistake)
 
     def _bad_gradient_stayed(self) -> bool:
@@ -146,7 +145,7 @@ class _Epochs:
             scales.append(scales[-1] * factor)
         evidence = f"{given} `scaler.update()` set the scales {self.scales}; it should set {scales[1:]}."
         advice = "Call `scaler.update()` once after every group, with no argument, also after a skip."
-        expect(self.scales == scales[1:], evidence, borrowed.SCALE_SET_WRONG.because(advice) if grown else None)
+        expect(self.scales == scales[1:], evidence, shared.SCALE_SET_WRONG.because(advice) if grown else None)
         return grown
 
     def _expect_schedule(self, given: str, grown: set[int]) -> None:

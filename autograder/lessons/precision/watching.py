@@ -23,7 +23,7 @@ from autograder.checking import (
 from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import network, optimizer_for
-from autograder.lessons.precision.borrowed import INPUT_ALTERED, NO_GRAPH, TARGET_ALTERED
+from autograder.lessons.mistakes import INPUT_ALTERED, NO_GRAPH, TARGET_ALTERED
 
 MODEL_CONVERTED = Mistake(
     "model-converted",
@@ -76,21 +76,6 @@ AUTOCAST_ERRORS = {
 
 Batch = tuple[Tensor, Tensor]
 LossFunction = Callable[[Tensor, Tensor], Tensor]
-
-
-@contextmanager
-def outside_every_block(_: Draw) -> Iterator[None]:
-    """A case runs in a disabled `autocast` block. It would keep the weights' 16-bit copies from step to step."""
-    depth = torch.autocast_increment_nesting() - 1
-    for _level in range(depth + 1):
-        torch.autocast_decrement_nesting()
-    try:
-        yield
-    finally:
-        while torch.autocast_decrement_nesting() >= 0:  # An answer may have left a block open.
-            pass
-        for _level in range(depth + 1):
-            torch.autocast_increment_nesting()
 
 
 class Model(nn.Module):

@@ -29,11 +29,7 @@ TENSOR_AS_CONDITION = shared.TENSOR_AS_CONDITION.because(
     "`if tensor:` asks about the values, and is an error for more than one. To ask whether there is a gradient, "
     "write `is None` or `is not None`."
 )
-ZEROS_NOT_NONE = Mistake(
-    "zeros-not-none",
-    "A gradient is zeros where it should be None.",
-    "An optimizer skips a parameter whose gradient is None. With zeros it still applies momentum and weight decay.",
-)
+ZEROS_NOT_NONE = shared.ZEROS_NOT_NONE
 NONE_NOT_ZEROS = Mistake(
     "none-not-zeros",
     "A gradient is None where it should be zeros.",

@@ -3,6 +3,7 @@
 import math
 
 from autograder.checking import Answer, Draw, Mistake, new_exercise
+from autograder.lessons import mistakes as shared
 from autograder.lessons.oracles import weights
 from autograder.lessons.zero_grad.mistakes import TRAINING_ERRORS
 from autograder.lessons.zero_grad.training import (
@@ -16,12 +17,7 @@ from autograder.lessons.zero_grad.training import (
 )
 from autograder.lessons.zero_grad.watching import Watch, expect_a_real_step
 
-CLIPPED_EACH_BATCH = Mistake(
-    "clipped-each-batch",
-    "The gradients are clipped after every batch.",
-    "Clipping a partial sum shrinks the early batches more than the late ones, which changes the update's "
-    "direction. Clip the finished sum, once.",
-)
+CLIPPED_EACH_BATCH = shared.CLIPPED_EACH_BATCH
 LAST_WINDOW_LOST = Mistake(
     "last-window-lost",
     "The last, shorter group gets no update.",

@@ -4,22 +4,9 @@ from autograder.checking import Mistake
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons import mistakes as shared
 
-CLEARED_BEFORE_STEP = Mistake(
-    "cleared-before-step",
-    "The gradients were cleared between `backward()` and `step()`.",
-    "`step()` reads `.grad`. You may clear anywhere in the loop except in that gap.",
-)
-NO_STEP = Mistake(
-    "no-step",
-    "The optimizer's `step()` was never called.",
-    "`backward()` only fills `.grad`; `step()` changes the weights. If you wrote that call, check its parentheses, "
-    "and the condition of any `if` around it.",
-)
-NO_BACKWARD = Mistake(
-    "no-backward",
-    "`step()` ran before any gradient had reached the parameters.",
-    "`step()` computes no gradients. It uses those that `backward()` has already put in `.grad`.",
-)
+CLEARED_BEFORE_STEP = shared.CLEARED_BEFORE_STEP
+NO_STEP = shared.NO_STEP
+NO_BACKWARD = shared.NO_BACKWARD
 LOSS_IS_TENSOR = Mistake(
     "loss-is-tensor",
     "You returned the loss as a tensor.",
@@ -31,30 +18,15 @@ STEPS_TOO_EARLY = Mistake(
     "The first step comes after one batch, not after a full group.",
     "`enumerate` counts from 0, and `0 % n` is 0, so `i % n == 0` is true for the very first batch.",
 )
-ONLY_LAST_COUNTS = Mistake(
-    "only-last-counts",
-    "Only the last of the batches counts.",
-    "That happens when you clear before every batch, or call `backward()` only on the last loss. The "
-    "gradients must add up in `.grad`.",
-)
-NOT_AVERAGED = Mistake(
-    "not-averaged",
-    "The gradients of the batches are summed, not averaged.",
-    "`backward()` adds, so with k batches the total is k times too large. Scale each loss before you call "
-    "`backward()` on it.",
-)
+ONLY_LAST_COUNTS = shared.ONLY_LAST_COUNTS
+NOT_AVERAGED = shared.NOT_AVERAGED
 GRAPH_USED_TWICE = Mistake(
     "graph-used-twice",
     "Two calls of `backward()` went through the same part of a graph.",
     "`backward()` frees the graph that it walks through. Give each call a loss from its own forward pass, "
     "or cut the shared part off with `.detach()`.",
 )
-NO_GRAPH = Mistake(
-    "no-graph",
-    "`backward()` was called on a loss that has no path back to any trainable parameter.",
-    "`.detach()` and `torch.no_grad()` cut that path. So does freezing: a model stays frozen, also in the next "
-    "call, until you set `requires_grad` to True again.",
-)
+NO_GRAPH = shared.NO_GRAPH
 BACKWARD_AFTER_CHANGE = shared.OUTPUT_CHANGED_IN_PLACE.because(
     "`step()` changes the weights in place. Call `backward()` on a loss before any optimizer steps."
 )
@@ -92,26 +64,14 @@ LOSS_FN_OPTIONS = Mistake(
     "`F.mse_loss` takes options such as `reduction=`. A module such as `nn.MSELoss()`, or the caller's own "
     "function, does not.",
 )
-INPUT_ALTERED = Mistake(
-    "input-altered",
-    "The model did not get the input as it was given.",
-    "The caller has prepared it for this model. Do not reshape, convert or replace it.",
-)
-TARGET_ALTERED = Mistake(
-    "target-altered",
-    "`loss_fn` did not get `y` as it is.",
-    "`y` already has the shape and the dtype that `loss_fn` needs. Class labels, for example, must stay integers.",
-)
+INPUT_ALTERED = shared.INPUT_ALTERED
+TARGET_ALTERED = shared.TARGET_ALTERED
 BATCHES_JOINED = Mistake(
     "batches-joined",
     "Several batches went through the model as one.",
     "BatchNorm then mixes their samples, and one loss over all the rows is not the same as a loss for each batch.",
 )
-STEPS_EVERY_BATCH = Mistake(
-    "steps-every-batch",
-    "An optimizer that should wait for a group of batches steps after each one.",
-    "Let the gradients of the whole group add up in `.grad`, and then step once.",
-)
+STEPS_EVERY_BATCH = shared.STEPS_EVERY_BATCH
 STEPS_MISTIMED = Mistake(
     "steps-mistimed",
     "An optimizer does not step after the right batches.",
