@@ -139,11 +139,17 @@ def init(
         Path | None, typer.Argument(metavar="[DIR]", help="A new folder, or your nbgrader course.")
     ] = None,
 ) -> None:
-    """Make an nbgrader course that holds every lesson, or let the buttons of your own course use gradschool."""
-    from autograder.classroom.new_course import connect, is_someone_elses, make_course
+    """Make an nbgrader course that holds every lesson, add new lessons to it, or connect a course of your own."""
+    from autograder.classroom.new_course import add_lessons, connect, is_someone_elses, make_course
+    from autograder.grading.course import is_a_course
 
     if is_someone_elses(folder or Path.cwd()):
         print("\n".join(connect(folder or Path.cwd())))
+        return
+    if is_a_course(folder or Path.cwd()):
+        print(
+            f"Added {', '.join(add_lessons(folder or Path.cwd()))}. Your other lessons and all marks are as they were."
+        )
         return
     if folder is None:
         raise UserError("Name a new folder for the course, as in `gradschool init ml101`.")

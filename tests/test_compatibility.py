@@ -39,7 +39,7 @@ def test_a_part_solved_notebook_keeps_its_score():
     assert result.tests[0].verdict.mistake.slug == "stale-gradients"
 
 
-@pytest.mark.parametrize("lesson", lesson_names())
+@pytest.mark.parametrize("lesson", lesson_names()[:8])
 def test_each_first_edition_notebook_finds_its_exercises_and_imports(tmp_path, lesson):
     shutil.unpack_archive(STORED / "started-folder.zip", tmp_path)
     old, master = read_notebook(tmp_path / lesson / f"{lesson}.ipynb"), built_in_master(lesson)
@@ -77,6 +77,20 @@ def test_a_graded_course_keeps_its_marks_and_can_be_graded_again(tmp_path):
     assert all(words in page for words in ("Old gradients leaked", "Say why.", "My own cell"))
     grade(tmp_path, LESSON, force=True)
     assert marks(tmp_path) == MARKS
+
+
+def test_a_graded_course_gains_the_lessons_that_it_lacks_and_keeps_all_else(tmp_path, monkeypatch):
+    monkeypatch.setattr("autograder.classroom.new_course.lesson_names", lambda: [LESSON, "04_gather", "09_precision"])
+    shutil.unpack_archive(STORED / "graded-course.zip", tmp_path)
+    with book(tmp_path) as gradebook:  # Its folders were deleted on purpose.
+        gradebook.add_assignment("04_gather")
+    before = {path: path.read_bytes() for path in tmp_path.glob("*/**/*") if path.is_file()}
+    assert gradschool(tmp_path, "init").stdout.startswith("Added 09_precision.")
+    assert {path: path.read_bytes() for path in before} == before
+    assert marks(tmp_path) == MARKS
+    assert "9. Devices" in (tmp_path / "notebooks/contents.ipynb").read_text(encoding="utf-8")
+    with book(tmp_path) as gradebook:
+        assert gradebook.find_assignment("09_precision").max_score == 24 + 2
 
 
 def test_a_stored_course_gets_our_grader_by_formgraders_buttons(tmp_path):

@@ -39,12 +39,13 @@ def start(folder, *options, status=0):
 
 
 def test_every_lesson_is_updated_with_its_answers_and_the_old_file_is_kept(old):
-    before = {}
-    for lesson in lesson_names():
+    before, released = {}, lesson_names(old, ".ipynb")
+    for lesson in released:
         cells = built_in_master(lesson).cells
         answers = {cell.grade_id: cell.source for cell in cells if cell.role in ("answer", "written")}
         before[lesson] = answers, save(path_of(old, lesson), with_answers(path_of(old, lesson), answers)).read_bytes()
-    assert f"Out of date: contents, {', '.join(lesson_names())}." in start(old)
+    assert f"Out of date: contents, {', '.join(released)}." in start(old)
+    assert released != lesson_names(old, ".ipynb") == lesson_names()
     assert path_of(old).read_bytes() == before[LESSON][1]
 
     start(old, "--update")

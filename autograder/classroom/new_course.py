@@ -1,4 +1,4 @@
-"""Makes an ordinary nbgrader course that holds every lesson, or connects one that is already there."""
+"""Makes an ordinary nbgrader course that holds every lesson, adds the newer lessons to it, or connects another."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from autograder.authoring.config import BUTTONS
 from autograder.authoring.release import release
 from autograder.errors import UserError
 from autograder.grading.course import ADDED_CONFIG, CONFIG, Course, is_a_course
+from autograder.grading.gradebook import open_gradebook
 from autograder.grading.job import Limits
 from autograder.paths import SOLUTIONS, lesson_names
 
@@ -90,17 +91,37 @@ def make_course(folder: Path) -> list[str]:
     if re.search(r"[*?\[\]]", str(folder.resolve())):
         raise UserError(f"nbgrader cannot work in a path with * ? [ or ], such as {folder.resolve()}. Name another.")
     lessons = lesson_names()
-    for lesson in lessons:
-        shutil.copytree(SOLUTIONS / lesson, folder / "solutions" / lesson, ignore=shutil.ignore_patterns("__*", ".*"))
     for name in ("exchange", "submitted"):
-        (folder / name).mkdir(exist_ok=True)
+        (folder / name).mkdir(parents=True, exist_ok=True)
     course_id = re.sub(r"[^A-Za-z0-9_-]+", "_", folder.resolve().name).strip("_") or "gradschool"
     limits = "\n".join(f"# c.Grading.{name} = {value}" for name, value in asdict(Limits()).items())
     (folder / CONFIG).write_text(
         _CONFIG.format(course_id=course_id, limits=limits, seed=10**14 + secrets.randbelow(9 * 10**14)),
         encoding="utf-8",
     )
+    return _install(Course(folder), lessons)
+
+
+def add_lessons(folder: Path) -> list[str]:
+    """Gives a course from `make_course` the lessons of which it has no trace, and returns them."""
     course = Course(folder)
+    with course.locked():
+        with open_gradebook(course) as gradebook:
+            entered = {assignment.name for assignment in gradebook.assignments}
+        missing = [
+            lesson
+            for lesson in lesson_names()
+            if not (lesson in entered or course.source(lesson).exists() or course.release(lesson).exists())
+        ]
+        if not missing:
+            raise UserError(f"{folder} has every lesson, and nothing was changed. For a new course, name a new folder.")
+        return _install(course, missing)
+
+
+def _install(course: Course, lessons: list[str]) -> list[str]:
+    for lesson in lessons:
+        shutil.copytree(SOLUTIONS / lesson, course.source(lesson), ignore=shutil.ignore_patterns("__*", ".*"))
+    course = Course(course.root)  # Its settings list the sources, so that none is handed out.
     for lesson in lessons:
         release(course.root, lesson, course.config)
     build_contents(course.root)
