@@ -147,9 +147,8 @@ def init(
         print("\n".join(connect(folder or Path.cwd())))
         return
     if is_a_course(folder or Path.cwd()):
-        print(
-            f"Added {', '.join(add_lessons(folder or Path.cwd()))}. Your other lessons and all marks are as they were."
-        )
+        added = ", ".join(add_lessons(folder or Path.cwd()))
+        print(f"Added {added}. Your other lessons and all marks are as they were. Restart Jupyter if it is running.")
         return
     if folder is None:
         raise UserError("Name a new folder for the course, as in `gradschool init ml101`.")

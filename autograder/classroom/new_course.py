@@ -106,13 +106,10 @@ def add_lessons(folder: Path) -> list[str]:
     """Gives a course from `make_course` the lessons of which it has no trace, and returns them."""
     course = Course(folder)
     with course.locked():
-        with open_gradebook(course) as gradebook:
-            entered = {assignment.name for assignment in gradebook.assignments}
-        missing = [
-            lesson
-            for lesson in lesson_names()
-            if not (lesson in entered or course.source(lesson).exists() or course.release(lesson).exists())
-        ]
+        missing = [one for one in lesson_names() if not (course.source(one).exists() or course.release(one).exists())]
+        if missing:
+            with open_gradebook(course) as gradebook:
+                missing = sorted(set(missing) - {assignment.name for assignment in gradebook.assignments})
         if not missing:
             raise UserError(f"{folder} has every lesson, and nothing was changed. For a new course, name a new folder.")
         return _install(course, missing)
