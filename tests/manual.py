@@ -8,9 +8,9 @@ SOURCE, CHECKS, HIDDEN, ANSWERS = re.findall(r"```python\n(.*?)```", MANUAL, re.
 
 
 def write_lesson(root, checks=CHECKS, answers=ANSWERS, source=SOURCE, hidden=HIDDEN):
-    folder = root / "solutions" / "09_sums"
+    folder = root / "solutions" / "13_sums"
     folder.mkdir(parents=True)
-    files = {"checks.py": checks, "answers.py": answers, "09_sums.py": source, "hidden_checks.py": hidden}
+    files = {"checks.py": checks, "answers.py": answers, "13_sums.py": source, "hidden_checks.py": hidden}
     for name, text in files.items():
         if text is not None:
             (folder / name).write_text(text, encoding="utf-8")

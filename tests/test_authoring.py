@@ -33,8 +33,8 @@ def built(tmp_path_factory):
 
 def test_a_fresh_build_has_no_drift_and_releases_no_secret(built):
     assert list(find_drift(built)) == []
-    released = {path.name: path.read_text(encoding="utf-8") for path in (built / "notebooks/09_sums").iterdir()}
-    assert sorted(released) == ["09_sums.ipynb", "checks.py", "signatures.json"]
+    released = {path.name: path.read_text(encoding="utf-8") for path in (built / "notebooks/13_sums").iterdir()}
+    assert sorted(released) == ["13_sums.ipynb", "checks.py", "signatures.json"]
     assert not [name for name, text in released.items() if "dim=" in text]
 
 
@@ -50,7 +50,7 @@ def test_a_fresh_build_has_no_drift_and_releases_no_secret(built):
 )
 def test_drift_and_leaks_are_found(built, tmp_path, kind, grade_id, change, problem):
     root = shutil.copytree(built, tmp_path / "copy")
-    path = root / kind / "09_sums/09_sums.ipynb"
+    path = root / kind / "13_sums/13_sums.ipynb"
     notebook = json.loads(path.read_bytes())
     cell_of(notebook, grade_id).update(change)
     save(path, notebook)
@@ -59,7 +59,7 @@ def test_drift_and_leaks_are_found(built, tmp_path, kind, grade_id, change, prob
 
 def test_a_changed_source_makes_the_notebooks_out_of_date(built, tmp_path, monkeypatch):
     monkeypatch.chdir(root := shutil.copytree(built, tmp_path / "copy"))
-    (root / "solutions/09_sums/09_sums.py").write_text(SOURCE.replace("points=3", "points=4"))
+    (root / "solutions/13_sums/13_sums.py").write_text(SOURCE.replace("points=3", "points=4"))
     done = CliRunner().invoke(app, ["build", "--check"])
     assert (done.exit_code, done.output.count("out of date")) == (1, 3)
 
@@ -113,17 +113,17 @@ def command(*arguments):
 def test_the_manuals_own_lesson_is_proved_built_and_graded(course, monkeypatch, quick):
     monkeypatch.chdir(course)
     write_lesson(course)
-    command("prove", "09_sums")
-    command("build", "09_sums")
-    released = course / "notebooks/09_sums/09_sums.ipynb"
-    hand_in(course, "right", with_answers(released, {"row_sums": RIGHT_SUMS}), "09_sums")
-    wrong = hand_in(course, "wrong", with_answers(released, {"row_sums": WRONG_SUMS}), "09_sums")
+    command("prove", "13_sums")
+    command("build", "13_sums")
+    released = course / "notebooks/13_sums/13_sums.ipynb"
+    hand_in(course, "right", with_answers(released, {"row_sums": RIGHT_SUMS}), "13_sums")
+    wrong = hand_in(course, "wrong", with_answers(released, {"row_sums": WRONG_SUMS}), "13_sums")
     wrong.with_name("checks.py").write_text(CHECKS.replace("x @ x.new_ones(x.shape[1])", "answer(x)"))
-    results = grade(course, "09_sums")
+    results = grade(course, "13_sums")
     assert (results["right"].score, results["wrong"].score) == (3, 0)
     assert results["wrong"].tests[0].verdict.mistake.slug == "wrong-axis"
 
-    mine = save(course.parent / "student/09_sums.ipynb", with_answers(released, {"row_sums": RIGHT_SUMS}))
+    mine = save(course.parent / "student/13_sums.ipynb", with_answers(released, {"row_sums": RIGHT_SUMS}))
     with pytest.raises(UserError, match="Put their checks.py in its folder"):
         check_notebook(mine)
     shutil.copy(released.with_name("checks.py"), mine.parent)

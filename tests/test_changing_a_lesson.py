@@ -16,7 +16,7 @@ from autograder.errors import UserError
 from tests.manual import CHECKS, SOURCE, write_lesson
 from tests.notebooks import hand_in
 
-LESSON = "09_sums"
+LESSON = "13_sums"
 
 
 def hand_in_sums(root, student, result):

@@ -25,7 +25,7 @@ def test_a_sound_lesson_holds_and_is_counted(tmp_path, capsys):
 
 def test_one_named_mistake_is_enough_and_the_manual_shows_the_true_output(tmp_path, capsys):
     assert prove([write_lesson(tmp_path, answers=None)])
-    shown = MANUAL.partition("$ gradschool prove 09_sums\n")[2].partition(" ...")[0]
+    shown = MANUAL.partition("$ gradschool prove 13_sums\n")[2].partition(" ...")[0]
     assert capsys.readouterr().out.startswith(shown) and "Proved" in shown
 
 
@@ -86,7 +86,7 @@ def test_a_bad_program_does_not_hold(tmp_path, capsys, more, problem):
         ("answers", ANSWERS.replace("(x):", "(x)"), r"answers.py, line 7: SyntaxError: expected ':'\."),
         ("answers", ANSWERS.replace("answers = Answers()", ""), "answers.py, line 6: NameError"),
         ("answers", ANSWERS + "answers.equivalent('row_sums', 'x', reason='')", "say in `reason` why"),
-        ("source", SOURCE.replace("import torch", ""), "09_sums.py, line 14: NameError: name 'torch'"),
+        ("source", SOURCE.replace("import torch", ""), "13_sums.py, line 14: NameError: name 'torch'"),
     ],
     ids=lambda value: value if len(value) < 9 else "",
 )
