@@ -19,6 +19,8 @@ dependencies:
   - python-tzdata
   - rich
   - scikit-learn
+  - tqdm
+  - transformers>=4.57
   - typer
   - pip
   - pip:

@@ -22,6 +22,7 @@ dependencies:
   - rich
   - scikit-learn
   - tqdm
+  - transformers>=4.57
   - typer
   - pip
   - pip:
