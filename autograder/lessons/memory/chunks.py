@@ -1,0 +1,152 @@
+"""Cross-entropy in chunks. The oracle is the formula on all the tokens at once."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    expect,
+    expect_close,
+    expect_same_parameters,
+    expect_type,
+    expect_unchanged,
+    new_exercise,
+)
+from autograder.checking.mistakes import GRAPH_CUT, REQUIRES_GRAD_CHANGED
+from autograder.lessons.gpt import PAD
+from autograder.lessons.memory.common import FUNCTION_ERRORS, LEFT_OUT_OF_GRAPH, lacks_one, only_here, take_gradients
+from autograder.lessons.memory.meter import Meter
+from autograder.lessons.mistakes import GRADIENTS_LEFT, RESULT_IS_PYTHON_VALUE
+
+ALL_LOGITS_MADE = Mistake(
+    "all-logits-made",
+    "The logits of all the tokens are in one tensor.",
+    "That tensor is the spike. Split the features, and call `head` on one chunk at a time.",
+)
+CHUNK_TOO_LARGE = Mistake(
+    "chunk-too-large",
+    "A chunk has the logits of more than `size` tokens.",
+    "`size` counts tokens. Merge the batch axis and the length axis first, and use `split`: the number that `chunk` "
+    "takes is the number of pieces.",
+)
+LOGITS_KEPT = Mistake(
+    "chunk-logits-kept",
+    "The logits are computed in chunks, but the chunks stay in memory together.",
+    "The loss of each chunk saves a tensor as large as its logits. Put both `head` and the loss of one chunk inside "
+    "one checkpoint, so that only its features are kept.",
+)
+EMPTY_CHUNK = Mistake(
+    "empty-chunk-gives-nan",
+    "A chunk that is all padding makes the loss NaN.",
+    "Its mean is 0 / 0, and NaN times 0 is still NaN. Take the sum of each chunk, and divide once at the end.",
+)
+BACKWARD_INSIDE = GRADIENTS_LEFT.because("Return a loss that has a graph, and leave `backward()` to the caller.")
+
+chunked_loss = new_exercise(
+    "chunked_loss",
+    errors=FUNCTION_ERRORS,
+    hints=[
+        "Merge the batch axis and the length axis of both tensors, so that there is one row for each token. `split` "
+        "then gives chunks of `size` rows.",
+        "Write a helper that takes a chunk's features and targets, calls `head`, and returns the sum of the losses.",
+        "Call the helper through `checkpoint`. Add up the results, and divide by the number of targets that are not "
+        "`PAD`.",
+    ],
+)
+
+
+def _problem(
+    draw: Draw, batch: int, length: int, words: int = 9, *, bias: bool = True
+) -> tuple[nn.Linear, Tensor, Tensor]:
+    features = draw.normal(batch, length, 3).requires_grad_()
+    return draw.module(nn.Linear(3, words, bias=bias)), features, 1 + draw.integers(batch, length, below=words - 1)
+
+
+def _expect_loss(answer: Answer, head: nn.Linear, features: Tensor, targets: Tensor, size: int) -> None:
+    real, needs_gradient = targets != PAD, features.requires_grad
+    take_gradients(head, features=features)
+    expected = -F.log_softmax(head(features), dim=-1).gather(-1, targets[..., None])[real].mean()
+    (2.5 * expected).backward()
+    right = take_gradients(head, features=features)
+
+    with expect_unchanged(features=features, targets=targets), expect_same_parameters(head):
+        loss = answer(head, features, targets, size)
+    early = [name for name, gradient in take_gradients(head, features=features).items() if gradient is not None]
+    expect(not early, f"Before `backward()` was called, these had a `.grad`: {', '.join(early)}.", BACKWARD_INSIDE)
+    expect(not isinstance(loss, float), "The result is a Python float; it should be a tensor.", RESULT_IS_PYTHON_VALUE)
+    expect(features.requires_grad == needs_gradient, "`features.requires_grad` has changed.", REQUIRES_GRAD_CHANGED)
+    given = f"There were {targets.numel()} tokens, {int((~real).sum())} of them padding, and `size` was {size}."
+    expect_close(loss, expected.detach(), "the loss", given=given)
+
+    def with_a_gradient() -> None:
+        _expect_loss(answer, head, features.detach().requires_grad_(), targets, size)
+
+    with nullcontext() if needs_gradient else only_here(LEFT_OUT_OF_GRAPH, with_a_gradient):
+        expect(loss.requires_grad, "The loss does not require a gradient.", GRAPH_CUT if needs_gradient else None)
+    (2.5 * loss).backward()
+    gradients = take_gradients(head, features=features)
+    is_left_out = not needs_gradient and lacks_one(gradients, right)
+    with only_here(LEFT_OUT_OF_GRAPH, with_a_gradient) if is_left_out else nullcontext():
+        expect_close(gradients, right, "the gradients", given="The check calls `(2.5 * loss).backward()`.")
+
+
+@chunked_loss.case("the loss and its gradients are those of the formula")
+def equal_chunks(answer: Answer, draw: Draw) -> None:
+    length = draw.size(4, 6)
+    _expect_loss(answer, *_problem(draw, 2, length), length)
+
+
+@chunked_loss.case("`size` need not divide the number of tokens, and may be larger")
+def unequal_chunks(answer: Answer, draw: Draw) -> None:
+    problem = _problem(draw, 2, draw.choice([5, 7]), bias=False)
+    for size in (4, 20):
+        _expect_loss(answer, *problem, size)
+
+
+@chunked_loss.case("padding does not count")
+def some_padding(answer: Answer, draw: Draw) -> None:
+    head, features, targets = _problem(draw, 2, 6)
+    targets[0, 0] = targets[1, 3:] = PAD
+    _expect_loss(answer, head, features, targets, 4)
+
+
+@chunked_loss.case("a chunk may be all padding")
+def only_padding(answer: Answer, draw: Draw) -> None:
+    head, features, targets = _problem(draw, 2, 4)
+    targets[0, 1:] = PAD
+    with_one_token = partial(_expect_loss, answer, head, features, targets.clone(), 4)
+    targets[0] = PAD
+    is_nan = expect_type(answer(head, features, targets, 4), Tensor).isnan().any()
+    with only_here(EMPTY_CHUNK, with_one_token) if is_nan else nullcontext():
+        _expect_loss(answer, head, features, targets, 4)
+
+
+@chunked_loss.case("the features or the head may need no gradient")
+def frozen_parts(answer: Answer, draw: Draw) -> None:
+    head, features, targets = _problem(draw, 1, draw.choice([4, 6]))
+    _expect_loss(answer, head, features.detach(), targets, 2)
+    _expect_loss(answer, head.requires_grad_(False), features, targets, 2)
+
+
+@chunked_loss.case("the logits of only `size` tokens are in memory at a time")
+def one_chunk_at_a_time(answer: Answer, draw: Draw) -> None:
+    # A chunk's logits are larger than the features and the head, so the largest tensor shows the size of a chunk.
+    size, words = 5, 200
+    head, features, targets = _problem(draw, 6, 10, words)
+    with Meter(only_floats=True) as meter:
+        loss = expect_type(answer(head, features, targets, size), Tensor)
+        kept = meter.kept()
+        expect(loss.requires_grad and loss.numel() == 1, "The result is not one number that requires a gradient.")
+        loss.backward()
+    tokens, whole = max((one.values for one in meter.allocations), default=0) // words, 4 * targets.numel() * words
+    evidence = f"`size` was {size}, and one tensor was as large as the logits of {tokens} of the 60 tokens."
+    expect(tokens <= size, evidence, ALL_LOGITS_MADE if tokens >= targets.numel() else CHUNK_TOO_LARGE)
+    given = f"All the logits have {whole:,} bytes, and those of one chunk have {4 * size * words:,}."
+    expect(kept < whole / 4, f"{given} You keep {kept:,} bytes for the backward pass.", LOGITS_KEPT)
+    # A loss and its gradient need several tensors of a chunk's size. There is room for eleven.
+    expect(meter.peak < whole, f"{given} At one time, {meter.peak:,} bytes were alive.", LOGITS_KEPT)

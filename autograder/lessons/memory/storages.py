@@ -1,0 +1,151 @@
+"""The bytes of a model and its optimizer. Each case builds its tensors, so it knows their sizes."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, AdamW, Optimizer
+
+from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, expect_type, new_exercise
+from autograder.checking.mistakes import GRADIENT_IS_NONE
+from autograder.lessons.awkward import optimizer_for
+from autograder.lessons.memory.common import STORAGE_COUNTED_AGAIN, VIEW_MEASURED
+from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS
+
+training_bytes = new_exercise(
+    "training_bytes",
+    errors={
+        GRADIENT_IS_NONE.because(
+            "A `.grad` can be None, and so can a value in the optimizer's state. `torch.is_tensor` tells you what to "
+            "skip."
+        ): r"'NoneType' object has no attribute '(untyped_storage|storage|numel|nbytes|data_ptr|element_size)'",
+        Mistake(
+            "state-value-not-a-tensor",
+            "Your code takes a plain Python value for a tensor.",
+            "`optimizer.state` maps each parameter to a dict. The values of that dict may be tensors or numbers.",
+        ): r"'(int|float|dict|str)' object has no attribute '(untyped_storage|storage|numel|nbytes|data_ptr)'",
+    },
+    hints=[
+        "The three keys need the same work. Write one helper that takes some values and returns their bytes.",
+        "In the helper, skip what is not a tensor. Fill a dict that maps the address of each storage to its size.",
+        "The weights come from `parameters()` and `buffers()`. For the optimizer you need two loops: over the values "
+        "of `optimizer.state`, and over the values of each of those.",
+    ],
+)
+_KEYS = ("weights", "gradients", "optimizer")
+
+
+def _holding(*tensors: Tensor) -> nn.Module:
+    """Each tensor becomes a parameter of a layer of its own, with no copy."""
+    return nn.Sequential(*(nn.ParameterList([tensor]) for tensor in tensors))
+
+
+def _give_gradients(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+
+
+def _expect_bytes(
+    answer: Answer,
+    model: nn.Module,
+    optimizer: Optimizer,
+    given: str,
+    /,
+    *sizes: int,
+    **mistakes: dict[Mistake, object],
+) -> None:
+    """`mistakes` has, for a key, the count that each mistake gives."""
+    result = expect_type(answer(model, optimizer), dict)
+    expect_close(dict.fromkeys(result), dict.fromkeys(_KEYS))
+    for key, size in zip(_KEYS, sizes, strict=True):
+        kind = type(result[key]).__name__
+        expect(kind == "int", f"The count for `{key}` is of type {kind}; it should be an int.", NOT_PYTHON_NUMBERS)
+        expect_close(result[key], size, f"the count for `{key}`", given=given, mistakes=mistakes.get(key))
+
+
+@training_bytes.case("it counts the weights, the gradients and the state of AdamW")
+def after_a_step(answer: Answer, draw: Draw) -> None:
+    inputs, outputs = draw.sizes(2, 3, 9)
+    model = draw.module(nn.Sequential(nn.Linear(inputs, outputs), nn.Linear(outputs, inputs)))
+    optimizer, values = AdamW(model.parameters()), 2 * inputs * outputs + inputs + outputs
+    _give_gradients(model)
+    optimizer.step()
+    given = f"The model has {values} float32 values in 4 parameters, and AdamW has made one step."
+    _expect_bytes(answer, model, optimizer, given, 4 * values, 4 * values, 8 * values + 4 * 4)
+
+
+@training_bytes.case("only gradients and state that exist are counted")
+def partly_trained(answer: Answer, draw: Draw) -> None:
+    a, b, c, d = draw.sizes(4, 3, 12)
+    model = _holding(*(draw.normal(size) for size in (a, b, c, d)))
+    trained, frozen, not_held, unused = model.parameters()
+    optimizer, total = optimizer_for(draw, [unused, frozen, trained], 0.1, momentum=0.9), 4 * (a + b + c + d)
+    _expect_bytes(answer, model, optimizer, "There has been no `backward()` yet.", total, 0, 0)
+    for parameter in (trained, frozen, not_held):
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    frozen.requires_grad_(False)
+    given = (
+        f"SGD with momentum has stepped two parameters, of {a} and {b} values, and the second was then frozen. One of "
+        f"{c} values has a gradient and is not in the optimizer. One of {d} is unused."
+    )
+    _expect_bytes(answer, model, optimizer, given, total, 4 * (a + b + c), 4 * (a + b))
+
+
+@training_bytes.case("buffers count, in every dtype, and values that are not tensors do not")
+def buffers_and_dtypes(answer: Answer, draw: Draw) -> None:
+    a, b, c, d = draw.sizes(4, 5, 14)
+    model = _holding(draw.normal(a, dtype=torch.float16))
+    (weight,) = model.parameters()
+    inner = model.get_submodule("0")
+    inner.register_buffer("average", draw.normal(b))
+    inner.register_buffer("counts", draw.integers(c, below=9))
+    inner.register_buffer("mask", draw.normal(d) > 0, persistent=False)
+    _give_gradients(model)
+    optimizer = SGD([weight], lr=0.1)
+    optimizer.state[weight] = {"codes": draw.integers(a, below=9).byte(), "updates": 3, "last": None}
+    given = (
+        f"The parameter has {a} float16 values, and its state has {a} uint8 values. The buffers have {b} float32, "
+        f"{c} int64 and {d} bool values. The last is not in `state_dict()`."
+    )
+    _expect_bytes(answer, model, optimizer, given, 2 * a + 4 * b + 8 * c + d, 2 * a, a)
+
+
+@training_bytes.case("a tied weight counts once, and two equal weights count twice")
+def tied(answer: Answer, draw: Draw) -> None:
+    shared = nn.Parameter(draw.normal(*draw.sizes(2)))
+    model, size = _holding(shared, shared, shared.detach().clone()), 4 * shared.numel()
+    _give_gradients(model)
+    given = f"Two layers share one weight of {size} bytes, and a third layer has a copy of it."
+    again: dict[Mistake, object] = {STORAGE_COUNTED_AGAIN: 3 * size}
+    _expect_bytes(answer, model, SGD(model.parameters()), given, 2 * size, 2 * size, 0, weights=again, gradients=again)
+
+
+@training_bytes.case("views of one storage count once")
+def views(answer: Answer, draw: Draw) -> None:
+    parts = draw.sizes(2, 3, 9)
+    size = 4 * sum(parts)
+    weights, gradients, state = (draw.normal(sum(parts)).split(parts) for _ in range(3))
+    model = _holding(*weights)
+    model.register_buffer("alias", weights[1])
+    optimizer = SGD(model.parameters())
+    for parameter, gradient, momentum in zip(model.parameters(), gradients, state, strict=True):
+        parameter.grad, optimizer.state[parameter] = gradient, {"momentum_buffer": momentum}
+    given = f"Under each key, all the tensors are views of one storage of {size} bytes."
+    again: dict[Mistake, object] = {STORAGE_COUNTED_AGAIN: OneOf(2 * size, 3 * size)}
+    _expect_bytes(answer, model, optimizer, given, size, size, size, weights=again, gradients=again, optimizer=again)
+
+
+@training_bytes.case("a storage counts in full, whatever its tensor shows")
+def slices(answer: Answer, draw: Draw) -> None:
+    rows, width = draw.sizes(2, 3, 9)
+    model = _holding(draw.normal(rows, width)[1])
+    (weight,) = model.parameters()
+    weight.grad = draw.normal(2 * width)[:width]
+    optimizer = SGD([weight])
+    optimizer.state[weight] = {"scale": draw.normal(1).expand(width)}
+    given = (
+        f"The weight is one row of a {rows} by {width} float32 tensor. Its gradient is half of a storage, and its "
+        "state is one value, expanded."
+    )
+    shown: dict[Mistake, object] = {VIEW_MEASURED: 4 * width}
+    sizes = 4 * rows * width, 8 * width, 4
+    _expect_bytes(answer, model, optimizer, given, *sizes, weights=shown, gradients=shown, optimizer=shown)
