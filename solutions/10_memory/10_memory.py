@@ -162,6 +162,25 @@ def training_bytes(model, optimizer) -> dict[str, int]:
 
 
 # %% [markdown]
+# Your function shows where the estimate of 16 bytes comes from, and how to get below it.
+
+# %%
+if solved("10_memory", "training_bytes"):
+    for label, kind, freeze in [
+        ("AdamW", torch.optim.AdamW, False),
+        ("plain SGD", torch.optim.SGD, False),
+        ("AdamW, blocks frozen", torch.optim.AdamW, True),
+    ]:
+        model = GPT(len(WORDS))
+        model.blocks.requires_grad_(not freeze)
+        optimizer = kind(model.parameters())
+        next_token_loss(model, story_batches(1, 2)[0]).backward()
+        optimizer.step()
+        count = sum(parameter.numel() for parameter in model.parameters())
+        shares = {key: round(size / count, 1) for key, size in sorted(training_bytes(model, optimizer).items())}
+        print(f"{label:21} bytes for each parameter: {shares}")
+
+# %% [markdown]
 # ## What autograd saves
 #
 # Now the ramp. The gradient of `a * b` for `a` needs the values of `b`. So the multiplication **saves** `b` in the
@@ -213,8 +232,9 @@ for label, pack in [("tensor.detach()", lambda tensor: tensor.detach()), ("tenso
 
 # %% [markdown]
 # An output points to its graph. If the graph also points to that output, each keeps the other alive. Python's garbage
-# collector does not free this circle, so without a `backward()` the memory is lost. A detached tensor has the same
-# storage, and does not point to the graph.
+# collector does not free this circle, so without a `backward()` the memory is lost. The graph also holds `pack`, so
+# the same happens if `pack` adds the tensor to a list. A detached tensor has the same storage, and does not point to
+# the graph.
 
 # %% [markdown] exercise="saved_bytes" points=3 minutes=12 difficulty="medium" core=true
 # Return the bytes that autograd saves in the forward pass `model(x)`, as a Python `int`.
@@ -544,7 +564,8 @@ for function in [Cube, OnCtx]:
 #
 # With $s = \mathrm{sigmoid}(z)$, the derivative of $s$ for $z$ is $s(1 - s)$.
 #
-# Example: at `x = 2` and `beta = 0`, the result is 1. The gradient is 0.5 for `x`, and 1 for `beta`.
+# Example: at `x = 2` and `beta = 0`, the result is 1. The gradient is 0.5 for `x`, and 1 for `beta`. Try
+# `torch.autograd.gradcheck` on your function before you run the test.
 
 
 # %% answer="swish"
@@ -599,8 +620,9 @@ plt.legend()
 plt.show()
 
 # %% [markdown]
-# A real quantiser also has a highest and a lowest level. Beyond them it stops the gradient, or a weight could be pushed
-# further and further with no effect. So the backward pass must know *where* the input was in range, but not its values.
+# A real quantiser also has a highest and a lowest level. It is usual to stop the gradient beyond them, or a weight
+# could be pushed further and further with no effect. So the backward pass must know *where* the input was in range, but
+# not its values.
 
 # %% [markdown] exercise="quantise" points=3 minutes=10 difficulty="medium" core=false
 # Clamp `x` to the range from `-limit` to `limit`, and round it to the nearest multiple of `step`. A tie may go either
@@ -830,6 +852,23 @@ def per_sample_gradients(model, loss_fn, x, y) -> dict[str, torch.Tensor]:
     return vmap(grad(loss_of), in_dims=(None, 0, 0))(trained, x, y)
     ### END SOLUTION
 
+
+# %% [markdown]
+# Below, a line already fits 20 points well, but one label has the wrong sign. The batch's gradient cannot say which.
+
+# %%
+if solved("10_memory", "per_sample_gradients"):
+    line, x = nn.Linear(1, 1).eval(), torch.linspace(-1, 1, 20)[:, None]
+    line.load_state_dict({"weight": torch.tensor([[2.7]]), "bias": torch.tensor([0.1])})
+    y = 3 * x
+    y[15] *= -1
+    gradients = per_sample_gradients(line, F.mse_loss, x, y)
+    plt.figure(figsize=(7, 2.5))
+    plt.bar(range(20), torch.cat([rows.flatten(1) for rows in gradients.values()], dim=1).norm(dim=1).tolist())
+    plt.xticks(range(20))
+    plt.xlabel("sample")
+    plt.ylabel("norm of its gradient")
+    plt.show()
 
 # %% [markdown]
 # ## Your functions on the GPT

@@ -60,6 +60,9 @@ def counts_in_floats(model, optimizer):
     return {key: float(size) for key, size in makes_a_set_of_storages(model, optimizer).items()}
 
 
+answers.equivalent("training_bytes", "storage.data_ptr() -> storage", reason="A storage has one Python object.")
+
+
 # saved_bytes
 
 
@@ -112,6 +115,10 @@ def warms_up(model, x):
 def clears_the_gradients(model, x):
     model.zero_grad()
     return packs_into_a_list(model, x)
+
+
+answers.equivalent("saved_bytes", "drop return tensor.detach()", reason="The dict keeps the storages alive.")
+answers.equivalent("saved_bytes", "swap with saved_tensors_hooks", reason="The pass moves no parameter.")
 
 
 # run_checkpointed
@@ -220,7 +227,12 @@ def calls_backward_itself(head, features, targets, size):
     return loss.detach()
 
 
-answers.equivalent("chunked_loss", "strict=True) -> zip", "True -> False", reason=SAME_LENGTH)
+answers.equivalent(
+    "chunked_loss",
+    "-> zip(features.flatten(0, 1).split(size), targets.flatten().split(size))",
+    "True -> False",
+    reason=SAME_LENGTH,
+)
 
 
 # swish
@@ -319,6 +331,17 @@ class MaskOnCtx(Quantise):
         return grad_output * ctx.inside, None, None
 
 
+class InputOnTheClass(Quantise):
+    @staticmethod
+    def forward(ctx, x, step, limit):
+        InputOnTheClass.x, ctx.limit = x, limit
+        return (x.clamp(-limit, limit) / step).round() * step
+
+    @staticmethod
+    def backward(ctx, grad_output):
+        return grad_output * (InputOnTheClass.x.abs() <= ctx.limit), None, None
+
+
 class ReturnsTheMask(Quantise):
     @staticmethod
     def backward(ctx, grad_output):
@@ -346,6 +369,7 @@ def records_the_clamp(x, step, limit):
 
 answers.right("quantise")(lambda x, step, limit: Quantise.apply(x, step, limit))
 answers.wrong("quantise", "tensor-kept-after-backward")(lambda *given: MaskOnCtx.apply(*given))
+answers.wrong("quantise", "calls-interfere")(lambda *given: InputOnTheClass.apply(*given))
 answers.wrong("quantise", "right-only-for-a-sum")(lambda *given: ReturnsTheMask.apply(*given))
 answers.wrong("quantise", "saved-tensors-not-unpacked")(lambda *given: ForgetsTheComma.apply(*given))
 
@@ -464,8 +488,11 @@ answers.wrong("train_truncated", "state-reset")(carrying(lambda state: None))
 answers.wrong("train_truncated", "state-altered")(carrying(first_part_only))
 answers.wrong("train_truncated", "state-has-other-form")(carrying(lambda state: state.detach()))
 answers.wrong("train_truncated", "state-has-other-form")(carrying(lambda state: tuple(s.detach() for s in state)))
+answers.wrong("train_truncated", "windows-cut-along-batch")(lambda model, _, __, x, y, window: model(x[:window], None))
 answers.wrong("train_truncated", "end-of-sequence-left-out")(carrying(copied, lambda n, window: n // window * window))
-answers.equivalent("train_truncated", "strict=True) -> zip", "True -> False", reason=SAME_LENGTH)
+answers.equivalent(
+    "train_truncated", "-> zip(x.split(window, dim=1), y.split(window, dim=1))", "True -> False", reason=SAME_LENGTH
+)
 answers.equivalent("train_truncated", "swap loss = loss_fn", reason="The loss neither reads nor writes `.grad`.")
 answers.equivalent(
     "train_truncated", "swap optimizer.step() <-> state", "swap state = state", reason="Detaching changes no value."

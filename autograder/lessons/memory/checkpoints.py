@@ -246,12 +246,12 @@ def like_the_loop(answer: Answer, draw: Draw) -> None:
 
 @run_checkpointed.case("each group of `every` blocks runs again as one, also a last, shorter group")
 def groups(answer: Answer, draw: Draw) -> None:
-    for count, every in [(5, 3), (6, 2), (2, 1), (1, 3)]:
+    for count, every, needs_gradient in [(5, 3, True), (6, 2, True), (2, 1, False), (1, 3, True)]:
         trial, log = _stack(answer, draw, count, every, hidden=2)
-        given = f"There were {count} blocks, and `every` was {every}."
-        output = expect_type(trial.run(trial.x.requires_grad_()), Tensor)
+        given = f"There were {count} blocks, `every` was {every}, and `x.requires_grad` was {needs_gradient}."
+        output = expect_type(trial.run(trial.x.requires_grad_(needs_gradient)), Tensor)
         expect_close(log, list(range(count)), "the order of the blocks in the forward pass", given=given)
-        expect(output.requires_grad, "The result does not require a gradient.", GRAPH_CUT)
+        expect(output.requires_grad, f"{given} The result needs no gradient.", GRAPH_CUT if needs_gradient else None)
         output.sum().backward()
         expected = _groups_backwards(count, every)
         expect_close(log[count:], expected, "the order of the blocks in the backward pass", given=given)
@@ -347,5 +347,10 @@ def several_calls(answer: Answer, draw: Draw) -> None:
 
     together = nn.Sequential(first, other, first)
     shared = CALLS_INTERFERE.because("One call is right. Each call must keep its own block and state, on its `ctx`.")
-    with only_here(shared, replace(trial, passes=2).check):
+
+    def one_call_for_each_pass() -> None:
+        trial.check()
+        replace(_one_block(answer, draw), passes=2).check()
+
+    with only_here(shared, one_call_for_each_pass):
         replace(trial, model=together, run=run, plain=together, names_dropout=False).check()

@@ -103,8 +103,8 @@ def equal_chunks(answer: Answer, draw: Draw) -> None:
 
 @chunked_loss.case("`size` need not divide the number of tokens, and may be larger")
 def unequal_chunks(answer: Answer, draw: Draw) -> None:
-    problem = _problem(draw, 2, draw.choice([5, 7]), bias=False)
-    for size in (4, 20):
+    problem = _problem(draw, 2, draw.choice([5, 8]), bias=False)
+    for size in (3, 20):
         _expect_loss(answer, *problem, size)
 
 
@@ -133,13 +133,12 @@ def frozen_parts(answer: Answer, draw: Draw) -> None:
     _expect_loss(answer, head.requires_grad_(False), features, targets, 2)
 
 
-@chunked_loss.case("the logits of only `size` tokens are in memory at a time")
-def one_chunk_at_a_time(answer: Answer, draw: Draw) -> None:
+def _expect_small_chunks(answer: Answer, draw: Draw, needs_gradient: bool) -> None:
     # A chunk's logits are larger than the features and the head, so the largest tensor shows the size of a chunk.
     size, words = 5, 200
     head, features, targets = _problem(draw, 6, 10, words)
     with Meter(only_floats=True) as meter:
-        loss = expect_type(answer(head, features, targets, size), Tensor)
+        loss = expect_type(answer(head, features.requires_grad_(needs_gradient), targets, size), Tensor)
         kept = meter.kept()
         expect(loss.requires_grad and loss.numel() == 1, "The result is not one number that requires a gradient.")
         loss.backward()
@@ -150,3 +149,9 @@ def one_chunk_at_a_time(answer: Answer, draw: Draw) -> None:
     expect(kept < whole / 4, f"{given} You keep {kept:,} bytes for the backward pass.", LOGITS_KEPT)
     # A loss and its gradient need several tensors of a chunk's size. There is room for eleven.
     expect(meter.peak < whole, f"{given} At one time, {meter.peak:,} bytes were alive.", LOGITS_KEPT)
+
+
+@chunked_loss.case("the logits of only `size` tokens are in memory at a time")
+def one_chunk_at_a_time(answer: Answer, draw: Draw) -> None:
+    _expect_small_chunks(answer, draw, True)
+    _expect_small_chunks(answer, draw, False)

@@ -1,5 +1,6 @@
 """Backward passes that the learner writes: a true one, and a straight-through one."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -23,7 +24,7 @@ from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRAPH_CUT, INPUT_CHANGED
 from autograder.lessons.memory.common import FUNCTION_ERRORS, only_here, weighted_sum
 from autograder.lessons.memory.meter import Meter
-from autograder.lessons.mistakes import NAN_GRADIENT, PRECISION_LOST
+from autograder.lessons.mistakes import CALLS_INTERFERE, NAN_GRADIENT, PRECISION_LOST, RESHAPE_DOES_NOT_FIT
 
 GRAD_OUTPUT_IGNORED = Mistake(
     "right-only-for-a-sum",
@@ -32,7 +33,7 @@ GRAD_OUTPUT_IGNORED = Mistake(
 )
 BROADCAST_NOT_SUMMED = Mistake(
     "broadcast-not-summed",
-    "The gradient for `beta` is right only when `beta` has the shape of `x`.",
+    "Your `Function` is right only when `beta` has the shape of `x`.",
     "A value that was broadcast gets the sum of the gradients of all its uses, not their mean. Any axis may have been "
     "broadcast. `sum_to_size` finds them all.",
 )
@@ -66,7 +67,12 @@ GRAD_OUTPUT_CHANGED = INPUT_CHANGED.because(
 
 swish = new_exercise(
     "swish",
-    errors=FUNCTION_ERRORS,
+    errors={
+        **FUNCTION_ERRORS,
+        RESHAPE_DOES_NOT_FIT.because(
+            "Any axis of `beta` may have been broadcast. `sum_to_size` sums over just those."
+        ): r"shape '.*' is invalid for input of size",
+    },
     hints=[
         "`forward` saves both arguments and returns the formula. `backward` computes the sigmoid again from them.",
         "`x` is in the formula twice, as a factor and inside the sigmoid. So its gradient has two terms.",
@@ -84,7 +90,7 @@ quantise = new_exercise(
         "`clamp` must not be recorded, because it saves its whole input.",
     ],
 )
-_SMALL = 32  # Bytes for the loss, and for a few numbers that an answer keeps as tensors.
+_SMALL = 32  # Bytes for a few numbers that an answer keeps as tensors.
 
 
 @contextmanager
@@ -109,14 +115,37 @@ def _expect_frugal(call: Callable[..., object], inputs: list[Tensor], limit: int
     """The answer gets copies that only it can keep alive, as it does with the output of an earlier layer."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     with Meter() as meter:
-        loss = expect_type(call(*(leaf.clone() for leaf in leaves)), Tensor).sum()
-        kept = meter.kept()
+        copies = [leaf.clone() for leaf in leaves]
+        storages = [weakref.ref(copy.untyped_storage()) for copy in copies]
+        loss = expect_type(call(*copies), Tensor).sum()
+        del copies
+        kept = meter.kept() - loss.nbytes
         expect(loss.requires_grad, "The result does not require a gradient.", GRAPH_CUT)
-        evidence = f"`x` has {inputs[0].numel()} float32 values. You keep {kept - 4} bytes, and the limit is {limit}."
-        expect(kept <= limit + _SMALL, evidence, too_much)
-        torch.autograd.grad(loss, leaves, allow_unused=True)
-        left = meter.kept()
-    expect(left <= _SMALL, f"After the backward pass, {left - 4} bytes are still alive.", KEPT_ON_CTX)
+        loss.backward()
+        for leaf in leaves:
+            leaf.grad = None
+        left = meter.kept() - loss.nbytes
+        del loss
+        meter.kept()
+    # An input that outlives the graph is held by something else, such as a list that the learner keeps for debugging.
+    elsewhere = sum(storage.nbytes() for alive in storages if (storage := alive()) is not None)
+    kept, left = kept - elsewhere, left - elsewhere
+    evidence = f"`x` has {inputs[0].numel()} float32 values. You keep {kept} bytes, and the limit is {limit}."
+    expect(kept <= limit + _SMALL, evidence, too_much)
+    expect(left <= _SMALL, f"After the backward pass, {left} bytes are still alive.", KEPT_ON_CTX)
+
+
+def _expect_calls_apart(call: Callable[[Tensor], object], first: Tensor, second: Tensor) -> None:
+    """The gradient of one call must be the same if another call comes before its backward pass."""
+    found = []
+    for is_alone in (True, False):
+        x = first.detach().clone().requires_grad_()
+        output = expect_type(call(x.clone()), Tensor)
+        if not is_alone:
+            call(second.detach().clone().requires_grad_().clone())
+        found.append(_gradients(output, {"x": x})["x"])
+    with otherwise(CALLS_INTERFERE.because("Keep what `backward` needs with `ctx`. Each call has its own.")):
+        expect_close(found[1], found[0], "the gradient of the first call", given="A second call came before it.")
 
 
 def _comes_from_a_function(node: Any) -> bool:
@@ -190,12 +219,18 @@ def keeps_the_inputs(answer: Answer, draw: Draw) -> None:
     _expect_frugal(answer, [x, beta], x.nbytes + beta.nbytes, TOO_MUCH_SAVED)
 
 
+@swish.case("each call has its own backward pass")
+def swish_twice(answer: Answer, draw: Draw) -> None:
+    beta = draw.uniform(4, low=0.5, high=2)
+    _expect_calls_apart(lambda x: answer(x, beta.clone()), draw.normal(4), draw.normal(4))
+
+
 def _levels(draw: Draw, step: float, *shape: int, most: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Values between the multiples of `step`, up to `most` of them from 0, and never near a tie."""
     count = torch.Size(shape).numel()
     wholes = draw.labels(count, below=2 * most + 1).reshape(shape) - most
     parts = draw.uniform(*shape, low=0.1, high=0.4) * (1 - 2 * (draw.distinct(*shape) % 2))
-    return draw.laid_out((wholes + parts).to(draw.device_for(dtype), dtype) * step)
+    return draw.laid_out((wholes + parts).to(draw.device_for(dtype)).to(dtype) * step)
 
 
 def _expect_quantised(answer: Answer, x: Tensor, step: float, limit: float, *, ones: bool = False) -> None:
@@ -243,3 +278,9 @@ def keeps_a_mask(answer: Answer, draw: Draw) -> None:
         "`clamp` saves its whole input, and a mask in float32 is just as large. Keep one mask, as bools."
     )
     _expect_frugal(lambda x: answer(x, 0.25, 1.0), [x], x.numel(), too_much)
+
+
+@quantise.case("each call has its own backward pass")
+def quantise_twice(answer: Answer, draw: Draw) -> None:
+    x = draw.uniform(4, low=0.3, high=0.9)
+    _expect_calls_apart(lambda x: answer(x, 0.25, 1.0), x, x + 2)

@@ -194,12 +194,13 @@ run_checkpointed.mistake(
 run_checkpointed.mistake(
     "some-blocks-not-checkpointed",
     "Some blocks run outside any checkpoint.",
-    "Their activations are kept. Every group is a checkpoint here, also the first, the last and a shorter one.",
+    "Their activations are kept. Every group is a checkpoint here, also the last one, and one whose input needs no "
+    "gradient.",
     *each(
         CALL,
         *(
             f"<> if {condition} else run_group({GROUP}, x)"
-            for condition in ("start + every < len(blocks)", "start + every <= len(blocks)", "start")
+            for condition in ("start + every < len(blocks)", "start + every <= len(blocks)", "start", "x.requires_grad")
         ),
     ),
     but(
@@ -243,7 +244,9 @@ run_checkpointed.mistake(
 COUNT, ADD = "(targets != PAD).sum()", "checkpoint(summed, rows, wanted, use_reentrant=False)"
 CHUNKS = "-(-targets.numel() // size)"
 
-chunked_loss.mistake(LOGITS_KEPT, but({ADD: "summed(rows, wanted)"}))
+chunked_loss.mistake(
+    LOGITS_KEPT, *each(ADD, "summed(rows, wanted)", "(<> if rows.requires_grad else summed(rows, wanted))")
+)
 chunked_loss.mistake(common.LEFT_OUT_OF_GRAPH, but({"use_reentrant=False": "use_reentrant=True"}))
 chunked_loss.mistake(
     "chunks-weighted-equally",
@@ -308,6 +311,13 @@ chunked_loss.mistake(
     but({"total = total +": "total = torch.as_tensor(total).detach() +"}),
 )
 chunked_loss.mistake(GRAPH_CUT, but({"head(rows)": "head(rows.detach())"}))
+chunked_loss.mistake(shared.LOSS_NOT_SCALAR, but({"total = 0": "total = features.new_zeros(1)"}))
+chunked_loss.mistake(
+    "scale-of-loss-ignored",
+    "The gradients stay the same when the caller scales the loss.",
+    "A `backward` of your own must multiply what it returns by the gradient that it gets.",
+    but({f"return total / {COUNT}": f"loss = total / {COUNT}\nloss.register_hook(torch.ones_like)\nreturn loss"}),
+)
 
 # swish
 
@@ -348,6 +358,10 @@ swish.mistake(
     *each(FOR_BETA, "None", "torch.zeros_like(beta)"),
 )
 swish.mistake(shared.PRECISION_LOST, but({"gate = torch.sigmoid(beta * x)": "gate = torch.sigmoid(beta * x).float()"}))
+swish.mistake(
+    shared.CALLS_INTERFERE,
+    but({"ctx.save_for_backward(x, beta)": "Swish.latest = x, beta", "ctx.saved_tensors": "Swish.latest"}),
+)
 
 # quantise
 
@@ -458,9 +472,11 @@ recompute.mistake(GRAPH_CUT, but({f"Recompute.apply(block, x, {APPLY})": "block(
 
 CLEAR, STEP = "optimizer.zero_grad()", "optimizer.step()"
 
-train_truncated.mistake(shared.STALE_GRADIENTS, but({CLEAR: ""}), but({CLEAR: "", STEP: f"{STEP}\n{CLEAR}"}))
 train_truncated.mistake(
-    shared.STALE_GRADIENTS, but({CLEAR: "", "state, losses = None, []": f"state, losses = None, []\n{CLEAR}"})
+    shared.STALE_GRADIENTS,
+    but({CLEAR: ""}),
+    but({CLEAR: "", STEP: f"{STEP}\n{CLEAR}"}),
+    but({CLEAR: "", "state, losses = None, []": f"state, losses = None, []\n{CLEAR}"}),
 )
 train_truncated.mistake(shared.NO_UPDATE, but({STEP: ""}))
 train_truncated.mistake(
@@ -494,6 +510,12 @@ train_truncated.mistake(
     "You made `window` pieces, not pieces of `window` positions.",
     "`chunk` takes a number of pieces, and `split` takes their size.",
     but({"x.split": "x.chunk", "y.split": "y.chunk"}),
+)
+train_truncated.mistake(
+    "window-losses-combined",
+    "You return one number, not a list with the loss of each window.",
+    "Append each window's loss to a list, and return that list.",
+    but({"return losses": "return sum(losses) / len(losses)"}),
 )
 
 # per_sample_gradients

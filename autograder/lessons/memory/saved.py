@@ -27,9 +27,9 @@ from autograder.lessons.mistakes import GRADIENTS_LEFT, NOT_PYTHON_NUMBERS, RAN_
 
 PASS_LEAKED = Mistake(
     "measured-pass-leaked",
-    "The count is right, but tensors of the pass stay in memory for good.",
-    "If `pack` returns the tensor itself, an output and its graph keep each other alive. Return `tensor.detach()`, "
-    "and keep nothing in a global variable.",
+    "The count is right, but tensors of the pass stay in memory.",
+    "If `pack` returns the tensor itself, or adds it to a list, an output and its graph keep each other alive. Keep "
+    "only `tensor.detach()` or the storage, and nothing in a global variable.",
 )
 
 saved_bytes = new_exercise(
@@ -71,17 +71,17 @@ def _expect_count(answer: Answer, model: nn.Module, x: Tensor, given: str, shown
 
 
 class _Gate(nn.Module):
-    """Saves two halves of one storage, a mask, and a view of a buffer."""
+    """Saves two slices of one storage, a mask, and a view of a buffer."""
 
     scale: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.register_buffer("scale", torch.rand(2 * width), persistent=False)
+        self.register_buffer("scale", torch.rand(3 * width)[width:], persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=-1)
-        return (first * second).masked_fill(first < 0, 0) * self.scale[first.shape[-1] :]
+        return (first * second[..., :1]).masked_fill(first < 0, 0) * self.scale[first.shape[-1] :]
 
 
 class _OneColumn(nn.Module):
@@ -124,7 +124,7 @@ def saved_twice(answer: Answer, draw: Draw) -> None:
 def views_and_dtypes(answer: Answer, draw: Draw) -> None:
     width = draw.size(3, 9)
     model = draw.module(nn.Sequential(nn.Embedding(5, 2 * width), _Gate(width)))
-    given = "The model saves its int64 input, both halves of one storage, a bool mask and a slice of a buffer."
+    given = "The model saves its int64 input, two slices of one storage, a bool mask and a slice of a buffer."
     _expect_count(answer, model, draw.integers(*draw.sizes(2), below=5), given)
 
 

@@ -136,7 +136,7 @@ def views(answer: Answer, draw: Draw) -> None:
 
 @training_bytes.case("a storage counts in full, whatever its tensor shows")
 def slices(answer: Answer, draw: Draw) -> None:
-    rows, width = draw.sizes(2, 3, 9)
+    rows, width = draw.sizes(2, 5, 9)
     model = _holding(draw.normal(rows, width)[1])
     (weight,) = model.parameters()
     weight.grad = draw.normal(2 * width)[:width]

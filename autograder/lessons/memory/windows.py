@@ -125,8 +125,9 @@ class _Recurrent(nn.Module):
 
 
 def _loss(output: Tensor, target: Tensor) -> Tensor:
-    expect(output.shape == target.shape, f"`loss_fn` got the shapes {tuple(output.shape)} and {tuple(target.shape)}.")
-    return F.softplus(output - 2 * target).mean()
+    shapes = f"`loss_fn` got the shapes {tuple(output.shape)} and {tuple(target.shape)}."
+    expect(output.shape[:2] == target.shape[:2], shapes)
+    return F.softplus(output - 2 * (target if target.dim() == 3 else target[..., None])).mean()
 
 
 def _by_hand(model: nn.Module, optimizer: Optimizer, x: Tensor, y: Tensor, places: list[list[int]]) -> list[float]:
@@ -155,6 +156,8 @@ def _expect_training(
     given = f"The length was {length}, and `window` was {window}."
     for call in range(calls):
         x, y, start = draw.normal(batch, length, inputs), draw.normal(batch, length, outputs), weights(model)
+        if kind is nn.LSTM:
+            y = y[..., 0]  # One target for each position, as with token ids.
         if call:
             given += " The model came with old gradients."
             model.head.weight.grad = torch.ones_like(model.head.weight)
