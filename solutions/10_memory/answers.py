@@ -154,7 +154,7 @@ def reads_the_loop_variable(blocks, x, allowed, every):
     return x
 
 
-@answers.wrong("run_checkpointed", "input-made-to-require-grad")
+@answers.wrong("run_checkpointed", "input-flag-changed")
 def switches_the_flag_on(blocks, x, allowed, every):
     return is_reentrant_with_care(blocks, x.requires_grad_(), allowed, every)
 
@@ -444,9 +444,7 @@ def keeps_the_state_on_the_class(block, x):
 
 answers.wrong("recompute", "activations-kept")(lambda block, x: block(x))
 answers.wrong("recompute", "built-in-checkpoint-used")(lambda block, x: checkpoint(block, x, use_reentrant=False))
-answers.wrong("recompute", "input-made-to-require-grad")(
-    lambda block, x: WithADummy.apply(x.requires_grad_(), None, block)
-)
+answers.wrong("recompute", "input-flag-changed")(lambda block, x: WithADummy.apply(x.requires_grad_(), None, block))
 answers.equivalent("recompute", "swap ctx.block", reason="Saving a tensor draws no random number.")
 
 
@@ -489,6 +487,9 @@ answers.wrong("train_truncated", "state-altered")(carrying(first_part_only))
 answers.wrong("train_truncated", "state-has-other-form")(carrying(lambda state: state.detach()))
 answers.wrong("train_truncated", "state-has-other-form")(carrying(lambda state: tuple(s.detach() for s in state)))
 answers.wrong("train_truncated", "windows-cut-along-batch")(lambda model, _, __, x, y, window: model(x[:window], None))
+answers.wrong("train_truncated", None)(
+    lambda model, optimizer, loss_fn, *rest: carrying(copied)(model, optimizer, lambda *two: -loss_fn(*two), *rest)
+)
 answers.wrong("train_truncated", "end-of-sequence-left-out")(carrying(copied, lambda n, window: n // window * window))
 answers.equivalent(
     "train_truncated", "-> zip(x.split(window, dim=1), y.split(window, dim=1))", "True -> False", reason=SAME_LENGTH

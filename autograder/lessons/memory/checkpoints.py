@@ -27,6 +27,7 @@ from autograder.checking.verdict import CaseFailed
 from autograder.lessons.awkward import network
 from autograder.lessons.memory.common import (
     FUNCTION_ERRORS,
+    INPUT_FLAG_CHANGED,
     LEFT_OUT_OF_GRAPH,
     lacks_one,
     only_here,
@@ -49,7 +50,7 @@ OTHER_DROPOUT = Mistake(
 )
 GENERATOR_MOVED = Mistake(
     "checkpoint-moves-generator",
-    "The gradients are right, but the random generator is not where a plain pass leaves it.",
+    "Your checkpoint leaves the random generator in another state than a plain pass does.",
     "The next step may then repeat old dropout masks. In `backward`, note the state first, and set it again after "
     "the second run. The forward pass moves the generator just as `block(x)` does.",
 )
@@ -64,11 +65,6 @@ LAST_GROUP_RERUN = Mistake(
     "The backward pass runs the last blocks again in place of the earlier ones.",
     "A function that is made in a loop reads the loop's variable when it is called, and by then the loop has ended. "
     "Give the group to `checkpoint` as an argument.",
-)
-INPUT_FLAG_CHANGED = Mistake(
-    "input-made-to-require-grad",
-    "The caller's `x` now requires a gradient.",
-    "`requires_grad_()` changes the tensor that it is called on. If you need it, call it on `x.detach()`.",
 )
 BUILT_IN_CHECKPOINT = Mistake(
     "built-in-checkpoint-used",
@@ -246,15 +242,18 @@ def like_the_loop(answer: Answer, draw: Draw) -> None:
 
 @run_checkpointed.case("each group of `every` blocks runs again as one, also a last, shorter group")
 def groups(answer: Answer, draw: Draw) -> None:
+    orders, expected = {}, {}
     for count, every, needs_gradient in [(5, 3, True), (6, 2, True), (2, 1, False), (1, 3, True)]:
         trial, log = _stack(answer, draw, count, every, hidden=2)
-        given = f"There were {count} blocks, `every` was {every}, and `x.requires_grad` was {needs_gradient}."
+        trial.model.train(count > 1)
+        given = f"len(blocks)={count}, every={every}, x.requires_grad={needs_gradient}, training={count > 1}"
         output = expect_type(trial.run(trial.x.requires_grad_(needs_gradient)), Tensor)
-        expect_close(log, list(range(count)), "the order of the blocks in the forward pass", given=given)
-        expect(output.requires_grad, f"{given} The result needs no gradient.", GRAPH_CUT if needs_gradient else None)
+        expect_close(log, list(range(count)), "the order of the blocks in the forward pass", given=f"With `{given}`:")
+        expect(output.requires_grad, f"With `{given}`, the result needs no gradient.")
         output.sum().backward()
-        expected = _groups_backwards(count, every)
-        expect_close(log[count:], expected, "the order of the blocks in the backward pass", given=given)
+        orders[given], expected[given] = log[count:], _groups_backwards(count, every)
+    # All at once: different ways to group the blocks can agree on one of them.
+    expect_close(orders, expected, "the order of the blocks in the backward pass")
 
 
 @run_checkpointed.case("only the input of each group is kept")

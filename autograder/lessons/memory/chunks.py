@@ -17,9 +17,16 @@ from autograder.checking import (
     expect_unchanged,
     new_exercise,
 )
-from autograder.checking.mistakes import GRAPH_CUT, REQUIRES_GRAD_CHANGED
+from autograder.checking.mistakes import GRAPH_CUT
 from autograder.lessons.gpt import PAD
-from autograder.lessons.memory.common import FUNCTION_ERRORS, LEFT_OUT_OF_GRAPH, lacks_one, only_here, take_gradients
+from autograder.lessons.memory.common import (
+    FUNCTION_ERRORS,
+    INPUT_FLAG_CHANGED,
+    LEFT_OUT_OF_GRAPH,
+    lacks_one,
+    only_here,
+    take_gradients,
+)
 from autograder.lessons.memory.meter import Meter
 from autograder.lessons.mistakes import GRADIENTS_LEFT, RESULT_IS_PYTHON_VALUE
 
@@ -49,7 +56,14 @@ BACKWARD_INSIDE = GRADIENTS_LEFT.because("Return a loss that has a graph, and le
 
 chunked_loss = new_exercise(
     "chunked_loss",
-    errors=FUNCTION_ERRORS,
+    errors={
+        **FUNCTION_ERRORS,
+        Mistake(
+            "head-has-no-bias",
+            "Your code needs a bias, and this `head` has none.",
+            "`head.bias` is then `None`. `head(...)` and `F.linear` allow for that.",
+        ): r"unsupported operand type.s. for \+=?: 'Tensor' and 'NoneType'",
+    },
     hints=[
         "Merge the batch axis and the length axis of both tensors, so that there is one row for each token. `split` "
         "then gives chunks of `size` rows.",
@@ -79,7 +93,7 @@ def _expect_loss(answer: Answer, head: nn.Linear, features: Tensor, targets: Ten
     early = [name for name, gradient in take_gradients(head, features=features).items() if gradient is not None]
     expect(not early, f"Before `backward()` was called, these had a `.grad`: {', '.join(early)}.", BACKWARD_INSIDE)
     expect(not isinstance(loss, float), "The result is a Python float; it should be a tensor.", RESULT_IS_PYTHON_VALUE)
-    expect(features.requires_grad == needs_gradient, "`features.requires_grad` has changed.", REQUIRES_GRAD_CHANGED)
+    expect(features.requires_grad == needs_gradient, "`features.requires_grad` has changed.", INPUT_FLAG_CHANGED)
     given = f"There were {targets.numel()} tokens, {int((~real).sum())} of them padding, and `size` was {size}."
     expect_close(loss, expected.detach(), "the loss", given=given)
 

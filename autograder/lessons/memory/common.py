@@ -48,6 +48,11 @@ LEFT_OUT_OF_GRAPH = Mistake(
     "`use_reentrant=True` looks only at the arguments of the checkpoint, and so does a `Function`. If none of them "
     "needs a gradient, the backward pass never goes there. Pass `use_reentrant=False`.",
 )
+INPUT_FLAG_CHANGED = Mistake(
+    "input-flag-changed",
+    "Your code changed `requires_grad` on the caller's tensor.",
+    "`requires_grad_()` changes the tensor that it is called on. If you need it, call it on a detached one.",
+)
 FUNCTION_ERRORS = {
     Mistake(
         "gradients-miscounted-for-arguments",

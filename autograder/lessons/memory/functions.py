@@ -61,6 +61,11 @@ NO_FUNCTION = Mistake(
 NOT_FINITE = NAN_GRADIENT.because(
     "`exp` overflows for a large input, and a division by `x` or `beta` fails at 0. `s * (1 - s)` has neither problem."
 )
+NOT_A_NUMBER = Mistake(
+    "swish-not-finite",
+    "Your `forward` gives NaN or an infinity for finite inputs.",
+    "`exp` overflows for a large input, and a division by `beta` fails at 0. `torch.sigmoid` is safe everywhere.",
+)
 GRAD_OUTPUT_CHANGED = INPUT_CHANGED.because(
     "Another branch of the graph may get the same `grad_output`. Compute a new tensor: no `*=`, and no `t[mask] = 0`."
 )
@@ -170,6 +175,7 @@ def _expect_swish(answer: Answer, x: Tensor, beta: Tensor, needs: str = "x beta"
     given = f"`x` had the shape {tuple(x.shape)}, and `beta` had {tuple(beta.shape)}."
     with expect_unchanged(**inputs):
         output = expect_type(answer(*inputs.values()), Tensor)
+        expect(output.isfinite().all(), f"The result is not finite. {given}", NOT_A_NUMBER)
         _expect_digits(output, expected.to(x), "the result", given)
         gradients = _gradients(output, inputs, ones=ones)
     expect(_comes_from_a_function(output.grad_fn), "Your result has no `Function` in its graph.", NO_FUNCTION)
@@ -261,6 +267,7 @@ def in_range(answer: Answer, draw: Draw) -> None:
 def out_of_range(answer: Answer, draw: Draw) -> None:
     x = _levels(draw, 0.3, 2, 3, 4, most=5, dtype=torch.float64)
     _expect_quantised(answer, x, 0.3, 0.6)
+    _expect_quantised(answer, x.new_tensor([140.1, -150.2, 170.0]), 0.5, 160.0)  # More levels than a byte can count.
 
 
 @quantise.case("the gradient passes at the limit itself, and not just beyond it")

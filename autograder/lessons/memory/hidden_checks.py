@@ -78,6 +78,18 @@ training_bytes.mistake(
         "optimizer.state.values()",
     ),
 )
+training_bytes.mistake(
+    "bytes-multiplied-again",
+    "You multiply a number of bytes by the size of a value.",
+    "The size of an untyped storage is already in bytes.",
+    but({STORAGES: TENSORS, TOTAL: BY_ADDRESS.replace("SIZE", "t.untyped_storage().nbytes() * t.element_size()")}),
+)
+training_bytes.mistake(
+    "state-estimated",
+    "You work out the optimizer's state from the size of the weights.",
+    "The state differs between optimizers, and is empty before the first step. Count the tensors that are there.",
+    *each(f"count({STATE})", "2 * count(model.parameters())", "2 * count(model.parameters()) * bool(optimizer.state)"),
+)
 
 # saved_bytes
 
@@ -115,6 +127,36 @@ saved_bytes.mistake(
             NOTE: f"if not any(tensor is t for t in {OWN}): {NOTE}",
         }
     ),
+)
+saved_bytes.mistake(
+    "frozen-weights-counted-as-saved",
+    "A saved weight that is frozen is in your count.",
+    "The model holds it anyway, whether it trains or not.",
+    but({"*model.parameters()": "*(p for p in model.parameters() if p.requires_grad)"}),
+)
+saved_bytes.mistake(
+    "all-weights-subtracted",
+    "You subtract the bytes of all the parameters, saved or not.",
+    "Autograd saves only some of them. Leave a storage out if its address is that of a parameter or a buffer.",
+    *each(" if address not in own)", *(f") - sum(t.nbytes for t in {own})" for own in (OWN, "model.parameters()"))),
+)
+saved_bytes.mistake(
+    "only-differentiable-counted",
+    "A saved tensor that needs no gradient is not counted.",
+    "Inputs, ids and masks are saved too, for the gradients of other tensors.",
+    but({NOTE: f"if tensor.requires_grad: {NOTE}"}),
+)
+saved_bytes.mistake(
+    "output-counted-as-saved",
+    "The model's output is in your count, although autograd did not save it.",
+    "Count only what `pack` is given.",
+    but({"model(x)": "pack(model(x))"}),
+)
+saved_bytes.mistake(
+    "measured-with-other-flag",
+    "The model gets a tensor with another `requires_grad` than `x` has.",
+    "What autograd saves depends on which gradients are needed. Give the model `x` itself.",
+    *each("model(x)", "model(x.detach())", "model(x.detach().requires_grad_(x.is_floating_point()))"),
 )
 saved_bytes.mistake(
     "buffers-counted-as-saved",
@@ -200,7 +242,13 @@ run_checkpointed.mistake(
         CALL,
         *(
             f"<> if {condition} else run_group({GROUP}, x)"
-            for condition in ("start + every < len(blocks)", "start + every <= len(blocks)", "start", "x.requires_grad")
+            for condition in (
+                "start + every < len(blocks)",
+                "start + every <= len(blocks)",
+                "start",
+                "x.requires_grad",
+                "blocks[0].training",
+            )
         ),
     ),
     but(
@@ -258,6 +306,32 @@ chunked_loss.mistake(
         {
             ADD: f"{ADD} / (wanted != PAD).sum().clamp(min=1)",
             COUNT: "sum(bool((part != PAD).any()) for part in targets.flatten().split(size))",
+        }
+    ),
+)
+chunked_loss.mistake(
+    "chunks-weighted-by-length",
+    "Each chunk is weighted by its length, padding included.",
+    "The weight of a chunk's mean is its number of real tokens. It is simpler to add up sums, and divide once.",
+    *(
+        but({ADD: f"{ADD} * len(rows) / (wanted != PAD).sum(){guard}", COUNT: "targets.numel()"})
+        for guard in ("", ".clamp(min=1)")
+    ),
+)
+chunked_loss.mistake(
+    "only-last-chunk-counts",
+    "Only the last chunk is in your sum.",
+    "Add each chunk's loss to the total.",
+    but({"total = total +": "total ="}),
+)
+chunked_loss.mistake(
+    "stops-at-padding",
+    "Your loop ends at the first chunk that is all padding.",
+    "The next row of the batch may have real tokens again.",
+    but(
+        {
+            "total = 0": "total = features.new_zeros(())",
+            "total = total +": "if (wanted == PAD).all(): break\ntotal = total +",
         }
     ),
 )
@@ -324,6 +398,14 @@ chunked_loss.mistake(
 FOR_X, FOR_BETA = "grad_output * gate + inner * beta", "(inner * x).sum_to_size(beta.shape)"
 
 swish.mistake(
+    "swish-formula",
+    "Your `forward` is not `x * torch.sigmoid(beta * x)`.",
+    "`beta` multiplies the input of the sigmoid, and nothing else. `x` multiplies its output.",
+    *each(
+        "x * torch.sigmoid(beta * x)", "F.silu(x)", "F.silu(beta * x)", "beta * F.silu(x)", "torch.sigmoid(beta * x)"
+    ),
+)
+swish.mistake(
     "product-rule-missed",
     "The gradient for `x` has only one of its two terms.",
     "`x` is a factor of the result, and it is also inside the sigmoid. Add the gradients of both uses.",
@@ -343,7 +425,7 @@ swish.mistake(
     "Your `backward` has another derivative for the sigmoid than `s * (1 - s)` at `beta * x`.",
     "Compute the same sigmoid as `forward` did, with `beta` in it.",
     but({"gate = torch.sigmoid(beta * x)": "gate = torch.sigmoid(x)"}),
-    *each("gate * (1 - gate)", "(1 - gate)", "gate", "gate * (1 + gate)", "gate * (gate - 1)"),
+    *each("gate * (1 - gate)", "(1 - gate)", "gate", "gate * (1 + gate)"),
 )
 swish.mistake(
     "gradients-in-other-order",
@@ -404,7 +486,7 @@ quantise.mistake(
     "not-the-nearest-level",
     "The values are not rounded to the nearest multiple of `step`.",
     "Divide by `step`, use `round`, and multiply by `step` again. `floor` and a cast to integers round another way.",
-    *each(".round()", ".floor()", ".trunc()", ".ceil()", ""),
+    *each(".round()", ".add(0.5).trunc()", ".floor()", ".trunc()", ".ceil()", ""),
     *each("/ step).round() * step", ").round()", "/ step).round()", "* step).round() / step"),
 )
 quantise.mistake(
@@ -416,6 +498,12 @@ quantise.mistake(
     ),
 )
 quantise.mistake(INPUT_CHANGED, but({".clamp(": ".clamp_("}))
+quantise.mistake(
+    "levels-overflow",
+    "The number of steps goes through a type that is too small for it.",
+    "An int8 ends at 127, and there may be more levels. Only what you keep for the backward pass must be that small.",
+    but({".round()": ".round().long().to(torch.int8).to(x.dtype)"}),
+)
 
 # recompute
 
@@ -447,6 +535,7 @@ recompute.mistake(
     "A `backward()` inside your `backward` already adds them to `.grad`, and autograd then adds what you return. Do "
     "one or the other.",
     but({RETURN: f"{BY_BACKWARD}, *(None if p.grad is None else p.grad.clone() for p in trained)"}),
+    but({RETURN: f"{BY_BACKWARD}, *(p.grad for p in trained)"}),
 )
 recompute.mistake(
     "parameter-gradients-overwritten",
@@ -517,6 +606,12 @@ train_truncated.mistake(
     "Append each window's loss to a list, and return that list.",
     but({"return losses": "return sum(losses) / len(losses)"}),
 )
+train_truncated.mistake(
+    "targets-do-not-move",
+    "Every window is compared with the first window's targets.",
+    "Cut `y` at the same positions as `x`.",
+    but({"output, y_window": "output, y[:, : output.shape[1]]"}),
+)
 
 # per_sample_gradients
 
@@ -559,3 +654,12 @@ per_sample_gradients.mistake(
     but({EACH: f"{{name: one for name, one in {EACH}.items() if one.any()}}"}),
 )
 per_sample_gradients.mistake(shared.LOSS_FN_NOT_USED, but({"return loss_fn": "return F.mse_loss"}))
+per_sample_gradients.mistake(
+    "tie-undone",
+    "A tied weight gets the gradient of only one of its uses.",
+    "Leave `tie_weights` on, so that `functional_call` puts your tensor in every place that has that weight.",
+    but({"(sample[None],))": "(sample[None],), tie_weights=False)"}),
+)
+per_sample_gradients.mistake(
+    shared.SQUEEZED_TOO_MUCH, but({EACH: f"{{name: one.squeeze() for name, one in {EACH}.items()}}"})
+)

@@ -51,6 +51,11 @@ per_sample_gradients = new_exercise(
             "`None`.",
         ): r"vmap: Expected all tensors to have the same size in the mapped dimension",
         Mistake(
+            "tied-weight-given-twice",
+            "You gave `functional_call` a tied weight under both its names.",
+            "`named_parameters()` lists it once, and `functional_call` then uses it in both places.",
+        ): r"functional_call got multiple values for keys",
+        Mistake(
             "gradient-of-integers",
             "You asked for the gradient of a tensor of integers.",
             "`state_dict()` also holds buffers, such as BatchNorm's counter. The first argument should be a dict of "

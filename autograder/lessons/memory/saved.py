@@ -19,9 +19,8 @@ from autograder.checking import (
     fail,
     new_exercise,
 )
-from autograder.checking.mistakes import REQUIRES_GRAD_CHANGED
 from autograder.lessons.awkward import network
-from autograder.lessons.memory.common import VIEW_MEASURED
+from autograder.lessons.memory.common import INPUT_FLAG_CHANGED, VIEW_MEASURED
 from autograder.lessons.memory.meter import Meter
 from autograder.lessons.mistakes import GRADIENTS_LEFT, NOT_PYTHON_NUMBERS, RAN_AGAIN
 
@@ -61,10 +60,10 @@ def _by_the_graph(model: nn.Module, x: Tensor) -> int:
 
 
 def _expect_count(answer: Answer, model: nn.Module, x: Tensor, given: str, shown: int | None = None) -> None:
-    expected = _by_the_graph(model, x)
+    expected, needs_gradient = _by_the_graph(model, x), x.requires_grad
     with expect_same_modes(model), expect_same_parameters(model), expect_unchanged(x=x):
         result = answer(model, x)
-    expect(not x.requires_grad, "`x` needed no gradient, and now it needs one.", REQUIRES_GRAD_CHANGED)
+    expect(x.requires_grad == needs_gradient, "`x.requires_grad` has changed.", INPUT_FLAG_CHANGED)
     if isinstance(result, float | Tensor):
         fail(f"The result is of type {type(result).__name__}; it should be an int.", NOT_PYTHON_NUMBERS)
     expect_close(result, expected, given=given, mistakes={} if shown is None else {VIEW_MEASURED: shown})
@@ -128,14 +127,22 @@ def views_and_dtypes(answer: Answer, draw: Draw) -> None:
     _expect_count(answer, model, draw.integers(*draw.sizes(2), below=5), given)
 
 
-@saved_bytes.case("a saved slice counts with its whole storage, and only if it is saved")
+@saved_bytes.case("a saved slice counts with its whole storage")
 def slice_of_the_data(answer: Answer, draw: Draw) -> None:
     rows, width = draw.sizes(2)
     model, x = draw.module(nn.Linear(width, 2)), draw.normal(5 * rows, width)[rows : 2 * rows]
     given = f"The model saves the {x.nbytes} bytes of `x`, and one of the two columns of a layer's output."
     _expect_count(answer, nn.Sequential(model, _OneColumn()), x.clone(), given, shown=x.nbytes + 4 * rows)
     _expect_count(answer, model, x, f"`x` is {rows} of the {5 * rows} rows of a tensor.")
-    _expect_count(answer, model.requires_grad_(False), x, "The model is frozen, and `x` needs no gradient.")
+
+
+@saved_bytes.case("a frozen model saves only for the gradient of `x`, and its weights do not count")
+def frozen(answer: Answer, draw: Draw) -> None:
+    rows, inputs, hidden = draw.sizes(3, 3, 9)
+    model = draw.module(nn.Sequential(nn.Linear(inputs, hidden), nn.GELU())).requires_grad_(False)
+    for needs_gradient in (False, True):
+        x = draw.normal(rows, inputs).requires_grad_(needs_gradient)
+        _expect_count(answer, model, x, f"The model is frozen, and `x.requires_grad` is {needs_gradient}.")
 
 
 @saved_bytes.case("storages are told apart even if an address is used again")

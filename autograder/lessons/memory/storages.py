@@ -123,15 +123,20 @@ def tied(answer: Answer, draw: Draw) -> None:
 def views(answer: Answer, draw: Draw) -> None:
     parts = draw.sizes(2, 3, 9)
     size = 4 * sum(parts)
-    weights, gradients, state = (draw.normal(sum(parts)).split(parts) for _ in range(3))
+    weights, gradients = (draw.normal(sum(parts)).split(parts) for _ in range(2))
+    # Of another size, so that an estimate from the weights cannot look like a storage that is counted again.
+    state = draw.integers(sum(parts), below=9).byte().split(parts)
     model = _holding(*weights)
     model.register_buffer("alias", weights[1])
     optimizer = SGD(model.parameters())
-    for parameter, gradient, momentum in zip(model.parameters(), gradients, state, strict=True):
-        parameter.grad, optimizer.state[parameter] = gradient, {"momentum_buffer": momentum}
-    given = f"Under each key, all the tensors are views of one storage of {size} bytes."
+    for parameter, gradient, codes in zip(model.parameters(), gradients, state, strict=True):
+        parameter.grad, optimizer.state[parameter] = gradient, {"codes": codes}
+    given = "Under each key, all the tensors are views of one storage."
     again: dict[Mistake, object] = {STORAGE_COUNTED_AGAIN: OneOf(2 * size, 3 * size)}
-    _expect_bytes(answer, model, optimizer, given, size, size, size, weights=again, gradients=again, optimizer=again)
+    twice: dict[Mistake, object] = {STORAGE_COUNTED_AGAIN: size // 2}
+    _expect_bytes(
+        answer, model, optimizer, given, size, size, size // 4, weights=again, gradients=again, optimizer=twice
+    )
 
 
 @training_bytes.case("a storage counts in full, whatever its tensor shows")

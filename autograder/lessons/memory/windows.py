@@ -1,6 +1,8 @@
 """Truncated backpropagation through time. The model itself notices a wrong window or state."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -124,16 +126,18 @@ class _Recurrent(nn.Module):
         expect(matches(parts, self.returned), f"{got} a state with other values.", STATE_ALTERED)
 
 
-def _loss(output: Tensor, target: Tensor) -> Tensor:
+def _loss(output: Tensor, target: Tensor, scale: float) -> Tensor:
     shapes = f"`loss_fn` got the shapes {tuple(output.shape)} and {tuple(target.shape)}."
     expect(output.shape[:2] == target.shape[:2], shapes)
-    return F.softplus(output - 2 * (target if target.dim() == 3 else target[..., None])).mean()
+    return scale * F.softplus(output - 2 * (target if target.dim() == 3 else target[..., None])).mean()
 
 
-def _by_hand(model: nn.Module, optimizer: Optimizer, x: Tensor, y: Tensor, places: list[list[int]]) -> list[float]:
+def _by_hand(
+    model: nn.Module, optimizer: Optimizer, loss_fn: Callable, x: Tensor, y: Tensor, places: list[list[int]]
+) -> list[float]:
     trained, state, losses = [weight for weight in parameters_of(optimizer) if weight.requires_grad], None, []
     for place in places:
-        loss = _loss(model(x[:, place], state)[0], y[:, place])
+        loss = loss_fn(model(x[:, place], state)[0], y[:, place])
         with torch.no_grad():
             state = model(x[:, place], state)[1]
         for weight, gradient in zip(trained, torch.autograd.grad(loss, trained), strict=True):
@@ -151,7 +155,9 @@ def _expect_training(
     model.head.bias.requires_grad_(not draw.awkward)
     twin = draw.module(copy.deepcopy(model))
     model = draw.module(model)
-    optimizer, twins = (optimizer_for(draw, one.parameters(), 0.5, momentum=0.5) for one in (model, twin))
+    scale = 50 if kind is nn.LSTM else 1  # Large gradients, so that clipping shows.
+    loss_fn = partial(_loss, scale=scale)
+    optimizer, twins = (optimizer_for(draw, one.parameters(), 0.5 / scale, momentum=0.5) for one in (model, twin))
     places = [[place for place in range(length) if place // window == n] for n in range((length - 1) // window + 1)]
     given = f"The length was {length}, and `window` was {window}."
     for call in range(calls):
@@ -161,10 +167,10 @@ def _expect_training(
         if call:
             given += " The model came with old gradients."
             model.head.weight.grad = torch.ones_like(model.head.weight)
-        expected = _by_hand(twin, twins, x, y, places)
+        expected = _by_hand(twin, twins, loss_fn, x, y, places)
         model.watch([x[:, place] for place in places])
         with expect_unchanged(x=x, y=y):
-            losses = answer(model, optimizer, _loss, x, y, window)
+            losses = answer(model, optimizer, loss_fn, x, y, window)
         missing = f"{given} The model ran on {model.calls} of the {len(places)} windows."
         expect(model.calls == len(places), missing, END_LEFT_OUT if 0 < model.calls == len(places) - 1 else None)
         expect_close(weights(model), weights(twin), "the trained model", given=given, start=start)
