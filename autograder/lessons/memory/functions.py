@@ -163,7 +163,7 @@ def _expect_digits(actual: object, expected: Tensor, what: str, given: str) -> N
     """Roughly first, so that a loss of precision is not blamed on whatever else is hard in the case."""
     expect_close(actual, expected, what, given=given, tolerance=1e-4)
     with otherwise(PRECISION_LOST):
-        expect_close(actual, expected, what, given=given)
+        expect_close(actual, expected, what, given=given, tolerance=1e-10 if expected.dtype == torch.float64 else None)
 
 
 def _expect_swish(answer: Answer, x: Tensor, beta: Tensor, needs: str = "x beta", *, ones: bool = False) -> None:

@@ -124,12 +124,12 @@ def views_and_dtypes(answer: Answer, draw: Draw) -> None:
     width = draw.size(3, 9)
     model = draw.module(nn.Sequential(nn.Embedding(5, 2 * width), _Gate(width)))
     given = "The model saves its int64 input, two slices of one storage, a bool mask and a slice of a buffer."
-    _expect_count(answer, model, draw.integers(*draw.sizes(2), below=5), given)
+    _expect_count(answer, model, draw.integers(*draw.sizes(2, 5, 9), below=5), given)
 
 
 @saved_bytes.case("a saved slice counts with its whole storage")
 def slice_of_the_data(answer: Answer, draw: Draw) -> None:
-    rows, width = draw.sizes(2)
+    rows, width = draw.size(20, 30), draw.size()  # A column is larger than the layer, so no error looks like another.
     model, x = draw.module(nn.Linear(width, 2)), draw.normal(5 * rows, width)[rows : 2 * rows]
     given = f"The model saves the {x.nbytes} bytes of `x`, and one of the two columns of a layer's output."
     _expect_count(answer, nn.Sequential(model, _OneColumn()), x.clone(), given, shown=x.nbytes + 4 * rows)
