@@ -82,5 +82,10 @@ def penalised():
     return value + torch.autograd.grad(value, model[0].weight, create_graph=True)[0].square().sum()
 train(penalised)""",
     "bfloat16 with large steps": "model, x = model.bfloat16(), x.bfloat16(); train()",
+    "checkpoints within checkpoints": """
+inner = lambda x: checkpoint(model[2:], model[1](x), use_reentrant=False)
+train(lambda: loss(lambda x: checkpoint(inner, model[0](x), use_reentrant=True)))
+train(lambda: loss(lambda x: model[1:](checkpoint(model[0], x, use_reentrant=False, preserve_rng_state=False))))""",
+    "a sign that is only a factor": "train(lambda: loss(lambda x: (out := model(x)).sign() * out.abs().add(1).log()))",
     "compiled": "fast = torch.compile(model, backend='aot_eager'); train(lambda: loss(fast))",
 }

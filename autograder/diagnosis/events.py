@@ -264,6 +264,21 @@ class Rounding(Event):
 
 
 @dataclass(frozen=True)
+class SecondRun(Event):
+    """In the backward pass, a checkpoint did not repeat its first run."""
+
+    differs_in: Literal["randomness", "layers"]
+
+
+@dataclass(frozen=True)
+class Flattened(Event):
+    """A parameter that comes before this `operation`, whose slope is 0, got a gradient of only zeros."""
+
+    name: str
+    operation: str
+
+
+@dataclass(frozen=True)
 class HooksAlive(Event):
     """This many hooks from one line are on one module or tensor."""
 

@@ -1,5 +1,6 @@
 """Turns what PyTorch does into events."""
 
+from autograder.diagnosis.pytorch.checkpoints import Checkpoints
 from autograder.diagnosis.pytorch.flags import Flags
 from autograder.diagnosis.pytorch.gradients import Gradients
 from autograder.diagnosis.pytorch.hooks import Hooks
@@ -14,7 +15,20 @@ from autograder.diagnosis.pytorch.snapshots import Snapshots
 from autograder.diagnosis.pytorch.terms import Terms
 from autograder.diagnosis.watching import Watch
 
-_WATCHERS = (Gradients, Optimizers, Modules, Shapes, Terms, NonFinite, Precision, Schedules, Snapshots, Flags, Hooks)
+_WATCHERS = (
+    Gradients,
+    Optimizers,
+    Modules,
+    Shapes,
+    Terms,
+    NonFinite,
+    Precision,
+    Schedules,
+    Snapshots,
+    Flags,
+    Hooks,
+    Checkpoints,
+)
 
 
 def attach(watch: Watch) -> None:

@@ -1,16 +1,17 @@
-"""Watches what runs inside an `autocast` block, and the updates that 16-bit weights cannot hold."""
+"""Watches what runs inside an `autocast` block, and what rounding does to updates and to gradients."""
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from autograder.diagnosis.events import BackwardInAutocast, OldCopy, Rounding
+from autograder.diagnosis.events import BackwardInAutocast, Flattened, OldCopy, Rounding
 from autograder.diagnosis.places import Place, here
 from autograder.diagnosis.pytorch.gradients import walk
 from autograder.diagnosis.pytorch.records import Backward, ById
-from autograder.diagnosis.pytorch.scene import Scene, sequence_number
+from autograder.diagnosis.pytorch.scene import Operation, Scene, sequence_number
 
 _CLOSELY, _SAMPLE = 30, 1024  # Updates, and values of each parameter.
+_STAIRS = ("round", "floor", "ceil", "trunc", "sign")
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -22,9 +23,29 @@ class Precision:
         self._scene, self._log = scene, scene.log
         self._stepped_in_block: ById[tuple[int, Place]] = ById()
         self._before: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._stairs: dict[int, tuple[Place, str, set[int]]] = {}
+        self._passed: list[tuple[Place, str, set[int]]] = []
         scene.watch.undo.enter_context(register_optimizer_step_pre_hook(self._step))
         scene.before_backward.append(self._backward)
+        scene.after_backward.append(self._look_for_zeros)
         scene.after_update.append(self._update)
+        for name in _STAIRS:
+            scene.on_operation[name].append(self._stair)
+
+    def _stair(self, operation: Operation) -> None:
+        output = operation.output
+        if output is not None and output.grad_fn and self._log.backwards < _CLOSELY:
+            self._stairs[output.grad_fn._sequence_nr()] = (
+                here(),
+                operation.name,
+                {id(one) for one, _ in walk([output])[0]},
+            )
+
+    def _look_for_zeros(self, tensors: list[Tensor]) -> None:
+        for place, operation, above in self._passed:
+            for tensor in (one for one in tensors if id(one) in above and one.grad is not None):
+                if not (tensor.grad.is_sparse or tensor.grad.any()):  # type: ignore[union-attr]
+                    self._log.add(Flattened(place, self._scene.leaf(tensor).name, operation))
 
     def _step(self, optimizer: Optimizer, *_: object) -> None:
         self._scene.look(self._note_weights, optimizer)
@@ -50,6 +71,8 @@ class Precision:
                 self._stepped_in_block.put(tensor, (sequence_number(), here()))
 
     def _backward(self, roots: list[Tensor], backward: Backward) -> None:
+        self._passed = [stair for node, stair in self._stairs.items() if node in backward.nodes]
+        self._stairs = {}
         if backward.stores and any(torch.is_autocast_enabled(root.device.type) for root in roots):
             self._log.add(BackwardInAutocast(backward.place))
         # A weight that enters this graph before its last step does so as the copy that autocast has kept.

@@ -62,7 +62,7 @@ class Leaf:
     """A parameter, or another tensor that gets gradients. `sources` are the passes that made its gradient.
 
     `applied` says that an update has used that gradient, and `stale` that more was added to it afterwards.
-    `dropped` is the last pass whose gradient was cleared unused.
+    `dropped` is the last pass whose gradient was cleared unused. `cut_off_at` is a checkpoint that left it out of the graph.
     """
 
     name: str
@@ -73,6 +73,7 @@ class Leaf:
     is_fixed: bool = False
     ran: Place | None = None
     ran_with_gradients: bool = False
+    cut_off_at: Place | None = None
     trains: bool = False
     holder: "Held | None" = None
     gradients: int = 0

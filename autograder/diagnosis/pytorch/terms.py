@@ -198,7 +198,9 @@ class Terms:
             # The cut nearest to the parameter has the least above it.
             for leaf in starved:
                 cuts = [(len(above), key) for key, (_, above) in self._upstream.items() if leaf in above]
-                if cuts:
+                if leaf.cut_off_at:
+                    self._log.add(Starved(leaf.cut_off_at, leaf.name, "checkpoint"))
+                elif cuts:
                     place, operation = min(cuts, key=lambda cut: (cut[1][1] == "argmax", cut[0]))[1]
                     self._log.add(Starved(place, leaf.name, operation))
                 elif not leaf.ran_with_gradients and leaf.ran:

@@ -5,10 +5,20 @@ from collections.abc import Callable, Iterator
 from autograder.diagnosis import events
 from autograder.diagnosis.events import Log
 from autograder.diagnosis.findings import Finding, Report
-from autograder.diagnosis.rules import gradients, losses, modes, nonfinite, optimizers, parameters, precision, schedules
+from autograder.diagnosis.rules import (
+    checkpoints,
+    gradients,
+    losses,
+    modes,
+    nonfinite,
+    optimizers,
+    parameters,
+    precision,
+    schedules,
+)
 
 Rule = Callable[[Log], Iterator[Finding]]
-_FAMILIES = (gradients, optimizers, parameters, modes, losses, schedules, nonfinite, precision)
+_FAMILIES = (gradients, optimizers, parameters, modes, losses, schedules, nonfinite, precision, checkpoints)
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
 _OF_TAPES = (events.TapeGradient, events.TapeCall, events.TapeLoss, events.MetricUse)
 _ENDINGS = {"steps": "the last update that was asked for", "interrupted": "Ctrl-C", "crashed": "the crash"}

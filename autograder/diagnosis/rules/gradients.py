@@ -75,7 +75,7 @@ def loss_leaks(log: Log) -> Iterator[Finding]:
 
 def graph_cut(log: Log) -> Iterator[Finding]:
     mistake = GRAPH_CUT.because("Keep this value a tensor with its graph, from the layer to the loss.")
-    for starved, _ in log.of(Starved):
+    for starved in (one for one, _ in log.of(Starved) if one.operation != "checkpoint"):
         how = (
             "it ran only under `no_grad`"
             if starved.operation == "no_grad"

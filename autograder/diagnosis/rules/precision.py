@@ -1,10 +1,11 @@
-"""An `autocast` block that ends too late, and weights with too few digits."""
+"""An `autocast` block that ends too late, weights with too few digits, and rounding in the graph."""
 
 from collections.abc import Iterator
 
 from autograder.checking.mistakes import Mistake
-from autograder.diagnosis.events import BackwardInAutocast, Log, OldCopy, Rounding
+from autograder.diagnosis.events import BackwardInAutocast, Flattened, Log, OldCopy, Rounding
 from autograder.diagnosis.findings import Finding
+from autograder.lessons.memory.common import ROUNDING_STOPS_GRADIENT
 from autograder.lessons.precision.watching import BACKWARD_INSIDE, STEP_INSIDE
 
 UPDATES_ROUND_AWAY = Mistake(
@@ -38,4 +39,12 @@ def updates_round_away(log: Log) -> Iterator[Finding]:
             yield Finding(UPDATES_ROUND_AWAY, place, evidence, "09_precision/master_update", fine)
 
 
-RULES = [block_too_long, updates_round_away]
+def rounding_stops_gradient(log: Log) -> Iterator[Finding]:
+    for flat, seen in log.of(Flattened):
+        # Only the first passes are looked at. A few zeros may have another cause, such as a layer that starts at 0.
+        if seen.count >= max(3, min(log.backwards, 30) // 2):
+            evidence = f"{flat.name} got only zeros in {seen.count} backward passes, through this `{flat.operation}`."
+            yield Finding(ROUNDING_STOPS_GRADIENT, flat.place, evidence, "10_memory/quantise", "it should stay fixed")
+
+
+RULES = [block_too_long, updates_round_away, rounding_stops_gradient]

@@ -53,6 +53,11 @@ INPUT_FLAG_CHANGED = Mistake(
     "Your code changed `requires_grad` on the caller's tensor.",
     "`requires_grad_()` changes the tensor that it is called on. If you need it, call it on a detached one.",
 )
+ROUNDING_STOPS_GRADIENT = Mistake(
+    "rounding-stops-gradient",
+    "The gradient is 0 everywhere.",
+    "That is the true slope of rounding. Keep the rounding out of the graph, and let the gradient go around it.",
+)
 FUNCTION_ERRORS = {
     Mistake(
         "gradients-miscounted-for-arguments",

@@ -449,12 +449,7 @@ swish.mistake(
 
 INSIDE, THROUGH = "values.abs() <= limit", "torch.where(values.abs() <= limit, x - values, 0)"
 
-quantise.mistake(
-    "rounding-stops-gradient",
-    "The gradient is 0 everywhere.",
-    "That is the true slope of `round`. Keep the rounding out of the graph, and let the gradient go around it.",
-    but({THROUGH: "0 * x"}),
-)
+quantise.mistake(common.ROUNDING_STOPS_GRADIENT, but({THROUGH: "0 * x"}))
 quantise.mistake(
     "gradient-passes-out-of-range",
     "The gradient also passes where `x` is out of range.",
