@@ -147,8 +147,8 @@ print("converted back:", ids.long().tolist())
 # empty, and may hold each other to any depth. Return a batch with the same structure and the same container types.
 #
 # - Every tensor is on `device`, which is a `torch.device`. It may be `"meta"`.
-# - Every floating-point tensor, of any precision, has `dtype`. Integers and bools keep their dtype and their values.
-# - Any other value, such as a string, a number or `None`, stays as it is.
+# - Every floating-point tensor, of 16, 32 or 64 bits, has `dtype`. Integers and bools keep their dtype and values.
+# - The only other values are strings, numbers and `None`. They stay as they are.
 # - Leave `batch` itself unchanged.
 #
 # Example: `{"ids": int64 tensor, "extra": [float32 tensor, "fox"]}` with `dtype=torch.bfloat16` gives
@@ -207,15 +207,17 @@ print("the positions 254 to 261 in bfloat16:", torch.arange(254, 262).to(x.dtype
 
 # %% [markdown] exercise="DistanceBias" points=3 minutes=15 difficulty="medium" core=true
 # Some GPTs tell attention about positions by lowering the scores of distant tokens. Write a module for that. Attention
-# has several *heads*, which each have their own scores.
+# has several *heads*, here from 1 to 32, which each have their own scores.
 #
 # - `DistanceBias(heads)` has an attribute `slopes`: a float32 tensor of shape (heads,) with 1/2, 1/4, 1/8 and so on.
 #   It follows the module through `.to(...)`. The module has no parameters, and its `state_dict()` is empty.
-# - `forward` gets finite `scores` of shape (batch, heads, length, length), with the module's device and dtype. The
-#   length may be anything from 1 to 300, and another in each call. The module may be moved between calls.
+# - `forward` gets finite `scores` of shape (batch, heads, length, length), with the module's device and dtype:
+#   float32, float16 or bfloat16. The length may be anything from 1 to 300, and another in each call. The module may
+#   be moved between calls.
 # - At `[b, h, i, j]` the result is `scores[b, h, i, j] - slopes[h] * (i - j)` if `j <= i`, and minus infinity
-#   otherwise. It has the device and the dtype of `scores`, and it must be right in 16 bits too.
-# - Leave `scores` unchanged, and let gradients flow back to it.
+#   otherwise. It has the device and the dtype of `scores`.
+# - Once the module has been in 16 bits, `i - j` and each later step may be rounded to them. `i` and `j` may not.
+# - Leave `scores` unchanged, and let gradients flow back to it from the places with `j <= i`.
 #
 # Example: with one head, 3×3 scores of 0 give the rows `[0, -inf, -inf]`, `[-0.5, 0, -inf]` and `[-1, -0.5, 0]`.
 
@@ -311,10 +313,10 @@ for where in ["after", "inside"]:
 # %% [markdown] exercise="autocast_step" points=3 minutes=8 difficulty="easy" core=true
 # Write one training step in mixed precision. It is called once for each batch. The first call gets a model that has no
 # gradients. The model is in float32 and in training mode, and stays so. `optimizer` holds exactly its parameters; some
-# may be frozen or unused.
+# may be frozen or unused, the same ones in every batch. The loss and the gradients are finite.
 #
-# - The loss is `loss_fn(model(x), y)`. Run the model and `loss_fn` under **bfloat16** `autocast`, and the backward pass
-#   and the update outside it. Pass on `x` and `y` as they are: they may be token ids.
+# - The loss is `loss_fn(model(x), y)`. Compute it once, all of it under **bfloat16** `autocast`. The backward pass
+#   and the update go outside the block. Pass on `x` and `y` as they are: they may be token ids.
 # - The model, `x` and `y` are on one device, which may be of any kind. Take the kind from one of them.
 # - Make one update with `optimizer`, from this batch alone.
 # - Return the loss from before the update, as a **tensor** with no graph. (The last exercise shows why not a `float`.)
@@ -374,10 +376,11 @@ except RuntimeError as error:
 
 # %% [markdown]
 # The input and the right result both fit in float16. The steps between them do not: 300² overflows, and both 0.0001²
-# and the epsilon underflow. The popular mask value of −1e9 does not fit either. Minus infinity fits in all these
-# dtypes.
+# and the epsilon underflow. The popular mask value of −1e9 does not fit either.
 #
-# One habit cures it all: convert to float32 **before** the first delicate step, and convert back after the last.
+# For overflow and underflow, convert to float32 **before** the first delicate step, and back after the last. For a
+# mask, use minus infinity, which fits in all these dtypes. A mask that just fits, such as −65504, is not safe even in
+# float32: added to a score of 60000, it leaves that score above a real one of −60000.
 
 # %% [markdown] exercise="pool_tokens" points=3 minutes=15 difficulty="medium" core=false
 # To *pool* is to turn the vectors of a text's tokens into one vector. `x` has the shape (batch, length, width).
@@ -391,7 +394,7 @@ except RuntimeError as error:
 # `x` and `scores` have the same dtype: float32, float16 or bfloat16. They may hold any values from −60000 to 60000,
 # also in the padding. Return shape (batch, width), with the dtype and the device of `x`. The result must be as accurate
 # as if you had computed it all in float32 and rounded it at the end. Leave the inputs unchanged, and let gradients flow
-# back to `x` and `scores`.
+# back to `x` and `scores`. The function is not called inside `autocast`, or on `"meta"`.
 #
 # Example: `x = [[[600, 0], [0, 200], [5, 5]]]`, `scores = [[0, 0, 9]]` and `real = [[True, True, False]]` give
 # `p = [300, 100]`, and the result is about `[[1.342, 0.447]]`.
@@ -446,7 +449,8 @@ for _ in range(3):
 
 # %% [markdown] exercise="master_update" points=3 minutes=12 difficulty="medium" core=true
 # `model` is in bfloat16 or float16. `masters` is a list with one float32 tensor for each of `model.parameters()`, in
-# that order, also for frozen ones. `optimizer` holds the masters. The loop is only this, so any clearing is your job:
+# that order, also for frozen ones. `optimizer` holds the masters. At the start, each parameter holds the value of its
+# master, rounded. All gradients are finite. The loop is only this, so any clearing is your job:
 #
 # ```python
 # for x, y in batches:
@@ -530,13 +534,32 @@ print("\nUserWarning:", str(caught[0].message).partition(". ")[0])
 # The scheduler counted three updates that never happened, so the gentle start is gone. PyTorch warns only if the very
 # first update is skipped, and the warning blames the order of the calls, which is right here. A few skips matter little
 # in a long schedule, but they do in a short one. Step the scheduler only after a real update.
+#
+# How do you know that there was one? `scaler.step` returns None either way. But the scale **falls** only after a skip.
+# After an update it stays or grows. The next cell shows all three. It also clips the gradient, as in lesson 3. That
+# comes after `unscale_`, because the limit is meant for the true gradient, which is 1 here.
+
+# %%
+w = torch.tensor(0.0, requires_grad=True)
+optimizer = torch.optim.SGD([w], lr=1.0)
+scaler = torch.amp.GradScaler("cpu", init_scale=2.0**16, growth_interval=2)
+for _ in range(4):
+    optimizer.zero_grad()
+    scaler.scale(w.half().float()).backward()
+    scaler.unscale_(optimizer)
+    norm = nn.utils.clip_grad_norm_([w], max_norm=0.5)  # returns the norm from before the clipping
+    before = scaler.get_scale()
+    scaler.step(optimizer)
+    scaler.update()
+    after = scaler.get_scale()
+    print(f"norm {norm:.1f}, w = {w.item():4.1f}, scale {before:.0f} -> {after:.0f}, skipped: {after < before}")
 
 # %% [markdown] exercise="scaled_epoch" points=4 minutes=20 difficulty="hard" core=false
-# Train for one epoch in float16 mixed precision. `groups` is a list of lists of `(x, y)` micro-batches. The
-# micro-batches all have the same size. A group has one or more of them, and groups may differ in that number. The
+# Train for one epoch in float16 mixed precision. `groups` is a list of one or more groups. A group is a list of one or
+# more `(x, y)` micro-batches, and groups may differ in that number. The micro-batches all have the same size. The
 # function is called once for each epoch. The first call gets a model that has no gradients. The model is in float32 and
-# in training mode, and stays so. `optimizer` holds exactly its parameters; some may be frozen or unused. `scaler` is an
-# enabled `GradScaler`, with any settings.
+# in training mode, and stays so. `optimizer` holds exactly its parameters; some may be frozen or unused, the same ones
+# in every micro-batch. `scaler` is an enabled `GradScaler`, with any settings.
 #
 # - The loss of a micro-batch is `loss_fn(model(x), y)`. Compute it under **float16** `autocast`. The model and the
 #   data are on one device, which may be of any kind. Take the kind from one of them.
@@ -623,7 +646,8 @@ plt.show()
 # - First call `step()` `warmup` times, which may be 0. These calls do not count.
 # - Then call it `repeats` more times, and time each call by itself. `repeats` is odd, and may be 1.
 # - The device may still be busy when your function starts. No earlier work may count in a call's time.
-# - Return the median of the times, in seconds, as a Python `float`, not rounded.
+# - Return the median of the times, in seconds, as a Python `float`. Do not round it to a number of decimals.
+#   The accuracy of float32 is enough.
 #
 # Example: with `warmup=1` and `repeats=3`, calls that take 5, 0.2, 0.9 and 0.1 seconds give `0.2`.
 
@@ -694,14 +718,15 @@ print(f"mean: {total.item() / 1000:.2f}, dtype: {total.dtype}, graph: {type(tota
 
 # %% [markdown] exercise="train_and_log" points=3 minutes=12 difficulty="medium" core=false
 # Call `step(batch)` once for each item of the list `batches`, in order. The list may be empty. `step` does all the
-# training, and returns its loss: a tensor of shape `()` that may still have its graph. The losses are all on one
-# device, of any kind. They may be in 16 bits.
+# training, and returns its loss: a new tensor of shape `()` that may still have its graph. The losses are all on one
+# device, of any kind. They may be in 16 bits, and may have any value.
 #
 # - After every `every` steps, call `log(done, mean)` at once. `done` is the number of steps so far. `mean` is the plain
 #   mean of the losses since the last log, as a Python `float` with the accuracy of float32.
 # - If steps are left over at the end, log their mean too.
+# - A loss that is NaN or infinite makes its own mean NaN or infinite, and no other.
 # - Read values back, or copy them to the CPU, only when a log is due. Until then they stay on their device.
-# - Keep no graph, except that of the latest loss. Return nothing.
+# - Keep no graph, except that of the latest loss. Leave `batches` unchanged, and return nothing.
 #
 # Example: the losses 4, 2, 3, 1 and 5 with `every=2` give `log(2, 3.0)`, `log(4, 2.0)` and `log(5, 5.0)`.
 

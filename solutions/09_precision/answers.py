@@ -128,6 +128,29 @@ def expects_only_tensors(batch, device, dtype):
     return tree_map_only(object, lambda t: t.to(device, dtype if t.is_floating_point() else None), batch)
 
 
+@answers.wrong("move_batch", "precision-lost")
+def goes_through_float32(batch, device, dtype):
+    return tree_map_only(
+        torch.Tensor, lambda t: (t.float().to(dtype) if t.is_floating_point() else t).to(device), batch
+    )
+
+
+@answers.wrong("move_batch", "ids-made-float")
+def lists_the_usual_integers(batch, device, dtype):
+    kept = (torch.int64, torch.int32, torch.uint8, torch.bool)
+    return tree_map_only(torch.Tensor, lambda t: t.to(device, t.dtype if t.dtype in kept else dtype), batch)
+
+
+@answers.wrong("move_batch", "container-skipped")
+def takes_a_row_for_text(batch, device, dtype):
+    def is_text(item):
+        return isinstance(item, list | tuple) and len(item) > 0 and isinstance(item[0], str)
+
+    return tree_map_only(
+        torch.Tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None), batch, is_leaf=is_text
+    )
+
+
 answers.equivalent(
     "move_batch",
     "swap if isinstance(batch, torch.Tensor)",
@@ -208,19 +231,15 @@ def decorates_and_clears_at_the_end(model, optimizer, loss_fn, x, y):
 
 
 @answers.right("autocast_step")
-def measures_first_and_steps_with_a_closure(model, optimizer, loss_fn, x, y):
-    block = torch.autocast(str(y.device), torch.bfloat16)
-    with torch.no_grad(), block:
-        before = loss_fn(model(x), y)
-
+def steps_with_a_closure(model, optimizer, loss_fn, x, y):
     def closure():
         optimizer.zero_grad()
-        with block:
+        with torch.autocast(str(y.device), torch.bfloat16):
             loss = loss_fn(model(x), y)
         loss.backward()
+        return loss.detach()
 
-    optimizer.step(closure)
-    return before
+    return optimizer.step(closure)
 
 
 answers.equivalent("autocast_step", "swap optimizer.zero_grad()", reason="The forward pass reads no gradient.")
@@ -243,6 +262,20 @@ def takes_each_row_alone(x, scores, real):
         p = marks[kept].softmax(0, dtype=torch.float32) @ vectors[kept].float()
         rows.append(p * torch.rsqrt(p.norm() ** 2 / len(p) + 1e-8))
     return torch.stack(rows).to(x)
+
+
+@answers.wrong("pool_tokens", "squeezed-too-much")
+def squeezes_every_axis(x, scores, real):
+    p = (scores.float().masked_fill(~real, -math.inf).softmax(1)[:, None] @ x.float()).squeeze()
+    return (p / (p.square().mean(-1, keepdim=True) + 1e-8).sqrt()).to(x.dtype)
+
+
+@answers.wrong("pool_tokens", "nan-gradient")
+def masks_after_exp(x, scores, real):
+    top = scores.float().masked_fill(~real, -math.inf).amax(1, keepdim=True)
+    shares = torch.where(real, (scores.float() - top).exp(), 0)
+    p = ((shares / shares.sum(1, keepdim=True))[:, :, None] * x).sum(1)
+    return (p / (p.square().mean(1, keepdim=True) + 1e-8).sqrt()).to(x.dtype)
 
 
 answers.equivalent("pool_tokens", "None] * x).sum", reason="A product with float32 weights is computed in float32.")
@@ -325,6 +358,14 @@ def schedules_in_a_hook(model, optimizer, scaler, scheduler, loss_fn, groups, ma
             scaler.update()
 
 
+@answers.wrong("scaled_epoch", "bad-group-repaired")
+def replaces_bad_values(model, optimizer, scaler, scheduler, loss_fn, groups, max_norm):
+    hooks = [p.register_hook(lambda g: g.nan_to_num(0, 0, 0)) for p in model.parameters() if p.requires_grad]
+    schedules_in_a_hook(model, optimizer, scaler, scheduler, loss_fn, groups, max_norm)
+    for hook in hooks:
+        hook.remove()
+
+
 answers.equivalent("scaled_epoch", "swap scaler.step(optimizer)", reason="Only `update` changes the scale.")
 
 
@@ -348,6 +389,15 @@ def reads_the_clock_once_for_each_call(step, synchronize, warmup=3, repeats=9, c
         synchronize()
         marks.append(clock())
     return torch.tensor(np.diff(marks), dtype=torch.float32).median().item()
+
+
+@answers.wrong("time_step", "not-the-median")
+def counts_equal_times_once(step, synchronize, warmup=3, repeats=9, clock=time.perf_counter):
+    times = timeit.repeat(lambda: (step(), synchronize()), synchronize, clock, repeat=warmup + repeats, number=1)
+    return statistics.median(set(times[warmup:]))
+
+
+answers.wrong("time_step", "results-rounded")(lambda *arguments: round(uses_timeit(*arguments), 9))
 
 
 # train_and_log
@@ -374,6 +424,26 @@ def adds_in_place(step, batches, every, log):
             total.zero_()
     if rest := len(batches) % every:
         log(len(batches), (total / rest).item())
+
+
+@answers.right("train_and_log")
+def keeps_a_running_mean(step, batches, every, log):
+    for start in range(0, len(batches), every):
+        mean = 0.0
+        for count, batch in enumerate(batches[start : start + every], start=1):
+            mean = mean + (step(batch).detach().float() - mean) / count
+        log(start + count, mean.item())
+
+
+@answers.wrong("train_and_log", "old-total-costs-digits")
+def subtracts_the_old_total(step, batches, every, log):
+    total, logged = 0.0, 0.0
+    for start in range(0, len(batches), every):
+        stretch = batches[start : start + every]
+        for batch in stretch:
+            total = total + step(batch).detach().float()
+        log(start + len(stretch), (total.item() - logged) / len(stretch))
+        logged = total.item()
 
 
 answers.equivalent("train_and_log", "swap total = total +", reason="The total and the count do not use each other.")

@@ -1,5 +1,7 @@
 """One training step under bfloat16 `autocast`."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,7 +16,10 @@ from autograder.lessons.precision.watching import (
     AUTOCAST_ERRORS,
     Model,
     Run,
+    expect_no_extra_zeros,
     gradients_of,
+    lopsided_error,
+    partly_stale,
     regression,
 )
 
@@ -22,6 +27,11 @@ LOSS_HAS_GRAPH = Mistake(
     "loss-has-graph",
     "The loss that you return still has its graph.",
     "A caller who collects the losses would keep all their graphs in memory. `.detach()` gives the value alone.",
+)
+OTHER_LENGTH = Mistake(
+    "gradient-has-other-length",
+    "The optimizer gets a gradient with the right direction, but another length.",
+    "This step needs no clipping and no scaling. bfloat16 has the range of float32.",
 )
 
 autocast_step = new_exercise(
@@ -44,10 +54,17 @@ def _twin_loss(run: Run, place: int) -> Tensor:
 def _expect_one_update(run: Run, count: int, start: dict[str, Tensor]) -> None:
     if count == 0:
         is_unmoved = matches(weights(run.model), start, 0)
-        fail("The optimizer made no update.", NO_STEP if is_unmoved else shared.OPTIMIZER_NOT_USED)
+        skipped = shared.UPDATES_MISCOUNTED.because("Make an update for every batch, whatever its loss is.")
+        unmoved = skipped if run.updates else NO_STEP
+        fail("The optimizer made no update.", unmoved if is_unmoved else shared.OPTIMIZER_NOT_USED)
     expect(count == 1, f"It stepped {count} times.", shared.EXTRA_STEPS)
     if not any(gradient.any() for gradient in run.updates[-1].gradients.values()):
         fail("The optimizer found no gradient.", CLEARED_BEFORE_STEP if run.backward_came_first else NO_BACKWARD)
+
+
+def _rescaled(right: dict[str, Tensor], like: dict[str, Tensor]) -> dict[str, Tensor]:
+    wanted, length = (torch.cat([one.flatten() for one in each.values()]).norm() for each in (like, right))
+    return {name: one * wanted / length for name, one in right.items()}
 
 
 def _expect_steps(answer: Answer, run: Run) -> None:
@@ -60,8 +77,13 @@ def _expect_steps(answer: Answer, run: Run) -> None:
         with run.watched():
             result = answer(run.model, run.optimizer, run.loss_fn, x.clone(), y.clone())
         _expect_one_update(run, len(run.updates) - place, start)
-        what = f"the gradients of step {place + 1}"
-        expect_close(run.updates[-1].gradients, right, what, mistakes={shared.STALE_GRADIENTS: piled_up})
+        found = run.updates[-1].gradients
+        expect_no_extra_zeros(found, right)
+        mistakes = {
+            shared.STALE_GRADIENTS: partial(partly_stale, found, right, piled_up),
+            OTHER_LENGTH: partial(_rescaled, right, like=found),
+        }
+        expect_close(found, right, f"the gradients of step {place + 1}", mistakes=mistakes)
         expect_close(weights(run.model), weights(run.twin), f"the model after step {place + 1}", start=start)
 
         advice = shared.RESULT_IS_PYTHON_VALUE.because("`.item()` makes Python wait for the GPU. Use `.detach()`.")
@@ -69,6 +91,7 @@ def _expect_steps(answer: Answer, run: Run) -> None:
         expect(not expect_type(result, Tensor).requires_grad, "Its `requires_grad` is True.", LOSS_HAS_GRAPH)
         after = {shared.LOSS_AFTER_UPDATE: lambda place=place: _twin_loss(run, place)}
         expect_close(result, loss.detach(), "the loss that you return", mistakes=after)
+        expect(run.passes == place + 1, f"It ran {run.passes - place} times in one step.", shared.RAN_AGAIN)
 
 
 @autocast_step.case("the model and the loss run under bfloat16 `autocast`, and the rest outside it")
@@ -81,6 +104,18 @@ def several_steps(answer: Answer, draw: Draw) -> None:
     model, batches = regression(draw, 2)
     batches[1][1].add_(6)  # A large gradient, so that clipping shows.
     _expect_steps(answer, Run(draw, model, batches, torch.bfloat16))
+
+
+@autocast_step.case("a loss of 0 or below gives an update too, and the model may have one output")
+def any_loss(answer: Answer, draw: Draw) -> None:
+    model, batches = regression(draw, 4, outputs=1)
+
+    def loss(output: Tensor, y: Tensor) -> Tensor:
+        error = lopsided_error(output, y)
+        value = next(value for value, (_, one) in zip((1, 0, -2, 1e6), batches, strict=True) if matches(y, one, 0))
+        return error - error.detach() + value
+
+    _expect_steps(answer, Run(draw, model, batches, torch.bfloat16, loss))
 
 
 @autocast_step.case("it trains a GPT on token ids")

@@ -17,6 +17,7 @@ from autograder.checking import (
     fail,
     new_exercise,
 )
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRAPH_CUT, WRONG_DTYPE
 from autograder.lessons.mistakes import EXTRA_AXIS, SHAPES_DO_NOT_BROADCAST
 from autograder.lessons.precision.mistakes import MASK_ERROR, ROUNDED_TOO_EARLY
@@ -57,6 +58,16 @@ MASK_IS_NAN = Mistake(
     "Your result holds NaN.",
     "0 times infinity is NaN, so you cannot multiply a mask by minus infinity. Use `masked_fill` or `torch.where`.",
 )
+MASK_FROM_VALUES = Mistake(
+    "hidden-by-value",
+    "A place that should be visible gets minus infinity for some values of the scores.",
+    "A score or a result may be 0, or very low. Make the mask from the positions alone.",
+)
+ONLY_SHORT = Mistake(
+    "right-only-when-short",
+    "Your result is right for a short input, but not for a long one.",
+    "The distance goes up to 299. Do not cap it, and do not keep it in 8 bits.",
+)
 _PROMOTED = WRONG_DTYPE.because(
     "One float32 tensor turns the result into float32. Integers do not. Convert with `.to(scores.dtype)`, and keep "
     "no tensor from an earlier call unless it is a buffer."
@@ -89,8 +100,9 @@ def _built(answer: Answer, heads: int, draw: Draw) -> nn.Module:
         torch.tensor([2.0 ** -(1 + h) for h in range(heads)]),
     )
     mistakes = {}
-    if slopes.numel() == heads and not torch.allclose(slopes.cpu().float().flatten(), right):
-        mistakes[OTHER_SLOPES] = slopes.cpu()
+    if slopes.numel() == heads and not torch.allclose(slopes.cpu().float().flatten(), right, 1e-4, 0):
+        with otherwise(OTHER_SLOPES):  # Exactly, because the last slopes are below any tolerance.
+            expect_close(slopes.detach().cpu().float().flatten(), right, "`slopes`", tolerance=0)
     elif slopes.numel() == heads and slopes.dim() > 1:
         mistakes[EXTRA_AXIS.because("`slopes` has the shape (heads,). Add the other axes in `forward`.")] = slopes.cpu()
     expect_close(slopes.cpu(), right, "`slopes`", mistakes=mistakes)
@@ -116,7 +128,7 @@ def _penalties(heads: int, length: int) -> Tensor:
     return torch.stack([steps / 2 ** (1 + head) for head in range(heads)])
 
 
-def _expect_result(module: nn.Module, scores: Tensor) -> None:
+def _expect_result(module: nn.Module, scores: Tensor, if_hidden: Mistake | None = None) -> None:
     heads, length = scores.shape[1:3]
     later, penalties = torch.ones(length, length, dtype=torch.bool).triu(1), _penalties(heads, length)
     right = (scores.cpu().double() - penalties).masked_fill(later, -math.inf)
@@ -136,7 +148,9 @@ def _expect_result(module: nn.Module, scores: Tensor) -> None:
             mistake = MASK_IS_FINITE
         elif scores.dtype == torch.bfloat16 and not wrong[:, :, :257, :257].any():
             mistake = POSITIONS_ROUNDED
-        elif scores.dtype != torch.float32:  # Each case tries float32 first.
+        elif yours[wrong].isneginf().all() and if_hidden:
+            mistake = if_hidden
+        elif scores.dtype != torch.float32 and (yours - right)[wrong].abs().max() < 10:  # float32 has passed.
             mistake = ROUNDED_TOO_EARLY.because("Subtract the positions as integers, before you use the slopes.")
         elif length < 20:
             expect_close(result.float(), right.to(scores))
@@ -157,10 +171,21 @@ def values(answer: Answer, draw: Draw) -> None:
 
 @distance_bias.case("any number of heads works, and each call may have another length")
 def sizes(answer: Answer, draw: Draw) -> None:
-    for heads in (1, draw.size(9, 12)):
+    for heads in (1, draw.size(9, 12), 32):
         module = _built(answer, heads, draw)
-        for length in (3, 1, draw.size(5, 8), 2):
-            _expect_result(module, _scores(draw, 2 if length == 3 else 1, heads, length))
+        for batch, length in [(2, 3), (1, 1), (1, draw.size(5, 8)), (1, 3)] if heads < 32 else [(1, 2)]:
+            _expect_result(module, _scores(draw, batch, heads, length))
+
+
+@distance_bias.case("the scores may be 0, very large or very low")
+def any_scores(answer: Answer, draw: Draw) -> None:
+    module, scores = _built(answer, 2, draw).eval(), _scores(draw, 1, 2, 4)
+    _expect_result(module, scores)
+    cancelling = _penalties(2, 4)[None].float().to(scores)
+    for dtype, largest in [(torch.float32, 1e30), (torch.float16, 60000)]:
+        _convert(module, dtype)
+        edges = torch.cat([0 * scores, cancelling, largest * scores.sign(), -largest * scores.sign()])
+        _expect_result(module, edges.to(dtype), if_hidden=MASK_FROM_VALUES)
 
 
 @distance_bias.case("the module follows `.to(dtype)`, also between calls")
@@ -174,20 +199,25 @@ def dtypes(answer: Answer, draw: Draw) -> None:
 @distance_bias.case("a length of 300 is right, in bfloat16 too")
 def long_rows(answer: Answer, draw: Draw) -> None:
     module = _built(answer, 1, draw)
-    _expect_result(module, scores := _scores(draw, 1, 1, 300))
+    _expect_result(module, _scores(draw, 1, 1, 5))
+    with otherwise(ONLY_SHORT):
+        _expect_result(module, scores := _scores(draw, 1, 1, 300))
     _convert(module, torch.bfloat16)
     _expect_result(module, scores.bfloat16())
 
 
 @distance_bias.case("gradients flow back to the scores")
 def gradients(answer: Answer, draw: Draw) -> None:
-    module, scores = _built(answer, 2, draw), _scores(draw, 3, 2, 4).requires_grad_()
-    result = expect_type(module(scores.clone()), Tensor)
-    expect(result.requires_grad, "`scores` requires a gradient, but the result does not.", GRAPH_CUT)
-    if result.shape == scores.shape:
-        weights = draw.normal(*scores.shape).tril()
-        (found,) = torch.autograd.grad((result.tril() * weights).sum(), scores)
-        expect_close(found, weights, "the gradient of `scores`")
+    module = _built(answer, 2, draw)
+    for dtype in (torch.float32, torch.bfloat16):
+        _convert(module, dtype)
+        scores = _scores(draw, 3, 2, 4, dtype).requires_grad_()
+        result = expect_type(module(scores.clone()), Tensor)
+        expect(result.requires_grad, f"In {dtype}, `scores` requires a gradient, but the result does not.", GRAPH_CUT)
+        if result.shape == scores.shape:
+            weights = draw.normal(*scores.shape, dtype=dtype).tril()  # The hidden places do not count.
+            (found,) = torch.autograd.grad((result.tril() * weights).sum(), scores)
+            expect_close(found, weights, "the gradient of `scores`")
 
 
 @distance_bias.case("the module follows `.to(device)`, also between calls")

@@ -58,6 +58,8 @@ distance_bias.mistake(distance.TABLE_IS_SAVED, but({", persistent=False": ""}))
 distance_bias.mistake(distance.OTHER_SLOPES, but({"arange(1, heads + 1)": "arange(heads)"}))
 distance_bias.mistake(distance.POSITIONS_ROUNDED, but({", device=scores.device)": ").to(scores)"}))
 distance_bias.mistake(distance.MASK_IS_FINITE, but({"-math.inf": "-1e4"}))
+distance_bias.mistake(distance.ONLY_SHORT, but({"* distance)": "* distance.clamp(max=255))"}))
+distance_bias.mistake(distance.MASK_FROM_VALUES, but({_LATER: "(distance < 0) | (scores == 0)"}))
 distance_bias.mistake(shared.SHAPES_DO_NOT_BROADCAST, but({_SLOPES: "self.slopes"}))
 distance_bias.mistake(GRAPH_CUT, but({"(scores - ": "(scores.detach() - "}))
 distance_bias.mistake(WRONG_DEVICE, but({", device=scores.device": ""}))
@@ -82,6 +84,10 @@ autocast_step.mistake(watching.KIND_NOT_A_STRING, but({_KIND: "x.device"}))
 autocast_step.mistake(autocasting.LOSS_HAS_GRAPH, but({".detach()": ""}))
 autocast_step.mistake(shared.INPUT_ALTERED, but({"model(x)": "model(x.float())"}))
 autocast_step.mistake(shared.CLEARED_BEFORE_STEP, but({_STEP: f"{_CLEAR}\n{_STEP}"}))
+autocast_step.mistake(shared.UPDATES_MISCOUNTED, but({_STEP: f"if loss > 0:\n    {_STEP}"}))
+autocast_step.mistake(
+    autocasting.OTHER_LENGTH, but({_STEP: f"nn.utils.clip_grad_norm_(model.parameters(), 1.0)\n{_STEP}"})
+)
 autocast_step.mistake(shared.STALE_GRADIENTS, but({_CLEAR: ""}))
 
 # pool_tokens
@@ -126,6 +132,7 @@ pool_tokens.mistake(
         "mean_square.sqrt()",
         "(mean_square.sqrt() + 1e-8)",
         "mean_square.clamp(min=1e-8).sqrt()",
+        "(mean_square + 1e-8 / p.shape[1]).sqrt()",
         *(f"(mean_square + {one}).sqrt()" for one in ("1e-6", "1e-5", "torch.finfo().eps")),
     ),
 )
@@ -134,7 +141,12 @@ pool_tokens.mistake(
     "You divide by something else than the root mean square of each row.",
     "Square `p`, take the mean over the width alone, add the epsilon, and take the root. `norm` and `normalize` use a "
     "sum, and not a mean.",
-    *each("p.square().mean(dim=1, keepdim=True)", "p.square().sum(dim=1, keepdim=True)", "p.square().mean()"),
+    *each(
+        "p.square().mean(dim=1, keepdim=True)",
+        "p.square().sum(dim=1, keepdim=True)",
+        "p.square().mean()",
+        "p.var(1, correction=0, keepdim=True)",
+    ),
     *each(_NORM, "(mean_square + 1e-8)", "p.norm(dim=1, keepdim=True).clamp(min=1e-12)", "1"),
 )
 pool_tokens.mistake(
@@ -142,6 +154,18 @@ pool_tokens.mistake(
     "You divide the weighted sum by the number of tokens.",
     "The weights already add up to 1. For very small vectors the extra division changes the result.",
     *each(".sum(dim=1)", ".mean(dim=1)", "<> / real.sum(dim=1, keepdim=True)"),
+)
+pool_tokens.mistake(
+    "weights-not-normalised",
+    "The weights of a row do not add up to 1.",
+    "Divide by their sum, as `softmax` does. The norm hides the difference, except for very small vectors.",
+    but({f"{_FILLED}.softmax(dim=1)": f"{_FILLED}\nweights = (weights - weights.amax(1, True)).exp()"}),
+)
+pool_tokens.mistake(
+    "scores-clamped",
+    "Scores that are far from 0 are cut to a limit.",
+    "Different scores then get the same weight. `softmax` is safe for any finite scores.",
+    but({"scores.float()": "scores.float().clamp(-50, 50)"}),
 )
 pool_tokens.mistake(shared.VALUES_RIGHT_GRADIENT_WRONG, but({"(mean_square +": "(mean_square.detach() +"}))
 pool_tokens.mistake(pooling.OVERFLOWS, but({"mean_square =": "p = p.to(x.dtype)\nmean_square ="}))
@@ -169,6 +193,9 @@ master_update.mistake(
     but({"model.zero_grad()": _CLEAR}),
     but({_TO_MASTER: "if parameter.grad is not None:\n    master.grad = parameter.grad.float()"}),
 )
+master_update.mistake(masters.GRADIENT_ALTERED, but({"grad.float()": "grad.half().float()"}))
+master_update.mistake(masters.GRADIENT_NOT_PASSED, but({"is None": "is None or not parameter.grad.any()"}))
+master_update.mistake(masters.OTHER_VALUES, but({"copy_(master)": "copy_(master.bfloat16())"}))
 master_update.mistake(shared.ZEROS_NOT_NONE, but({"zero_grad()": "zero_grad(set_to_none=False)"}))
 master_update.mistake(
     masters.MASTERS_ROUNDED, but({_STEP: f"for parameter, master in pairs:\n    master.data.copy_(parameter)\n{_STEP}"})
@@ -198,7 +225,14 @@ scaled_epoch.mistake(
     but({_CLEAR: "pass"}),
     but({_CLEAR: "if group is not groups[0]:\n    " + _CLEAR}),
 )
-scaled_epoch.mistake(shared.CLIPPED_BY_GROUP, but({"model.parameters()": 'optimizer.param_groups[0]["params"]'}))
+scaled_epoch.mistake(
+    shared.CLIPPED_BY_GROUP,
+    but({"model.parameters()": 'optimizer.param_groups[0]["params"]'}),
+    but({_CLIP: 'for part in optimizer.param_groups:\n    nn.utils.clip_grad_norm_(part["params"], max_norm)'}),
+)
+scaled_epoch.mistake(
+    shared.CLIPPED_BY_ANOTHER_NORM, *each("(), max_norm)", "(), max_norm, 1)", "(), max_norm, math.inf)")
+)
 scaled_epoch.mistake(shared.CLIPPED_WHILE_SCALED, but({_UNSCALE: "pass"}))
 scaled_epoch.mistake(shared.NOT_CLIPPED, but({_CLIP: "pass"}))
 scaled_epoch.mistake(
@@ -218,6 +252,7 @@ scaled_epoch.mistake(shared.STEPPED_ON_OVERFLOW, but({"scaler.step(optimizer)": 
 scaled_epoch.mistake(
     scaling.STEPPED_AFTER_SKIP,
     but({_NO_SKIP: "loss.isfinite()"}),
+    but({">= old_scale": "> old_scale / 2"}),
     but({_CLIP: f"norm = {_CLIP}", _NO_SKIP: "not norm.isnan()"}),
 )
 scaled_epoch.mistake(scaling.GROWTH_TAKEN_FOR_SKIP, but({">=": "=="}))
@@ -239,7 +274,10 @@ time_step.mistake(
 )
 time_step.mistake(timing.OTHER_CLOCK, but({"times = []": "times, clock = [], time.perf_counter"}))
 time_step.mistake(timing.MEAN_TIME, but({_MEDIAN: "statistics.mean(times)"}))
-time_step.mistake(timing.OTHER_TIME, *each(_MEDIAN, "min(times)", "times[repeats // 2]"))
+time_step.mistake(
+    timing.OTHER_TIME, *each(_MEDIAN, "min(times)", "times[repeats // 2]", "sorted(times)[round(repeats / 2) - 1]")
+)
+time_step.mistake(timing.TIMES_BLENDED, but({_MEDIAN: "statistics.mean(sorted(times)[1:-1] or times)"}))
 time_step.mistake(timing.NOT_SECONDS, but({_MEDIAN: f"1000 * {_MEDIAN}"}))
 
 # train_and_log
@@ -254,4 +292,6 @@ train_and_log.mistake(logs.LAST_LOG_LOST, but({_DUE: "count == every"}))
 train_and_log.mistake(logs.LAST_MEAN_TOO_SMALL, but({"/ count": "/ every"}))
 train_and_log.mistake(logs.DONE_MISCOUNTED, but({"log(done": "log(done - 1"}))
 train_and_log.mistake(logs.NOT_RESET, but({"/ count)\n            total, count = 0.0, 0": "/ count)\ncount = 0"}))
+train_and_log.mistake(logs.BAD_LOSS_HIDDEN, but({_PLAIN: f"{_PLAIN}.nan_to_num()"}))
+train_and_log.mistake(logs.LOGS_MISTIMED, but({"done == len(batches)": "batch is batches[-1]"}))
 train_and_log.mistake(WRONG_DEVICE, but({"total = total +": "total = torch.zeros(1) + total +"}))

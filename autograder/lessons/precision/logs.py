@@ -1,6 +1,7 @@
 """A loop that logs its mean loss, and lets the device run ahead in between."""
 
 import gc
+import math
 import statistics
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ from autograder.checking import (
     fail,
     new_exercise,
 )
+from autograder.checking.expectations import otherwise
+from autograder.checking.mistakes import INPUT_CHANGED
 from autograder.lessons import mistakes as shared
 from autograder.lessons.mistakes import BATCHES_LEFT_OUT
 from autograder.lessons.precision.mistakes import GRAPH_KEPT, ROUNDED_TOO_EARLY, expect_nothing
@@ -41,7 +44,8 @@ STEP_WITHOUT_GRADIENTS = Mistake(
 LAST_LOG_LOST = Mistake(
     "last-log-lost",
     "The steps that are left over at the end are not logged.",
-    "A log is also due after the last batch, if there are losses since the last log.",
+    "A log is also due after the last batch, if there are losses since the last log. Test their count: their total "
+    "may be 0.",
 )
 EXTRA_LOG = Mistake(
     "log-with-no-steps",
@@ -77,6 +81,16 @@ LATEST_LOSS = Mistake(
     "latest-loss-logged",
     "You log the latest loss, and not the mean.",
     "One batch's loss is noisy. Add up all the losses since the last log.",
+)
+BAD_LOSS_HIDDEN = Mistake(
+    "bad-loss-hidden",
+    "A loss that is NaN or infinite does not show in its mean.",
+    "The log is where you find out that training has failed. Count every loss as it is.",
+)
+OLD_TOTAL_COSTS_DIGITS = Mistake(
+    "old-total-costs-digits",
+    "Large losses from before the last log make a later mean wrong.",
+    "Beside a large total, float32 rounds a small loss away. Start from 0 after each log.",
 )
 
 train_and_log = new_exercise(
@@ -123,8 +137,10 @@ class _Marker:
 
 
 class _Loop:
-    def __init__(self, losses: Tensor, every: int) -> None:
-        self.values, self.every = losses.tolist(), every
+    """If `is_plain`, every batch is the same object, and the losses have no graph."""
+
+    def __init__(self, losses: Tensor, every: int, is_plain: bool = False) -> None:
+        self.values, self.every, self.is_plain = losses.tolist(), every, is_plain
         self.losses = list(losses)
         self.due = sorted({*range(every, len(losses) + 1, every), len(losses)} - {0})
         self.given = f"There are {len(losses)} batches, and `every` is {every}."
@@ -133,10 +149,17 @@ class _Loop:
         self.logs: list[tuple[int, Any, Any]] = []  # The steps so far, and then the two arguments.
 
     def run(self, answer: Answer) -> object:
-        return answer(self.step, list(torch.arange(len(self.losses))), self.every, self.log)
+        count = len(self.losses)
+        batches = [torch.tensor(0)] * count if self.is_plain else list(torch.arange(count))
+        result = answer(self.step, batches, self.every, self.log)
+        expect(len(batches) == count, f"`batches` had {count} items, and now has {len(batches)}.", INPUT_CHANGED)
+        return result
 
     def step(self, batch: Tensor) -> Tensor:
         place = int(expect_type(batch, Tensor, "the argument of `step`"))
+        if self.is_plain and self.steps < len(self.losses):
+            self.steps += 1
+            return self.losses[self.steps - 1].clone()
         expect(place >= self.steps, f"`step` got batch {place} a second time.")
         expect(place == self.steps, f"`step` got batch {place} before batch {self.steps}.")
         expect(torch.is_grad_enabled(), "`torch.is_grad_enabled()` is False in it.", STEP_WITHOUT_GRADIENTS)
@@ -173,7 +196,7 @@ class _Loop:
             expect_close(done, steps, f"`done` after step {steps}", mistakes=miscounted)
             expect_type(mean, float, "`mean`")
         found, stretches = [mean for *_, mean in self.logs], [self.values[a:b] for a, b in pairwise([0, *self.due])]
-        right = _means(stretches)
+        right = self._allowing_for_bad_losses(found, _means(stretches))
         so_far = [self.values[:end] for end in self.due]
         mistakes = {
             NOT_RESET: OneOf(_means(so_far), [sum(a) / len(b) for a, b in zip(so_far, stretches, strict=True)]),
@@ -181,11 +204,29 @@ class _Loop:
             LAST_MEAN_TOO_SMALL: [sum(one) / self.every for one in stretches],
             DIVIDED_BY_DONE: [sum(one) / end for one, end in zip(stretches, self.due, strict=True)],
             LATEST_LOSS: [one[-1] for one in stretches],
-            shared.RESULTS_ROUNDED: OneOf(*([round(one, digits) for one in right] for digits in range(5))),
+            shared.RESULTS_ROUNDED: OneOf(*([round(one, digits) for one in right] for digits in range(1, 7))),
         }
         named = {ROUNDED_TOO_EARLY: found} if is_right_in_float32 else mistakes
         expect_close(found, right, "the logged means", tolerance=1e-5, given=self.given, mistakes=named)
+        for mean, exact, stretch in zip(found, right, stretches, strict=True):
+            if abs(mean - exact) > 1e-5 * max(map(abs, stretch)):  # Small means are below the tolerance above.
+                is_rounded = mean in [round(exact, digits) for digits in range(13)]
+                mistake = ROUNDED_TOO_EARLY if is_right_in_float32 else shared.RESULTS_ROUNDED if is_rounded else None
+                fail(f"{self.given} You logged {mean:.7g}; it should be {exact:.7g}.", mistake)
         expect_nothing(result)
+
+    def _allowing_for_bad_losses(self, found: list[float], right: list[float]) -> list[float]:
+        """Where a mean should not be finite, NaN and an infinity are both right."""
+        was_bad = False
+        for done, mean, exact in zip(self.due, found, right, strict=True):
+            evidence = f"{self.given} After step {done} you logged {mean:.4g}; it should be {exact:.4g}."
+            if not math.isfinite(exact):
+                expect(not math.isfinite(mean), evidence, BAD_LOSS_HIDDEN)
+                was_bad = True
+            elif was_bad:
+                advice = shared.NAN_SURVIVES.because("Infinity times 0 is NaN. After each log, start from a new 0.")
+                expect(math.isfinite(mean), evidence, advice)
+        return [exact if math.isfinite(exact) else mean for mean, exact in zip(found, right, strict=True)]
 
     def _expect_timing(self) -> None:
         found = [steps for steps, *_ in self.logs]
@@ -212,12 +253,15 @@ def means(answer: Answer, draw: Draw) -> None:
 def counts(answer: Answer, draw: Draw) -> None:
     for count, every in [(4, 2), (2, 1), (2, 5), (3, 2), (0, 2)]:
         _Loop(draw.normal(count), every).expect_logs(answer)
+    _Loop(draw.normal(5), 3, is_plain=True).expect_logs(answer)
 
 
 @train_and_log.case("the mean of 16-bit losses has the accuracy of float32")
 def accuracy(answer: Answer, draw: Draw) -> None:
     for dtype in (torch.bfloat16, torch.float16):
-        losses = draw.uniform(17, low=1, high=4).to(dtype)
+        losses = draw.uniform(17, low=1, high=4)
+        losses[14:] *= 15000  # Their sum does not fit in float16.
+        losses = losses.to(dtype)
         _Loop(losses.float(), every=7).expect_logs(answer)
         _Loop(losses, every=7).expect_logs(answer, is_right_in_float32=True)
 
@@ -232,3 +276,22 @@ def reads(answer: Answer, draw: Draw) -> None:
             loop.run(answer)
 
     expect_follows_device(call)
+
+
+@train_and_log.case("losses may be 0, tiny, huge or not finite, and a stretch may be long")
+def any_losses(answer: Answer, draw: Draw) -> None:
+    def expect_logs(losses: list[float], every: int, dtype: torch.dtype = torch.float32) -> None:
+        tensor = torch.tensor(losses, device=draw.device).to(dtype)
+        _Loop(tensor.float(), every, is_plain=True).expect_logs(answer)
+        if dtype != torch.float32:
+            _Loop(tensor, every, is_plain=True).expect_logs(answer, is_right_in_float32=True)
+
+    a, b, c = draw.uniform(3, low=0.1, high=1).tolist()
+    expect_logs([a, 0, b, 0, 0, 0, c, -c], every=3)
+    expect_logs([a * 1e-9, b * 1e-9, c * 1e-9], every=2, dtype=torch.bfloat16)
+    expect_logs([a, b, a * 1e9, b * 1e9], every=2, dtype=torch.bfloat16)
+    with otherwise(OLD_TOTAL_COSTS_DIGITS):
+        expect_logs([a * 1e9, b * 1e9, a, b], every=2)
+    for bad in (math.nan, math.inf):
+        expect_logs([a, b, bad, c, a, b, bad], every=2)
+    expect_logs(draw.uniform(260, low=1, high=4).tolist(), every=259, dtype=torch.bfloat16)

@@ -17,6 +17,7 @@ from autograder.checking import (
     matches,
     new_exercise,
 )
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRADIENT_IS_NONE, WRITE_WAS_RECORDED
 from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import network, optimizer_for
@@ -31,13 +32,29 @@ NO_GRADIENTS = Mistake(
 )
 MASTERS_ROUNDED = Mistake(
     "masters-rounded",
-    "The masters lost their extra digits.",
+    "A master lost its extra digits.",
     "Those digits are the small updates that are waiting. Values go only from the masters to the model, never back.",
 )
 NOT_COPIED_BACK = Mistake(
     "masters-not-copied-back",
     "The model did not get the new values of the masters.",
     "After the step, write each master into its parameter with `copy_`. `parameter = ...` changes only a variable.",
+)
+OTHER_VALUES = Mistake(
+    "not-the-rounded-masters",
+    "The masters are right, but a parameter does not hold the rounded value of its master.",
+    "Write the whole value of each master, after the step. `copy_` rounds it once, to the parameter's own dtype, which "
+    "may be float16 or bfloat16.",
+)
+GRADIENT_ALTERED = Mistake(
+    "master-gets-other-gradient",
+    "A master got another gradient than the one that its parameter had.",
+    "float32 holds every 16-bit number exactly. Convert straight to it, and do not clip or scale.",
+)
+GRADIENT_NOT_PASSED = Mistake(
+    "gradient-not-passed-on",
+    "A parameter had a gradient, but its master got none.",
+    "Pass on every gradient that is not None, in every call. Zeros count too: momentum and weight decay then act.",
 )
 DTYPE_CHANGED = Mistake(
     "parameter-dtype-changed",
@@ -78,10 +95,12 @@ Gradients = dict[str, Tensor]
 
 
 class _Training:
-    """The gradients are small multiples of 1/8, so they and their sums are exact in 16 bits."""
+    """The usual gradients are small multiples of 1/8, so they and their sums are exact in 16 bits."""
 
     def __init__(self, draw: Draw, dtype: torch.dtype, rate: float, **settings: Any) -> None:
         self.draw, self.dtype, self.model = draw, dtype, network(draw, draw.size(), draw.size())
+        if draw.awkward:
+            self.model.head.gain = nn.Parameter(draw.normal())
         self.masters = {name: one.detach().clone() for name, one in self.model.named_parameters()}
         self.twins = {name: one.clone() for name, one in self.masters.items()}
         if draw.awkward:
@@ -98,14 +117,25 @@ class _Training:
     def _note_step(self, *_: object) -> None:
         self.seen.append({name: one.grad.clone() for name, one in self.masters.items() if one.grad is not None})
 
-    def expect_step(self, answer: Answer, without: Collection[str] = (), zeros: Collection[str] = ()) -> None:
-        """The parameters in `without` get no gradient, and those in `zeros` get one of zeros."""
+    def _gradient(self, name: str, sizes: Sequence[float]) -> Tensor:
+        shape = self.masters[name].shape
+        if not sizes:
+            return (1 + self.draw.integers(*shape, below=16)) / 8
+        return (
+            (self.draw.normal(*shape).clamp(-3, 3) * sizes[list(self.masters).index(name) % len(sizes)])
+            .to(self.dtype)
+            .float()
+        )
+
+    def expect_step(
+        self, answer: Answer, without: Collection[str] = (), zeros: Collection[str] = (), sizes: Sequence[float] = ()
+    ) -> None:
+        """The parameters in `without` get no gradient, and those in `zeros` get one of zeros.
+
+        With `sizes`, the gradients take turns to be about that large, and use all the digits of the dtype.
+        """
         used = [name for name, one in self.parameters.items() if one.requires_grad and not name.startswith("spare")]
-        given = {
-            name: (1 + self.draw.integers(*self.masters[name].shape, below=16)) / 8 * (name not in zeros)
-            for name in used
-            if name not in without
-        }
+        given = {name: self._gradient(name, sizes) * (name not in zeros) for name in used if name not in without}
         self.given.append(given)
         torch.stack([(self.parameters[name].float() * one).sum() for name, one in given.items()]).sum().backward()
         for name, twin in self.twins.items():
@@ -118,13 +148,18 @@ class _Training:
             result = answer(self.model, list(self.masters.values()), self.optimizer)
         call = f"call {len(self.given)}"
         self._expect_masters(old_masters, f"the masters after {call}")
+        if sizes and self.seen:  # A tiny gradient hardly moves a master under SGD, but it would under Adam.
+            with otherwise(GRADIENT_ALTERED):
+                seen = {name: self.seen[0].get(name) for name in given}
+                expect_close(seen, given, f"the masters' gradients in {call}", tolerance=0)
         for name, parameter in self.parameters.items():
             expect(
                 parameter.dtype == self.dtype, f"`{name}` was {self.dtype}; now it is {parameter.dtype}.", DTYPE_CHANGED
             )
         rounded = {name: one.detach().to(self.dtype) for name, one in self.masters.items()}
         what = f"the model after {call}"
-        expect_close(_copies(self.parameters), rounded, what, tolerance=0, mistakes={NOT_COPIED_BACK: old_model})
+        with otherwise(OTHER_VALUES):
+            expect_close(_copies(self.parameters), rounded, what, tolerance=0, mistakes={NOT_COPIED_BACK: old_model})
         expect_nothing(result)
 
     def _expect_masters(self, old: Gradients, what: str) -> None:
@@ -143,7 +178,8 @@ class _Training:
         expect_close(found, self.twins, what, tolerance=1e-5, start=old, mistakes=mistakes, given=given.strip())
 
     def _causes(self, found: Gradients) -> Sequence[Mistake]:
-        if all(one.equal(one.to(self.dtype).to(one.dtype)) for one in found.values()):
+        wrong = [name for name, one in found.items() if not matches(one, self.twins[name], 1e-5)]
+        if all(matches(found[name], self.twins[name].to(self.dtype).float(), 0) for name in wrong):
             return [MASTERS_ROUNDED]
         if len(self.seen) > 1:
             return [shared.EXTRA_STEPS]
@@ -152,8 +188,12 @@ class _Training:
         sums = {name: sum(step.get(name, 0) for step in self.given) for name in given}
         if any(one.any() for one in extra.values()) or (matches(seen, sums) and not matches(seen, given)):
             return [STALE_GRADIENTS]
-        advice = "An optimizer skips None, but not zeros. Clear to None, and pass None on to the master."
-        return [ZEROS_NOT_NONE.because(advice)] if extra else []
+        if extra:
+            advice = "An optimizer skips None, but not zeros. Clear to None, and pass None on to the master."
+            return [ZEROS_NOT_NONE.because(advice)]
+        if seen.keys() != given.keys():
+            return [GRADIENT_NOT_PASSED]
+        return [] if matches(seen, given, 0) else [GRADIENT_ALTERED]
 
 
 def _copies(tensors: dict[str, Any]) -> dict[str, Tensor]:
@@ -175,6 +215,12 @@ def small_updates(answer: Answer, draw: Draw) -> None:
 @master_update.case("in float16 with momentum, a parameter that gets no gradient stays as it is")
 def missing_gradients(answer: Answer, draw: Draw) -> None:
     training = _Training(draw, torch.float16, 0.05, momentum=0.9)
-    training.expect_step(answer)
+    training.expect_step(answer, without=["body.3.bias"])
     training.expect_step(answer, without=["head.weight"])
     training.expect_step(answer, zeros=["body.0.weight"])
+
+
+@master_update.case("very small and very large gradients reach the masters with all their digits")
+def any_gradient(answer: Answer, draw: Draw) -> None:
+    for dtype, sizes in [(torch.bfloat16, [1e-20, 1, 1e8]), (torch.float16, [1e-6, 1, 2e4])]:
+        _Training(draw, dtype, 0.1 / sizes[-1]).expect_step(answer, sizes=sizes)

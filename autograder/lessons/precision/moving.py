@@ -1,15 +1,17 @@
 """A nested batch that goes to a device and a dtype."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, new_exercise
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, matches, new_exercise
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import INPUT_CHANGED, WRONG_DEVICE
+from autograder.lessons.mistakes import PRECISION_LOST
 
 NOTHING_MOVED = Mistake(
     "to-result-dropped",
@@ -50,6 +52,11 @@ OTHER_VALUE_CHANGED = Mistake(
     "other-value-changed",
     "A value that is not a tensor was changed or lost.",
     "Strings, numbers and `None` need nothing. End your function with a line that returns such a value as it is.",
+)
+VALUES_ALTERED = Mistake(
+    "moved-with-other-values",
+    "A tensor has the right dtype and device, but not the values that one conversion gives.",
+    "Each dtype on the way can round or overflow. Convert once, straight to `dtype`, and change nothing else.",
 )
 TAKEN_FOR_TENSOR = Mistake(
     "taken-for-a-tensor",
@@ -114,10 +121,22 @@ def _form(value: object) -> tuple[torch.dtype, torch.device] | None:
     return (value.dtype, value.device) if isinstance(value, Tensor) else None
 
 
+def _copied(item: Any, made: dict[int, Any]) -> Any:
+    """What stands in two places of the batch does so in the copy too."""
+    if id(item) not in made:
+        if isinstance(item, dict):
+            made[id(item)] = {key: _copied(one, made) for key, one in item.items()}
+        elif isinstance(item, list | tuple):
+            made[id(item)] = type(item)(_copied(one, made) for one in item)
+        else:
+            made[id(item)] = item.clone() if isinstance(item, Tensor) else item
+    return made[id(item)]
+
+
 def _expect_moved(answer: Answer, batch: Any, dtype: torch.dtype, home: torch.device) -> None:
     """First to "meta", where every tensor must move, and then to `home`, where the values can be read."""
     for device in (_META, home):
-        copy = tree_map_only(Tensor, Tensor.clone, batch)
+        copy = _copied(batch, {})
         pairs = list(_pairs(answer(copy, device, dtype), batch, "result"))
         for actual, given, where in pairs:
             expect(isinstance(actual, Tensor), f"`{where}` is {describe(actual)}; it should be a tensor.")
@@ -131,12 +150,24 @@ def _expect_moved(answer: Answer, batch: Any, dtype: torch.dtype, home: torch.de
                     _mistake(actual, given, dtype, is_skipped and where != "result"),
                 )
             if device == home:
-                there_and_back = {IDS_MADE_FLOAT: given.to(dtype).to(wanted)}
-                tolerance = 0 if wanted == torch.float64 else None
-                expect_close(actual, given.to(wanted), f"`{where}`", tolerance=tolerance, mistakes=there_and_back)
+                _expect_values(actual, given, dtype, where)
         forms = [[_form(leaf) for leaf in tree_leaves(one)] for one in (copy, batch)]
         advice = INPUT_CHANGED.because("The caller still has that batch. Put the results into new containers.")
         expect(forms[0] == forms[1], "After the call, `batch` itself no longer holds its old tensors.", advice)
+
+
+def _expect_values(actual: Tensor, given: Tensor, dtype: torch.dtype, where: str) -> None:
+    right = given.to(actual.dtype)
+    if matches(actual, right, 0):
+        return
+    mistake = VALUES_ALTERED
+    if not given.is_floating_point() and matches(actual, given.to(dtype).to(given.dtype), 0):
+        mistake = IDS_MADE_FLOAT
+    elif given.dtype == torch.float64 and matches(actual, given.float().to(dtype), 0):
+        mistake = PRECISION_LOST
+    expect_close(
+        actual, right, f"`{where}`", tolerance=0, mistakes={mistake: actual} if actual.shape == right.shape else {}
+    )
 
 
 def _works_elsewhere(
@@ -161,14 +192,17 @@ def floats(answer: Answer, draw: Draw) -> None:
 def integers(answer: Answer, draw: Draw) -> None:
     ids = 257 + draw.integers(*draw.sizes(2), below=50000)
     batch = {"x": draw.normal(2), "ids": ids, "mask": ids % 2 == 0, "lengths": ids.int(), "pixels": ids.byte()}
+    batch |= {"sound": ids.short(), "signs": ids.char(), "hashes": -(2**60) - ids, "count": ids[0, 0]}
     _expect_moved(answer, batch, torch.bfloat16, draw.device)
 
 
 @move_batch.case("every floating-point dtype is converted to the one that is asked for")
 def any_precision(answer: Answer, draw: Draw) -> None:
-    for dtype in (torch.float16, torch.float32, torch.float64):
+    edges = torch.tensor([1e-20, -1e20, 0.0, math.inf, -math.inf, math.nan])
+    for dtype in (torch.float16, torch.float32, torch.float64, torch.bfloat16):
         batch = {"single": draw.normal(), "half": draw.normal(2).half(), "brain": draw.normal(3).bfloat16()}
         batch["double"] = draw.normal(3, 2, dtype=torch.float64) / 3
+        batch |= {"edges": edges, "whole": torch.arange(2.0), "trained": draw.normal(1, 1).requires_grad_()}
         home = draw.device_for(torch.float64)
         _expect_moved(answer, {name: tensor.to(home) for name, tensor in batch.items()}, dtype, home)
 
@@ -177,7 +211,10 @@ def any_precision(answer: Answer, draw: Draw) -> None:
 def nested(answer: Answer, draw: Draw) -> None:
     deep = {"list": [draw.normal(2), (draw.normal(1), {7: [[draw.normal(0), draw.integers(2, below=9)]]})]}
     empty: list[Any] = [{"a": [], "b": (), "c": {}}, []]
-    for batch in [[draw.normal(2), draw.normal(3)], (draw.normal(2),), deep, *empty]:
+    deeper: Any = draw.normal(1)
+    for _ in range(8):
+        deeper = [({"x": deeper},)]
+    for batch in [[draw.normal(2), draw.normal(3)], (draw.normal(2),), deep, *empty, (), {}, deeper]:
         _expect_moved(answer, batch, torch.float16, draw.device)
 
 
@@ -186,3 +223,13 @@ def other_values(answer: Answer, draw: Draw) -> None:
     others = {"name": "fox", "count": draw.integer(2, 9), "weight": 0.1, "label": None, "flag": False}
     _expect_moved(answer, {"x": draw.normal(2), **others}, torch.bfloat16, draw.device)
     _expect_moved(answer, [draw.normal(2), *others.values()], torch.bfloat16, draw.device)
+
+
+@move_batch.case("each item is handled by itself, wherever it stands and however often")
+def any_order(answer: Answer, draw: Draw) -> None:
+    x, ids = draw.normal(2), draw.integers(2, below=9)
+    pair = [x, ids]
+    rows: list[Any] = [[first, x] for first in ("fox", 0, 0.5, None, ids, [])]
+    rows += [["", "a"], [1, 2], [0.1, 0.2], [ids, x, x, x, ids], [pair, pair]]
+    _expect_moved(answer, [*rows, *map(tuple, rows)], torch.float16, draw.device)
+    _expect_moved(answer, {"text": "", 0: 0, "_x": x, (1, 2): ids, None: pair}, torch.float16, draw.device)

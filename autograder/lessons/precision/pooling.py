@@ -17,10 +17,11 @@ from autograder.checking import (
     expect_type,
     expect_unchanged,
     fail,
+    matches,
     new_exercise,
 )
 from autograder.checking.mistakes import GRAPH_CUT, WRONG_DTYPE
-from autograder.lessons.mistakes import DTYPES_DO_NOT_MATCH, SHAPES_DO_NOT_BROADCAST
+from autograder.lessons.mistakes import DTYPES_DO_NOT_MATCH, NAN_GRADIENT, SHAPES_DO_NOT_BROADCAST, SQUEEZED_TOO_MUCH
 from autograder.lessons.precision.mistakes import MASK_ERROR, ROUNDED_TOO_EARLY
 
 OVERFLOWS = Mistake(
@@ -83,7 +84,11 @@ def _expect_pooled(
     """The same values go in as float32 first. So if `dtype` then fails, it must be the cause."""
     x, scores = x.to(dtype), scores.to(dtype)
     in_float32 = _call(answer, x.float(), scores.float(), real)
-    expect_close(in_float32, _by_rows(x, scores, real).float().to(x.device), tolerance=10 * _NOISE)
+    exact = _by_rows(x, scores, real).float().to(x.device)
+    is_squeezed = in_float32.dim() < 2 and matches(in_float32.flatten(), exact.flatten(), 10 * _NOISE)
+    expect_close(
+        in_float32, exact, tolerance=10 * _NOISE, mistakes={SQUEEZED_TOO_MUCH: in_float32} if is_squeezed else {}
+    )
     if dtype == torch.float32:
         return
     result, right = _call(answer, x, scores, real), in_float32.detach().cpu().double()
@@ -100,6 +105,18 @@ def _expect_pooled(
         )
     advice = WRONG_DTYPE.because("Convert the result back to the dtype that `x` had when the function started.")
     expect(result.dtype == dtype, f"`x` is {dtype}, but the result is {result.dtype}.", advice)
+
+
+def _expect_finite_gradients(answer: Answer, x: Tensor, scores: Tensor, real: Tensor, given: str) -> None:
+    leaves = [one.detach().requires_grad_() for one in (x, scores)]
+    result = expect_type(answer(leaves[0].clone(), leaves[1].clone(), real), Tensor)
+    found = torch.autograd.grad(result.sum(), leaves, allow_unused=True) if result.requires_grad else [None, None]
+    for name, gradient in zip(("x", "scores"), found, strict=True):
+        if gradient is None:
+            fail(f"{given}, `{name}` gets no gradient.", GRAPH_CUT)
+        # Other cases name a result that is itself wrong.
+        if matches(result, _by_rows(x, scores, real).to(x)):
+            expect(gradient.isfinite().all(), f"{given}, the gradient of `{name}` is not finite.", NAN_GRADIENT)
 
 
 @pool_tokens.case("the real tokens are weighted, summed and normalised")
@@ -126,13 +143,39 @@ def extreme_scores(answer: Answer, draw: Draw) -> None:
     level = torch.tensor([[-60000.0], [60000.0], [0.0]], device=draw.device)
     x, scores = x.masked_fill(~real[:, :, None], 60000), (scores + level).masked_fill(~real, 60000)
     _expect_pooled(answer, x, scores, real, torch.float16)
-    _expect_pooled(answer, draw.normal(1, 1, 1), draw.normal(1, 1), torch.ones_like(real[:1, :1]), torch.float32)
+
+
+@pool_tokens.case("any size may be 1, and a row may have no padding or only one token")
+def sizes(answer: Answer, draw: Draw) -> None:
+    for batch, length, width in [(1, 3, 2), (2, 1, 3), (3, 2, 1), (3, 3, 3)]:
+        real = torch.ones(batch, length, dtype=torch.bool, device=draw.device)
+        real[1:2, :-1] = False
+        x = draw.uniform(batch, length, width, low=0.5, high=2)
+        _expect_pooled(answer, x, draw.normal(batch, length), real, torch.float32)
+
+
+@pool_tokens.case("each row may have its own range of values, in every dtype")
+def mixed_rows(answer: Answer, draw: Draw) -> None:
+    x, scores, real = _inputs(draw, 6, 5, 4)
+    real[:5, :3] = True
+    x[0] *= 2e-4
+    x[0, 4], real[0, 4] = 60000, False  # The least weight for this padding would show.
+    x[1], scores[1] = x[1].sign() * 60000, scores[1] + 200
+    scores[2, :3] = scores.new_tensor([60000, 30000, -60000])
+    x[3, 0], scores[3, 1] = 0, 0  # Zeros do not mark padding.
+    x[4, 1:], scores[4] = x[4, 1:].sign() * 60000, -12  # A tiny weight that counts.
+    scores[4, 0] = 0
+    scores[5] = (scores[5] - 200).masked_fill(~real[5], -60000)
+    for dtype in (torch.bfloat16, torch.float16):
+        _expect_pooled(answer, x, scores, real, dtype)
 
 
 @pool_tokens.case("a 16-bit result is rounded only once, at the end")
 def accuracy(answer: Answer, draw: Draw) -> None:
     for dtype in (torch.bfloat16, torch.float16):
         _expect_pooled(answer, *_inputs(draw, 6, 20, 32), dtype)
+    x, scores, _ = _inputs(draw, 1, 300, 4)
+    _expect_pooled(answer, x + 1, scores, torch.ones_like(scores, dtype=torch.bool), torch.bfloat16)
 
 
 @pool_tokens.case("gradients flow back to `x` and `scores`")
@@ -141,10 +184,9 @@ def gradients(answer: Answer, draw: Draw) -> None:
     _expect_pooled(answer, x, scores, real, torch.float32)
     expect_gradient(lambda one: answer(one, scores, real), partial(_by_rows, scores=scores, real=real), x, "`x`")
     expect_gradient(lambda one: answer(x, one, real), partial(_by_rows, x, real=real), scores, "`scores`")
-    leaves = [one.bfloat16().requires_grad_() for one in (x, scores)]
-    result = answer(leaves[0].clone(), leaves[1].clone(), real)
-    found = torch.autograd.grad(result.sum(), leaves, allow_unused=True) if result.requires_grad else [None]
-    expect(all(one is not None for one in found), "In bfloat16, `x` or `scores` gets no gradient.", GRAPH_CUT)
+    _expect_finite_gradients(answer, x.bfloat16(), scores.bfloat16(), real, "In bfloat16")
+    high = scores.masked_fill(~real, 60000)
+    _expect_finite_gradients(answer, x.half(), high.half(), real, "In float16, with scores of 60000 in the padding")
 
 
 @pool_tokens.case("it works on the device of its inputs")

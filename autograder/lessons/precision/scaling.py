@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,14 @@ from autograder.lessons import mistakes as shared
 from autograder.lessons.mistakes import STALE_GRADIENTS
 from autograder.lessons.oracles import weights
 from autograder.lessons.precision.mistakes import expect_nothing
-from autograder.lessons.precision.watching import AUTOCAST_ERRORS, Run, gradients_of, regression
+from autograder.lessons.precision.watching import (
+    AUTOCAST_ERRORS,
+    Run,
+    expect_no_extra_zeros,
+    gradients_of,
+    partly_stale,
+    regression,
+)
 
 STEPPED_AFTER_SKIP = Mistake(
     "scheduler-counts-skips",
@@ -31,6 +39,21 @@ SCHEDULER_MISCOUNTS = Mistake(
     "The scheduler does not step exactly once after each update.",
     "Its step comes after the optimizer's, once for each group that was not skipped. `scaler.step` returns None "
     "either way, so compare the scale before and after `scaler.update()`.",
+)
+BAD_GROUP_REPAIRED = Mistake(
+    "bad-group-repaired",
+    "A group that should be skipped gives an update, with its bad values taken out.",
+    "The scaler must see the bad gradient, so that it skips the update and lowers the scale. Run the backward pass "
+    "for every micro-batch, and leave the bad values where they are.",
+)
+GOOD_GROUP_LOST = Mistake(
+    "good-group-without-update",
+    "A group whose gradient is finite gives no update.",
+    "Every such group gives one: also the last, a short one, and those after a skip.",
+)
+_NOT_CLIPPED = shared.NOT_CLIPPED.because(
+    "Clip in every group, between `unscale_` and the step. Call `model.parameters()` anew each time: it gives a "
+    "generator, which is empty after one use."
 )
 
 scaled_epoch = new_exercise(
@@ -67,10 +90,13 @@ def _factor(count: int) -> float:
 class _Epochs:
     """`sizes` counts the micro-batches of each group. The groups at the places in `bad` overflow."""
 
-    def __init__(self, draw: Draw, sizes: Sequence[int], bad: Collection[int] = (), **settings: Any) -> None:
+    def __init__(
+        self, draw: Draw, sizes: Sequence[int], bad: Collection[int] = (), scale: float = _SCALE, **settings: Any
+    ) -> None:
         # GradScaler works in float64 in some versions of PyTorch, so on MPS these cases use the CPU.
         draw = Draw(draw.seed, "scaler", draw.device_for(torch.float64), awkward=draw.awkward)
         self.run = run = Run(draw, *regression(draw, sum(sizes)), torch.float16)
+        self.draw, self.scale = draw, scale
         self.group_of = [group for group, size in enumerate(sizes) for _ in range(size)]
         self.groups = [
             [place for place, one in enumerate(self.group_of) if one == group] for group in range(len(sizes))
@@ -91,7 +117,7 @@ class _Epochs:
                 super().step(epoch)
                 epochs.scheduled.append((epochs.group_of[run.latest], len(run.updates)))
 
-        self.scaler, self.scheduler = Scaler(run.kind, _SCALE, **settings), Scheduler(run.optimizer, _factor)
+        self.scaler, self.scheduler = Scaler(run.kind, scale, **settings), Scheduler(run.optimizer, _factor)
         self.scheduled.clear()  # A scheduler steps once when it is made.
 
     def expect_training(self, answer: Answer, max_norm: float, epochs: Sequence[slice] = (slice(None),)) -> None:
@@ -104,16 +130,18 @@ class _Epochs:
                 result = answer(run.model, run.optimizer, self.scaler, self.scheduler, run.loss_fn, groups, max_norm)
             expect_nothing(result)
         unscaled = f"The scale starts at {_SCALE:g}, but a backward pass gave its loss a factor of 1 or less."
-        expect(not any(0 < slope <= 1 for slope in run.slopes), unscaled, shared.LOSS_NOT_SCALED)
+        expect(
+            self.scale != _SCALE or not any(0 < slope <= 1 for slope in run.slopes), unscaled, shared.LOSS_NOT_SCALED
+        )
         bad = [group for group in range(len(self.groups)) if group not in self.good]
         given = f"The groups have {[len(group) for group in self.groups]} micro-batches, and are counted from 0."
         given += f" The gradient is not finite in the groups {bad}." if bad else ""
-        self._expect_updates(given)
+        self._expect_updates(answer, given)
         self._expect_schedule(given, grown=self._expect_scales(given))
         self._expect_gradients(f"{given} `max_norm` is {max_norm:g}.", max_norm)
         expect_close(weights(run.model), weights(run.twin), "the model after the epoch", start=start)
 
-    def _expect_updates(self, given: str) -> None:
+    def _expect_updates(self, answer: Answer, given: str) -> None:
         updated = [self.group_of[update.batch] for update in self.run.updates]
         if updated == self.good:
             return
@@ -126,6 +154,12 @@ class _Epochs:
             mistake = shared.STEPPED_ON_OVERFLOW
         elif updated == [group for group in self.good if group < first_bad] and self._bad_gradient_stayed():
             mistake = shared.BAD_GRADIENT_KEPT
+        elif len(set(updated)) == len(updated) and set(updated) > set(self.good):
+            # An answer that always loses a micro-batch loses the bad one too, and that is another mistake.
+            _Epochs(self.draw, [5]).expect_training(answer, _LOOSE)
+            mistake = BAD_GROUP_REPAIRED
+        elif set(updated) < set(self.good):
+            mistake = GOOD_GROUP_LOST
         fail(f"{given} The optimizer stepped in the groups {updated}; it should step in {self.good}.", mistake)
 
     def _bad_gradient_stayed(self) -> bool:
@@ -135,7 +169,7 @@ class _Epochs:
 
     def _expect_scales(self, given: str) -> set[int]:
         """Returns the groups after which the scale grew."""
-        scales, in_a_row, grown = [_SCALE], 0, set()
+        scales, in_a_row, grown = [self.scale], 0, set()
         for group in range(len(self.groups)):
             in_a_row = in_a_row + 1 if group in self.good else 0
             factor = 1.0 if in_a_row else self.scaler.get_backoff_factor()
@@ -169,9 +203,15 @@ class _Epochs:
             norm = math.sqrt(sum(gradient.square().sum().item() for gradient in mean.values()))
             right = {name: gradient * min(1.0, max_norm / norm) for name, gradient in mean.items()}
             # What is left from the last update is divided by the scale a second time.
-            stale = {name: gradient + last.get(name, 0) / _SCALE for name, gradient in right.items()}
+            stale = {name: gradient + last.get(name, 0) / self.scale for name, gradient in right.items()}
             what = f"the gradients for the update of group {group}"
-            expect_close(update.gradients, right, what, given=given, mistakes={STALE_GRADIENTS: stale})
+            expect_no_extra_zeros(update.gradients, right)
+            mistakes = {
+                STALE_GRADIENTS: partial(partly_stale, update.gradients, right, stale),
+                _NOT_CLIPPED: mean,
+                shared.SHORT_GRADIENT_STRETCHED: {name: one * (max_norm / norm) for name, one in mean.items()},
+            }
+            expect_close(update.gradients, right, what, given=given, mistakes=mistakes)
             last = right
             run.update_twin(right)
             schedule.step()
@@ -198,8 +238,19 @@ def skips(answer: Answer, draw: Draw) -> None:
 @scaled_epoch.case("the scale may grow, and the next epoch goes on where this one ended")
 def two_epochs(answer: Answer, draw: Draw) -> None:
     epochs = _Epochs(draw, [2, 1, 1, 1, 1], bad=[0], growth_interval=2, growth_factor=4.0, backoff_factor=0.25)
-    epochs.run.overflow_is_nan = True
+    epochs.run.spoiled = "inner.head.weight", math.nan
     epochs.expect_training(answer, max_norm=_LOOSE, epochs=[slice(3), slice(3, None)])
+
+
+@scaled_epoch.case("the scaler may have any settings, and skips may follow each other")
+def other_settings(answer: Answer, draw: Draw) -> None:
+    settings = {"growth_interval": 1, "growth_factor": 1.25, "backoff_factor": 31 / 32}  # Exact in float32.
+    epochs = _Epochs(draw, [1, 1, 2, 5], [1, 2], 0.5, **settings)
+    epochs.run.overflows = {epochs.groups[1][-1], epochs.groups[2][-1]}
+    epochs.run.spoiled = "inner.body.3.weight", -1.0
+    for _, y in epochs.run.batches:
+        y.add_(8)  # Far above the limit, so that another limit does not look like none.
+    epochs.expect_training(answer, max_norm=0.1, epochs=[slice(3), slice(3, None)])
 
 
 @scaled_epoch.case("the block is right for any kind of device")

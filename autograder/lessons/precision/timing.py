@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 
 from torch import Tensor
@@ -56,6 +57,17 @@ TIMES_ADD_UP = Mistake(
     "Your result is the time of several calls together.",
     "Read the clock anew before each call, and take the median of the differences.",
 )
+TIMES_BLENDED = Mistake(
+    "times-blended",
+    "Your result lies among the times of the calls, but is not one of them.",
+    "With an odd number of times, the median is the middle one itself. Keep every time, also equal ones and slow "
+    "ones, and take no average.",
+)
+READINGS_ROUNDED = Mistake(
+    "clock-readings-rounded",
+    "The readings of the clock were rounded before you subtracted them.",
+    "A clock shows a large number, and float32 keeps only 7 digits of it. Subtract the readings as Python floats.",
+)
 NOT_SECONDS = Mistake(
     "not-in-seconds",
     "Your result is in another unit than seconds.",
@@ -79,9 +91,9 @@ time_step = new_exercise(
 class _Gpu:
     """`step` returns almost at once, and its work waits in a queue. `costs` gives the whole time of each call."""
 
-    def __init__(self, costs: Sequence[float], backlog: float) -> None:
+    def __init__(self, costs: Sequence[float], backlog: float = 0.0, start: float = 100.0) -> None:
         self.costs, self.calls = costs, 0
-        self.now, self.free_at = 100.0, 100.0 + backlog
+        self.now, self.free_at = start, start + backlog
         self.readings: list[tuple[int, bool]] = []  # For each: the calls so far, and whether the device was busy.
 
     def step(self) -> None:
@@ -98,7 +110,15 @@ class _Gpu:
         return self.now
 
 
-def _mistake(result: float, gpu: _Gpu, warmup: int) -> Mistake | None:
+def _result_for(answer: Answer, costs: Sequence[float], warmup: int = 0) -> float:
+    """Another run, to tell two causes apart. It gives NaN if it fails."""
+    gpu = _Gpu(costs)
+    with suppress(Exception):
+        return float(answer(gpu.step, gpu.synchronize, warmup, len(costs) - warmup, gpu.clock))
+    return math.nan
+
+
+def _mistake(answer: Answer, result: float, gpu: _Gpu, warmup: int) -> Mistake | None:
     def is_one_of(*values: float) -> bool:
         return any(math.isclose(result, value, rel_tol=1e-5) for value in values)
 
@@ -106,17 +126,23 @@ def _mistake(result: float, gpu: _Gpu, warmup: int) -> Mistake | None:
     median = statistics.median(times)
     starts = [is_busy for calls, is_busy in gpu.readings if calls == warmup]
     ends = [is_busy for calls, is_busy in gpu.readings if calls == gpu.calls]
+    with_quick_warm_up = _result_for(answer, [min(times) / 2] * warmup + list(times), warmup)
+    _result_for(answer, [7.0] * 1001)
     causes = {
+        shared.EARLIER_CALL_REMEMBERED: _result_for(answer, [3.0]) == 7.0,
         OTHER_CLOCK: not gpu.readings,
         STOPPED_EARLY: ends and all(ends),
         EARLIER_WORK: starts and all(starts),
         NEGATIVE_TIME: result < 0,
         NOT_SECONDS: is_one_of(median * 1e3, median * 1e6, median * 1e9, median / 1e3),
-        shared.RESULTS_ROUNDED.because("Round only when you print."): result in [round(median, n) for n in range(9)],
+        shared.RESULTS_ROUNDED.because("Round only when you print."): result in [round(median, n) for n in range(15)],
+        READINGS_ROUNDED: abs(result - median) < 2**-16
+        and (result * 2**17).is_integer(),  # The gaps of float32 at 100.
         MEAN_TIME: is_one_of(statistics.mean(times)),
-        WARM_UP_COUNTED: is_one_of(statistics.median(gpu.costs)) and any(calls < warmup for calls, _ in gpu.readings),
+        WARM_UP_COUNTED: with_quick_warm_up < 0.999 * result and any(calls < warmup for calls, _ in gpu.readings),
         OTHER_TIME: is_one_of(*times),
         TIMES_ADD_UP: is_one_of(*accumulate(times)),
+        TIMES_BLENDED: min(times) < result < max(times),
     }
     return next((mistake for mistake, fits in causes.items() if fits), None)
 
@@ -124,7 +150,11 @@ def _mistake(result: float, gpu: _Gpu, warmup: int) -> Mistake | None:
 def _expect_time(answer: Answer, draw: Draw, warm: Sequence[int], timed: Sequence[int], backlog: float = 0.0) -> None:
     """`warm` and `timed` are about the milliseconds of each call."""
     costs = [(cost + draw.number(0.1, 0.4)) * math.pi / 3000 for cost in [*warm, *timed]]
-    gpu, warmup, repeats = _Gpu(costs, backlog), len(warm), len(timed)
+    _expect_median(answer, _Gpu(costs, backlog), len(warm))
+
+
+def _expect_median(answer: Answer, gpu: _Gpu, warmup: int) -> None:
+    costs, repeats = gpu.costs, len(gpu.costs) - warmup
     result = answer(gpu.step, gpu.synchronize, warmup, repeats, gpu.clock)
     given = f"`warmup` is {warmup} and `repeats` is {repeats}."
     if gpu.calls != len(costs):
@@ -133,9 +163,9 @@ def _expect_time(answer: Answer, draw: Draw, warm: Sequence[int], timed: Sequenc
     expect(not isinstance(result, Tensor), "The result is a tensor.", advice)
     right = statistics.median(costs[warmup:])
     if not math.isclose(expect_type(result, float), right, rel_tol=1e-6):
-        took = ", ".join(f"{cost:.5f}" for cost in costs)
+        took = ", ".join(f"{cost:.4g}" for cost in costs)
         evidence = f"{given} The calls take {took} seconds."
-        mistake = _mistake(result, gpu, warmup)
+        mistake = _mistake(answer, result, gpu, warmup)
         # A time from a real clock would make the message differ from run to run.
         fail(evidence + f" The result is {result:.8g}; it should be {right:.8g}." * bool(gpu.readings), mistake)
 
@@ -149,8 +179,23 @@ def median_time(answer: Answer, draw: Draw) -> None:
 def other_counts(answer: Answer, draw: Draw) -> None:
     _expect_time(answer, draw, warm=[500, 90, 80, 70, 60], timed=[3, 50, 7])
     _expect_time(answer, draw, warm=[300], timed=[5])
+    for repeats in [*range(3, 16, 2), 31, 101]:
+        times = range(1, repeats + 1)
+        for timed in (times, times[::-1], draw.shuffled(times)):
+            _expect_time(answer, draw, warm=[900] * draw.integer(0, 12), timed=timed)
 
 
 @time_step.case("work from before the call does not count, also with no warm-up")
 def busy_at_the_start(answer: Answer, draw: Draw) -> None:
     _expect_time(answer, draw, warm=[], timed=[4, 2, 9], backlog=draw.number(1, 2))
+    _expect_time(answer, draw, warm=[], timed=[4], backlog=draw.number(1, 2))
+    _expect_time(answer, draw, warm=[70], timed=[2, 4, 9], backlog=draw.number(1, 2))
+
+
+@time_step.case("times may be equal, very short or very long")
+def any_times(answer: Answer, draw: Draw) -> None:
+    for whole in ([2, 2, 2, 5, 9], [9, 1, 9, 4, 9], [3, 3, 3], [0, 0, 1, 5, 7], [1, 2, 5000, 6000, 7000]):
+        _expect_median(answer, _Gpu([float(cost) for cost in whole]), warmup=0)  # Equal times stay exactly equal.
+    for unit in (1e-6, 1e-9):
+        costs = [(cost + draw.number(0.1, 0.4)) * math.pi * unit for cost in (9, 3, 1, 2)]
+        _expect_median(answer, _Gpu(costs, start=0.0), warmup=1)

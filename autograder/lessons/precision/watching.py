@@ -69,6 +69,9 @@ KIND_NOT_A_STRING = Mistake(
     "You gave `autocast` something else than the name of a kind of device.",
     'Its first argument is a string such as "cpu". `x.device.type` is one, and `x.device` is not.',
 )
+_ZEROS_FOR_UNUSED = shared.ZEROS_NOT_NONE.because(
+    "Weight decay moves a parameter that has zeros as its gradient. Leave None in one that is frozen or unused."
+)
 AUTOCAST_ERRORS = {
     KIND_NOT_A_STRING: "Expected `device_type` of type `str`",
     NO_GRAPH: "does not require grad and does not have a grad_fn",
@@ -98,8 +101,8 @@ def lopsided_error(output: Tensor, y: Tensor) -> Tensor:
     return (output - 2 * y).square().mean()
 
 
-def regression(draw: Draw, count: int) -> tuple[Model, list[Batch]]:
-    size, inputs, outputs = draw.size(4, 6), draw.size(), draw.size()
+def regression(draw: Draw, count: int, outputs: int = 0) -> tuple[Model, list[Batch]]:
+    size, inputs, outputs = draw.size(4, 6), draw.size(), outputs or draw.size()
     batches = [(draw.normal(size, inputs), draw.normal(size, outputs)) for _ in range(count)]
     return Model(network(draw, inputs, outputs)), batches
 
@@ -108,6 +111,16 @@ def gradients_of(loss: Tensor, model: nn.Module) -> dict[str, Tensor]:
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     found = torch.autograd.grad(loss, list(named.values()), allow_unused=True)
     return {name: gradient for name, gradient in zip(named, found, strict=True) if gradient is not None}
+
+
+def expect_no_extra_zeros(found: dict[str, Tensor], right: dict[str, Tensor]) -> None:
+    for name in found:
+        expect(name in right or found[name].any(), f"The loss gives `{name}` no gradient.", _ZEROS_FOR_UNUSED)
+
+
+def partly_stale(found: dict[str, Tensor], right: dict[str, Tensor], stale: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What comes out if only those parameters were cleared whose gradient in `found` is right."""
+    return {name: one if matches(found.get(name), one) else stale[name] for name, one in right.items()}
 
 
 @dataclass(frozen=True)
@@ -136,7 +149,9 @@ class Run:
         self.kind = draw.device.type
         self.latest = -1  # The place of the batch that the model saw last.
         self.overflows: set[int] = set()  # The places of the batches whose gradient is not finite.
-        self.overflow_is_nan = False  # If not, the loss is finite and the gradient holds an infinity, but no NaN.
+        # The parameter whose gradient is then infinite, and the sign. With NaN as the sign, the loss is NaN too.
+        self.spoiled = "inner.head.weight", 1.0
+        self.passes = 0
         self.updates: list[Update] = []
         self.slopes: list[float] = []  # The factor that each backward pass gave its loss.
         self.backward_came_first = False  # Whether the latest update had a backward pass before it.
@@ -159,14 +174,18 @@ class Run:
         advice = shared.OUTPUT_ALTERED.because("`autocast` chooses the dtypes. Convert nothing by hand.")
         is_rounded = self.model.in_float32 and output.element_size() < 4
         expect(not is_rounded, f"The model gave float32, and `loss_fn` got {output.dtype}.", advice)
+        if self.model.in_float32:
+            shapes = f"The model gave the shape {tuple(target.shape)}, and `loss_fn` got {tuple(output.shape)}."
+            expect(output.shape == target.shape, shapes, shared.OUTPUT_ALTERED)
         self._losses += 1
         loss = self.loss(output, y)
         if loss.requires_grad:
             loss.register_hook(self._note_backward)
         if loss.requires_grad and self.latest in self.overflows:
-            weight = self.model.get_parameter("inner.head.weight")[0, 0]
+            name, sign = self.spoiled
+            weight = self.model.get_parameter(name)[0, 0]
             weight.register_hook(lambda gradient: gradient * torch.inf)
-            loss = loss + (weight - weight.detach()) * (torch.nan if self.overflow_is_nan else 1.0)
+            loss = loss + (weight - weight.detach()) * sign
         return loss
 
     @contextmanager
@@ -238,6 +257,7 @@ class Run:
         places = [place for place, (one, _) in enumerate(self.batches) if one.dtype == x.dtype and one.equal(x)]
         expect(places, _altered("x", x, self.batches[0][0]), INPUT_ALTERED)
         self.latest = places[0]
+        self.passes += 1
         expect(model.training, "The model ran in evaluation mode.", shared.RAN_IN_OTHER_MODE)
         self._expect_block(self.kind, self.kind, f'The data is on "{self.kind}".')
 
