@@ -1,0 +1,143 @@
+"""accumulate_ddp: several micro-batches, and one exchange of gradients."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from autograder.checking import Answer, Draw, Mistake, expect, expect_same_modes, expect_unchanged, new_exercise
+from autograder.lessons.awkward import network
+from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, DIVIDED_BY_RANKS_AGAIN, OWN_GRADIENTS
+from autograder.lessons.scale.replicas import (
+    Gradients,
+    expect_gradients,
+    expect_nothing_returned,
+    gradients_of,
+    held_gradients,
+    replicas,
+    scaled,
+)
+from autograder.lessons.scale.simulation import OnTheCpu, on_ranks, values_sent, wrapped
+
+FORWARD_OUTSIDE = Mistake(
+    "forward-outside-no-sync",
+    "`backward()` runs inside `no_sync()`, but its forward pass ran outside.",
+    "DDP decides in the forward pass whether the next `backward()` exchanges gradients. Put both in the block.",
+)
+SYNCS_TOO_OFTEN = Mistake(
+    "gradients-sent-too-often",
+    "The gradients are right, but they are exchanged more than once.",
+    "Each exchange sends the whole gradient. Only the last micro-batch needs one: it sends all that is in `.grad`.",
+)
+NEVER_SYNCS = OWN_GRADIENTS.because(
+    "Leaving `no_sync()` exchanges nothing. The last micro-batch must go through `model`, not `model.module`, with its "
+    "forward pass outside the block."
+)
+SYNC_LEFT_OFF = Mistake(
+    "sync-left-off",
+    "DDP's exchange of gradients is still switched off after your function.",
+    "The caller's next `backward()` would leave each rank with its own gradient. `with model.no_sync():` switches "
+    "it on again by itself.",
+)
+GRAPHS_PILE_UP = Mistake(
+    "one-backward-for-several",
+    "Several micro-batches go through the model before one `backward()`.",
+    "That needs the memory of one large batch, which micro-batches are meant to save.",
+)
+NOT_A_CONTEXT = Mistake(
+    "no-sync-not-called",
+    "`with` got a function, not the result of calling it.",
+    "Write `model.no_sync()` and `contextlib.nullcontext()` with their parentheses.",
+)
+
+accumulate_ddp = new_exercise(
+    "accumulate_ddp",
+    [
+        "Without `no_sync`, this is the loop of lesson 1. DDP takes the mean over the ranks. Which mean is yours?",
+        "Treat the last micro-batch differently from the others. Its `backward()` exchanges all that is in `.grad`.",
+        "For all but the last, put the forward pass and `backward()` inside `with model.no_sync():`. "
+        "`contextlib.nullcontext()` is a `with` block that does nothing.",
+    ],
+    {**COLLECTIVE_ERRORS, NOT_A_CONTEXT: "'(method|type|ABCMeta)' object does not support the context manager"},
+    kind=OnTheCpu,
+)
+
+
+@dataclass
+class _Passes:
+    """Watches the module inside DDP. `waiting` counts the samples that have gone forward and not yet backward."""
+
+    model: nn.parallel.DistributedDataParallel
+    waiting: int = 0
+    most_waiting: int = 0
+    blocks_misplaced: list[bool] = field(default_factory=list)
+
+    def forward(self, module: nn.Module, args: object, output: Tensor) -> None:
+        would_sync = self.model.require_backward_grad_sync
+
+        def backward(gradient: Tensor) -> None:
+            self.waiting -= len(gradient)
+            self.blocks_misplaced.append(would_sync and not self.model.require_backward_grad_sync)
+
+        if output.requires_grad:
+            self.waiting += len(output)
+            self.most_waiting = max(self.most_waiting, self.waiting)
+            output.register_hook(backward)
+
+
+def _loss(output: Tensor, target: Tensor) -> Tensor:
+    return F.mse_loss(output, 2 * target)  # No built-in, and the order of the arguments matters.
+
+
+def _check(answer: Answer, draw: Draw, size: int, counts: list[int]) -> None:
+    """One call for each of `counts`, which is its number of micro-batches."""
+    inputs, outputs, samples = draw.sizes(3)
+    model = network(draw, inputs, outputs, without=["unused", "batch_norm"])
+    models = replicas(model, size)
+    calls = [
+        [[(draw.normal(samples, inputs), draw.normal(samples, outputs)) for _ in range(count)] for _ in models]
+        for count in counts
+    ]
+
+    def work(rank: int) -> list[tuple[object, Gradients, int, _Passes]]:
+        ddp, seen = wrapped(models[rank]), []
+        for batches in calls:
+            ddp.zero_grad()
+            passes, before = _Passes(ddp), values_sent()
+            with (
+                ddp.module.register_forward_hook(passes.forward),
+                expect_unchanged(model=ddp, micro_batches=batches[rank]),
+                expect_same_modes(ddp),
+            ):
+                result = answer(ddp, _loss, batches[rank])
+            expect(ddp.require_backward_grad_sync, "The model is still as it is inside `no_sync()`.", SYNC_LEFT_OFF)
+            seen.append((result, held_gradients(ddp.module), values_sent() - before, passes))
+        return seen
+
+    for batches, seen in zip(calls, zip(*on_ranks(size, work), strict=True), strict=True):
+        results, found, sent, passes = zip(*seen, strict=True)
+        losses = [_loss(model(torch.cat([x for x, _ in own])), torch.cat([y for _, y in own])) for own in batches]
+        right = gradients_of(torch.stack(losses).mean(), model)
+        mistakes = {
+            NEVER_SYNCS: [gradients_of(loss, model) for loss in losses],
+            DIVIDED_BY_RANKS_AGAIN: [scaled(right, 1 / size)] * size,
+        }
+        expect_gradients(found, right, mistakes)
+        most = max(one.most_waiting for one in passes)
+        evidence = f"A micro-batch has {samples} samples, and the graphs of {most} were held at once."
+        expect(most <= samples, evidence, GRAPHS_PILE_UP)
+        times = max(sent) // sum(gradient.numel() for gradient in right.values())
+        evidence = f"For {len(batches[0])} micro-batches, a rank sent its gradient {times} times."
+        expect(times < 2, evidence, FORWARD_OUTSIDE if any(passes[0].blocks_misplaced) else SYNCS_TOO_OFTEN)
+        expect_nothing_returned(results)
+
+
+@accumulate_ddp.case("two ranks with three micro-batches each get the mean gradient, with one exchange")
+def three_micro_batches(answer: Answer, draw: Draw) -> None:
+    _check(answer, draw, 2, [3])
+
+
+@accumulate_ddp.case("three ranks make two calls, with two micro-batches and then with one")
+def two_calls(answer: Answer, draw: Draw) -> None:
+    _check(answer, draw, 3, [2, 1])

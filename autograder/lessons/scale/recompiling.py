@@ -1,0 +1,100 @@
+"""FadeIn: a module that counts its calls, and is compiled once."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_type, expect_unchanged, new_exercise
+from autograder.checking.mistakes import GRAPH_CUT
+from autograder.lessons.scale.compiling import CountGraphs, expect_no_graph_break
+
+RECOMPILES = Mistake(
+    "recompiles-each-call",
+    "The module is compiled again when it is called again.",
+    "A Python number on a module is a constant of the graph, and a new value needs a new graph. The values in a tensor "
+    "are not a part of the graph. Keep the count in a buffer.",
+)
+COUNT_TRAINS = Mistake(
+    "count-is-trained",
+    "The module has a parameter that an optimizer would train.",
+    "A count is state that no gradient should change. That is what `register_buffer` is for.",
+)
+COUNT_NOT_SAVED = Mistake(
+    "count-not-saved",
+    "After loading the `state_dict()`, the module starts again from 0.",
+    "A resumed run would fade in a second time. A plain attribute is not in `state_dict()`, even if it is a tensor. "
+    "A buffer is.",
+)
+
+fade_in = new_exercise(
+    "FadeIn",
+    [
+        "The compiler treats a module's Python numbers as constants, and its tensors as inputs. Which of `steps` and "
+        "the count changes?",
+        "`register_buffer` gives a module a tensor that is saved and moved with it, and is not trained.",
+        "`if self.training:` is fine, because that is a Python value. An `if` on the count is not: use `clamp`.",
+    ],
+)
+
+
+def _built(answer: Answer, draw: Draw, steps: int) -> nn.Module:
+    return draw.module(expect_type(answer(steps), nn.Module, "`FadeIn(steps)`"))
+
+
+def _expect_factor(module: nn.Module, x: Tensor, factor: float, given: str, **options: object) -> None:
+    with expect_unchanged(x=x):
+        result = module(x)
+    expect_close(result, x * factor, given=given, **options)  # type: ignore[arg-type]
+
+
+def _train(module: nn.Module, x: Tensor, steps: int, calls: range) -> None:
+    for call in calls:
+        _expect_factor(module, x, min(call, steps) / steps, f"This is training call {call}, and `steps` is {steps}.")
+
+
+@fade_in.case("the factor grows with each call in training mode, and stops at 1")
+def grows(answer: Answer, draw: Draw) -> None:
+    x = draw.normal(*draw.sizes(2))
+    for steps in (draw.integer(3, 5), 1):
+        _train(_built(answer, draw, steps), x, steps, range(1, steps + 3))
+
+
+@fade_in.case("in evaluation mode the factor is used, and the call is not counted")
+def evaluation(answer: Answer, draw: Draw) -> None:
+    module, x = _built(answer, draw, 5), draw.normal(*draw.sizes(3))
+    _train(module, x, 5, range(1, 3))
+    for _ in range(2):
+        _expect_factor(module.eval(), x, 2 / 5, "This is evaluation mode, after 2 training calls, and `steps` is 5.")
+    _train(module.train(), x, 5, range(3, 4))
+
+
+@fade_in.case("gradients flow back to `x`, also through two calls, and the module has nothing to train")
+def gradients(answer: Answer, draw: Draw) -> None:
+    module, x = _built(answer, draw, 4), draw.normal(draw.size()).requires_grad_()
+    trained = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+    expect(not trained, f"`parameters()` has {trained}.", COUNT_TRAINS)
+    first, second = (expect_type(module(x.clone()), Tensor) for _ in range(2))
+    expect(first.requires_grad, "The result does not require a gradient.", GRAPH_CUT)
+    expect_close(torch.autograd.grad(first.sum() + second.sum(), x)[0], torch.full_like(x, 3 / 4), "the gradient")
+
+
+@fade_in.case("a new module goes on from a loaded `state_dict()`")
+def resumes(answer: Answer, draw: Draw) -> None:
+    module, x = _built(answer, draw, 6), draw.normal(draw.size())
+    _train(module, x, 6, range(1, 3))
+    resumed = _built(answer, draw, 6)
+    resumed.load_state_dict(copy.deepcopy(module.state_dict()))
+    given = "The state was saved after 2 training calls, and `steps` is 6."
+    _expect_factor(resumed, x, 3 / 6, given, mistakes={COUNT_NOT_SAVED: x / 6})
+
+
+@fade_in.case("it compiles once, with no graph break")
+def compiles_once(answer: Answer, draw: Draw) -> None:
+    x, module, backend = draw.normal(*draw.sizes(2)), _built(answer, draw, 3), CountGraphs()
+    _train(_built(answer, draw, 3), x, 3, range(1, 5))  # Wrong values are easier to read without the compiler.
+    with expect_no_graph_break():
+        compiled = torch.compile(module, backend=backend)
+        for call in range(1, 5):
+            _train(compiled, x, 3, range(call, call + 1))  # type: ignore[arg-type]
+            expect(len(backend.graphs) < 2, f"After {call} calls there are {len(backend.graphs)} graphs.", RECOMPILES)

@@ -1,0 +1,47 @@
+"""What the checks of several exercises do with one model for each rank."""
+
+import copy
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from autograder.checking import Mistake, expect, expect_close, matches
+from autograder.checking.expectations import otherwise
+from autograder.lessons.mistakes import RESULT_NOT_WANTED
+
+Gradients = dict[str, Tensor]
+
+
+def replicas(model: nn.Module, size: int) -> list[nn.Module]:
+    return [copy.deepcopy(model) for _ in range(size)]
+
+
+def gradients_of(loss: Tensor, model: nn.Module) -> Gradients:
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return dict(zip(trained, torch.autograd.grad(loss, list(trained.values()), retain_graph=True), strict=True))
+
+
+def held_gradients(model: nn.Module) -> Gradients:
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def scaled(gradients: Gradients, factor: float) -> Gradients:
+    return {name: gradient * factor for name, gradient in gradients.items()}
+
+
+def expect_gradients(
+    found: Sequence[Gradients], expected: Gradients, mistakes: Mapping[Mistake, Sequence[Gradients]] | None = None
+) -> None:
+    """`found`, and each value of `mistakes`, has one entry for each rank."""
+    named = [mistake for mistake, theirs in (mistakes or {}).items() if matches(found, theirs)]
+    for rank, gradients in enumerate(found):
+        with otherwise(named[0] if len(named) == 1 else None):
+            missing = [name for name in expected if name not in gradients]
+            expect(not missing, f"On rank {rank}, these parameters have no gradient: {', '.join(missing)}.")
+            given = f"There are {len(found)} ranks."
+            expect_close(gradients, expected, f"the gradients of rank {rank}", given=given)
+
+
+def expect_nothing_returned(results: Sequence[object]) -> None:
+    expect(all(result is None for result in results), "The result should be None.", RESULT_NOT_WANTED)

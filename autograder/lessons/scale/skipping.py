@@ -1,0 +1,151 @@
+"""step_together: a bad batch on one rank is skipped by all."""
+
+import copy
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_same_modes, matches, new_exercise
+from autograder.checking.compare import describe
+from autograder.lessons.awkward import network, optimizer_for
+from autograder.lessons.mistakes import NO_UPDATE, RESULT_IS_TENSOR, UPDATE_MISREPORTED
+from autograder.lessons.oracles import weights
+from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, OUT_OF_STEP
+from autograder.lessons.scale.replicas import gradients_of, replicas
+from autograder.lessons.scale.simulation import OnTheCpu, on_ranks, wrapped
+
+DISAGREE = Mistake(
+    "ranks-disagree-on-skip",
+    "Some ranks make the update and others skip it.",
+    "Their weights then differ for the rest of the run, and DDP never compares them. Each rank sees only its own loss, "
+    "so the decision needs a collective.",
+)
+BAD_LOSS_ACCEPTED = Mistake(
+    "one-ranks-bad-loss-accepted",
+    "Every rank makes the update, although one rank's loss is not finite.",
+    "A loss can be NaN or infinite while its gradient is finite. Test it with `isfinite`, and combine the ranks' "
+    "answers so that one bad rank is enough: the minimum of “good”, or the maximum of “bad”.",
+)
+BAD_GRADIENT_ACCEPTED = Mistake(
+    "one-ranks-bad-gradient-accepted",
+    "Every rank makes the update, although a gradient is not finite.",
+    "The losses were finite. Test every gradient too, after `backward()`. Use `isfinite`: `isnan` misses infinity.",
+)
+SKIP_LEAVES_TRACES = Mistake(
+    "skip-still-steps",
+    "A skipped batch changes the weights or the optimizer's state.",
+    "Do not call `step()` for it. With momentum or weight decay, even a gradient of zeros moves the weights.",
+)
+GOOD_SKIPPED = Mistake(
+    "finite-step-skipped",
+    "The ranks skip a batch in which everything is finite.",
+    "Skip only for a NaN or an infinity. If you combine flags, check what the result is when every rank is good.",
+)
+_ONE_LEAVES = OUT_OF_STEP.because(
+    "`backward()` of a DDP model is a collective too. A rank that returns early, or that calls `all_reduce` only for a "
+    "bad batch, leaves the others alone in theirs. Let every rank make every call, and then decide."
+)
+
+step_together = new_exercise(
+    "step_together",
+    [
+        "List the collectives of a step, with `backward()` among them. No rank may return before it has made them all, "
+        "unless all return at the same place.",
+        "After `backward()` the gradients are the same on every rank. The losses are not.",
+        "Put 1 or 0 into a tensor, for whether this rank's loss and gradients are finite. `all_reduce` it with "
+        "`op=dist.ReduceOp.MIN`, and step only if it is still 1.",
+    ],
+    COLLECTIVE_ERRORS,
+    kind=OnTheCpu,
+)
+
+
+def _steep(parameter: Tensor) -> Tensor:
+    """0, with an infinite gradient for one value of the parameter."""
+    return (parameter - parameter.detach()).flatten()[-1].sqrt()
+
+
+# What is added to a rank's loss, given its trainable parameters, and the mistake of accepting that.
+_FAULTS: dict[str, tuple[Callable[[list[nn.Parameter]], Tensor | float], Mistake]] = {
+    "a NaN loss and a NaN gradient": (lambda held: held[0].sum() * math.nan, BAD_LOSS_ACCEPTED),
+    "a NaN loss with finite gradients": (lambda held: math.nan, BAD_LOSS_ACCEPTED),
+    "an infinite loss with finite gradients": (lambda held: math.inf, BAD_LOSS_ACCEPTED),
+    "a loss of minus infinity with finite gradients": (lambda held: -math.inf, BAD_LOSS_ACCEPTED),
+    "a finite loss with a NaN gradient": (lambda held: 0 * _steep(held[0]), BAD_GRADIENT_ACCEPTED),
+    "a finite loss with an infinite gradient": (lambda held: _steep(held[-1]), BAD_GRADIENT_ACCEPTED),
+}
+Step = tuple[int, str] | None  # The rank that has a fault, and which.
+
+
+def _loss(output: Tensor, target: Tensor) -> Tensor:
+    return F.mse_loss(output, 2 * target) + 1e6  # Large, and no fault.
+
+
+def _expect_skipped(results: list[bool], step: tuple[int, str], is_unchanged: list[bool]) -> None:
+    given = f"Rank {step[0]} has {step[1]}. The ranks return {results}."
+    expect(not all(is_unchanged) or not any(results), f"{given} None made an update.", UPDATE_MISREPORTED)
+    expect(len(set(is_unchanged)) == 1, given, DISAGREE)
+    expect(not all(results), given, _FAULTS[step[1]][1])
+    expect(all(is_unchanged), given, SKIP_LEAVES_TRACES if not any(results) else None)
+
+
+def _check(answer: Answer, draw: Draw, size: int, steps: list[Step]) -> None:
+    inputs, outputs, samples = draw.sizes(3)
+    model = network(draw, inputs, outputs, without=["unused", "batch_norm", "tied"])
+    models = replicas(model, size)
+    optimizer, *optimizers = (optimizer_for(draw, one.parameters(), 0.1, momentum=0.9) for one in [model, *models])
+    data = [[(draw.normal(samples, inputs), draw.normal(samples, outputs)) for _ in models] for _ in steps]
+
+    def work(rank: int) -> list[tuple[bool, dict[str, Tensor], bool]]:
+        ddp, own, seen = wrapped(models[rank]), optimizers[rank], []
+        held = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
+        for step, batches in zip(steps, data, strict=True):
+
+            def loss_fn(output: Tensor, target: Tensor, step: Step = step) -> Tensor:
+                return _loss(output, target) + (_FAULTS[step[1]][0](held) if step and step[0] == rank else 0)
+
+            before = copy.deepcopy((weights(ddp), own.state_dict())) if step else None
+            with expect_same_modes(ddp):
+                result = answer(ddp, own, loss_fn, *batches[rank])
+            evidence = f"Rank {rank} returns {describe(result)}; it should return True or False."
+            mistake = RESULT_IS_TENSOR if isinstance(result, Tensor) else None
+            expect(isinstance(result, bool | np.bool_), evidence, mistake)
+            is_unchanged = bool(step) and matches((weights(ddp), own.state_dict()), before, 0)
+            seen.append((bool(result), weights(ddp.module), is_unchanged))
+        return seen
+
+    runs = on_ranks(size, work, _ONE_LEAVES)
+    for place, (step, batches) in enumerate(zip(steps, data, strict=True)):
+        results, found, is_unchanged = map(list, zip(*(run[place] for run in runs), strict=True))
+        if step:
+            _expect_skipped(results, step, is_unchanged)
+            continue
+        start = weights(model)
+        x, y = (torch.cat(parts) for parts in zip(*batches, strict=True))
+        for name, gradient in gradients_of(_loss(model(x), y), model).items():
+            model.get_parameter(name).grad = gradient
+        optimizer.step()
+        given = f"Call {place + 1} has a good batch on every rank. The ranks return {results}."
+        for rank, own in enumerate(found):
+            # After a skip, the cause may be the gradient that it left.
+            mistakes = {} if any(steps[:place]) else {NO_UPDATE if any(results) else GOOD_SKIPPED: start}
+            is_poisoned = not all(weight.isfinite().all() for weight in own.values())
+            expect(not is_poisoned, f"{given} After it, rank {rank} has weights that are not finite.")
+            what = f"the weights of rank {rank}"
+            expect_close(own, weights(model), what, given=given, start=start, mistakes=mistakes)
+        expect(all(results), given, UPDATE_MISREPORTED)
+
+
+@step_together.case("good batches give plain updates, and a NaN on one rank is skipped by both")
+def nan_batch(answer: Answer, draw: Draw) -> None:
+    _check(answer, draw, 2, [None, None, (1, "a NaN loss and a NaN gradient"), None])
+
+
+@step_together.case("all of three ranks skip when only a loss, or only a gradient, is not finite")
+def other_faults(answer: Answer, draw: Draw) -> None:
+    faults = list(_FAULTS)[1:]
+    _check(answer, draw, 3, [*zip([2, 0, 1, 0, 2], faults, strict=True), None])

@@ -1,0 +1,81 @@
+"""backward_by_token: every real token counts the same, wherever it is."""
+
+import torch
+from torch import Tensor, nn
+
+from autograder.checking import Answer, Draw, expect_close, expect_same_modes, expect_unchanged, matches, new_exercise
+from autograder.checking.compare import describe
+from autograder.checking.expectations import expect, otherwise
+from autograder.lessons.awkward import SteadyDropout
+from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS
+from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, ONLY_RANK_ZERO
+from autograder.lessons.scale.replicas import expect_gradients, gradients_of, held_gradients, replicas
+from autograder.lessons.scale.simulation import OnTheCpu, on_ranks, wrapped
+
+backward_by_token = new_exercise(
+    "backward_by_token",
+    [
+        "Each token's loss must be divided by the number of real tokens on all the ranks. You can know that number "
+        "before any forward pass.",
+        '`F.cross_entropy(..., reduction="sum")` adds up the losses of the real tokens. It gives 0 if there are none.',
+        "DDP divides the gradients by the number of ranks, so multiply by it before `backward()`. The loss that you "
+        "return needs an `all_reduce` of its own, and not that factor.",
+    ],
+    COLLECTIVE_ERRORS,
+    kind=OnTheCpu,
+)
+_VOCABULARY = 7
+
+
+def _micro_batch(draw: Draw, lengths: list[int]) -> tuple[Tensor, Tensor]:
+    """In an awkward case the places that count are anywhere in a row, as when a prompt is left out of the loss."""
+    shape = len(lengths), max(lengths) + draw.integer(1, 2)
+    inputs = draw.integers(*shape, below=_VOCABULARY)
+    targets = draw.integers(*shape, below=_VOCABULARY)
+    for row, length in enumerate(lengths):
+        places = draw.shuffled(range(shape[1])) if draw.awkward else list(range(shape[1]))
+        targets[row, places[length:]] = -100
+        targets[row, places[: min(length, row)]] = 0  # A real token, and not padding.
+    return inputs, targets
+
+
+def _check(answer: Answer, draw: Draw, lengths: list[list[list[int]]]) -> None:
+    """`lengths` has the number of real tokens for each rank, micro-batch and row."""
+    table, head = nn.Embedding(_VOCABULARY, 3), nn.Linear(3, _VOCABULARY)
+    model = nn.Sequential(table, head)
+    if draw.awkward:
+        head.weight = table.weight
+        model.insert(1, SteadyDropout(0.25))
+    models = replicas(model, len(lengths))
+    batches = [[_micro_batch(draw, rows) for rows in own] for own in lengths]
+
+    def work(rank: int) -> object:
+        ddp = wrapped(models[rank])
+        with expect_unchanged(model=ddp, micro_batches=batches[rank]), expect_same_modes(ddp):
+            return answer(ddp, batches[rank])
+
+    results = on_ranks(len(models), work)
+    # The model reads each token alone, so all the real ones fit into one row.
+    ids, labels = (torch.cat([one[part][one[1] >= 0] for own in batches for one in own]) for part in (0, 1))
+    loss = -model(ids).log_softmax(-1)[range(len(ids)), labels].mean()
+    expect_gradients([held_gradients(one) for one in models], gradients_of(loss, model))
+    for rank, result in enumerate(results):
+        with otherwise(ONLY_RANK_ZERO if rank and not matches(results[-1], loss.item()) else None):
+            evidence = f"Rank {rank} returns {describe(result)}; it should be a Python float."
+            expect(not isinstance(result, Tensor), evidence, NOT_PYTHON_NUMBERS.because("`.item()` gives one."))
+            expect_close(result, loss.item(), f"the result of rank {rank}", tolerance=1e-5)
+
+
+@backward_by_token.case("every real token on two ranks has the same weight")
+def two_ranks(answer: Answer, draw: Draw) -> None:
+    _check(answer, draw, [[[4, 3], [1, 1]], [[2, 1, 1], [1]]])
+
+
+@backward_by_token.case("it works on three ranks, with the ignored places anywhere in a row")
+def three_ranks(answer: Answer, draw: Draw) -> None:
+    _check(answer, draw, [[[1, 2]], [[4, 2, 1]], [[1]]])
+
+
+@backward_by_token.case("a micro-batch, or a whole rank, may have no real token")
+def no_tokens(answer: Answer, draw: Draw) -> None:
+    _check(answer, draw, [[[0, 0], [0]], [[2, 3], [0, 0]]])
