@@ -93,7 +93,7 @@ def add_up():
     print("after: ", mine, "and the call returned", returned)
 
 
-on_two_ranks(add_up)
+_ = on_two_ranks(add_up)
 
 # %% [markdown]
 # It works in place. A collective also has no name: the first call of one rank meets the first call of every other,
@@ -113,7 +113,7 @@ def add_what_there_is():
     print(gradients)
 
 
-on_two_ranks(add_what_there_is)
+_ = on_two_ranks(add_what_there_is)
 
 # %% [markdown]
 # No error: rank 0's `a` was added to rank 1's `b`, and its `b` to rank 1's `c`. With other sizes or another number of
@@ -307,7 +307,7 @@ def gradient_of_four_tokens():
             print("divided by", label, ddp.module.weight.grad.item())
 
 
-on_two_ranks(gradient_of_four_tokens)
+_ = on_two_ranks(gradient_of_four_tokens)
 
 # %% [markdown]
 # Neither gives 2. The parts of the second add up to the right gradient, but DDP does not add them: it takes their mean.
@@ -478,7 +478,7 @@ def show_base_seed():
     print("the next draw is", torch.empty((), dtype=torch.int64).random_().item())  # As in DataLoader.
 
 
-on_two_ranks(show_base_seed)
+_ = on_two_ranks(show_base_seed)
 
 # %% [markdown] exercise="seed_worker" points=2 minutes=10 difficulty="medium" core=false
 # Your function is used as `worker_init_fn=functools.partial(seed_worker, rank=rank)`. The worker's dataset has a NumPy
@@ -702,8 +702,9 @@ plot_compiles({
 # A call that compiles is far slower than one that does not, even with a backend that does nothing. Rounding the width
 # up, as your `collate` does, leaves few shapes to compile.
 #
-# The counter stops at 8 graphs, and that is no good news. PyTorch has reached its `recompile_limit`. It logs a warning,
-# which `fresh_compiler` hides, and runs the later calls without compiling. `TORCH_LOGS=recompiles` shows which guard
+# Two runs stop at 8 graphs, and that is no good news. PyTorch has reached its `recompile_limit`. It logs a warning,
+# which `fresh_compiler` hides, and from then on runs without compiling whatever fits no graph.
+# `TORCH_LOGS=recompiles` shows which guard
 # failed.
 
 # %% [markdown] exercise="FadeIn" points=3 minutes=12 difficulty="medium" core=false

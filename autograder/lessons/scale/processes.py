@@ -53,8 +53,10 @@ class _Pair:
             command = [sys.executable, "-P", "-m", f"{__package__}.rank_process", str(rank), str(self.folder)]
             with (self.folder / f"{rank}.log").open("wb") as log:
                 pipe = subprocess.PIPE
-                self.processes.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment))
-            threading.Thread(target=self._listen, args=(rank, self.processes[rank].stdout), daemon=True).start()
+                # In a session of its own it outlives a kernel that is killed, long enough to remove the folder.
+                process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment, start_new_session=True)
+            self.processes.append(process)
+            threading.Thread(target=self._listen, args=(rank, process.stdout), daemon=True).start()
 
     def _listen(self, rank: int, pipe: IO[bytes]) -> None:
         with pipe, suppress(EOFError, pickle.UnpicklingError):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch.distributed as dist
+import torch.distributed.nn.functional  # noqa: F401  Imported by a rank, it would keep that rank's group as its default.
 from torch import nn
 from torch.distributed.distributed_c10d import _world
 from torch.nn.parallel import DistributedDataParallel

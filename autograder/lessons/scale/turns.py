@@ -68,6 +68,8 @@ class Turns:
         """Lets the other ranks run until `is_over()`."""
         if self._failure:
             raise _Abandoned
+        if threading.current_thread() is not self._threads[rank]:
+            raise RuntimeError("This process group belongs to another rank, or to an earlier call.")
         if not is_over():
             self._waits[rank] = _Wait(is_over, place)
             self._hand_on(rank)
