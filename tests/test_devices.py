@@ -39,11 +39,13 @@ FOLLOW_THEIR_INPUT = {
     "08_clinic": {"train_on_messy_data", "learn_distances"},
 }
 # Lesson 7 gets TensorFlow's tensors, which have none of these methods. TiedStack gets only numbers.
+# So do three exercises of lesson 11. Its capped_mean is compiled, which the wrapper below cannot be: see test_scale.py.
 TAKE_TENSORS = [
     (lesson, exercise)
     for lesson in lesson_names()
     if lesson != "07_gradient_tape"
     for exercise in load_exercises(lesson, SOLUTIONS).values()
+    if exercise.name not in ("shard", "seed_worker", "FadeIn", "capped_mean")
     if exercise.name != "TiedStack"
 ]
 

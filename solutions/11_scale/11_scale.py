@@ -6,7 +6,8 @@
 #
 # You need no GPU. The demonstrations start two real processes on your CPU, which talk only to each other. The checks
 # simulate several processes inside this one, also on the CPU, and report at once where real ones would hang. In both,
-# you write ordinary `torch.distributed` code. The process group is already set up: do not make another.
+# you write ordinary `torch.distributed` code. The processes are already connected, so do not call `init_process_group`
+# or `new_group`.
 
 # %% setup=true
 import contextlib
@@ -117,7 +118,7 @@ _ = on_two_ranks(add_what_there_is)
 
 # %% [markdown]
 # No error: rank 0's `a` was added to rank 1's `b`, and its `b` to rank 1's `c`. With other sizes or another number of
-# calls, the program crashes or hangs. So the rule of this lesson is: **every rank makes the same collective calls, in
+# calls, it can crash or hang. So the rule of this lesson is: **every rank makes the same collective calls, in
 # the same order, with tensors of the same size and dtype.**
 #
 # With that you can do DDP's main job by hand. If the ranks start from the same weights, and all step with the mean of
@@ -439,7 +440,8 @@ def evaluate(score, samples) -> float:
 # ## Workers and their randomness
 #
 # With `num_workers=2`, a `DataLoader` starts two more processes that load samples. These **workers** are not ranks:
-# each rank has its own. Each worker gets a copy of the dataset, and in each epoch new workers get new copies.
+# each rank has its own. Each worker gets a copy of the dataset. In each epoch new workers get new copies, unless you
+# ask for `persistent_workers`.
 #
 # Datasets often draw random numbers, to crop an image or to mask a word. `Dice` rolls dice with four generators. Three
 # are the global ones of PyTorch, Python and NumPy. The fourth is its own: `self.rng = np.random.default_rng(0)`.
@@ -482,7 +484,7 @@ _ = on_two_ranks(show_base_seed)
 
 # %% [markdown] exercise="seed_worker" points=2 minutes=10 difficulty="medium" core=false
 # Your function is used as `worker_init_fn=functools.partial(seed_worker, rank=rank)`. The worker's dataset has a NumPy
-# `Generator` in its attribute `rng`. Give it a new one, or a new state. Return nothing.
+# `Generator` in its attribute `rng`. Give it a new `Generator`, or a new state. Return nothing.
 #
 # - No two workers draw the same numbers from it, whether they belong to one rank or to different ranks. All the ranks
 #   have the same base seed, and equally many workers.
@@ -662,7 +664,7 @@ def capped_mean(losses, real, limit) -> torch.Tensor:
 # tested at every call, by **guards**. If a guard fails, the function is compiled again.
 #
 # The first time that a size changes, PyTorch compiles a graph that works for many sizes. `dynamic=False` turns that
-# off, and gives each shape a graph of its own. An int that is stored on a module is always taken as a constant.
+# off, and gives each shape a graph of its own. An int that is stored on a module stays a constant of the graph.
 #
 # **Predict:** each run below makes 12 calls. How many graphs does each compile?
 
@@ -709,13 +711,15 @@ plot_compiles({
 
 # %% [markdown] exercise="FadeIn" points=3 minutes=12 difficulty="medium" core=false
 # Write a module that fades a new branch of a network in. `FadeIn(steps)` takes an int of 1 or more. It counts its
-# calls in training mode, and returns `x * min(count / steps, 1)` as a new tensor. `x` is float32.
+# calls in training mode, and returns `x * min(count / steps, 1)` as a new tensor. `x` is float32, and has at least
+# one axis.
 #
 # - A call in training mode counts itself, so the first has `count = 1`. A call in evaluation mode only uses the count.
+# - Gradients flow back to `x`, also if there are several calls before one `backward()`.
 # - The count is in `state_dict()`, so that a resumed run goes on where it was. The module has nothing to train.
 # - Under plain `torch.compile`, training calls with one shape give one graph in all, and no graph break.
 #
-# Example: `FadeIn(4)` turns `tensor(8.)` into 2, 4, 6, 8, 8 and so on.
+# Example: `FadeIn(4)` turns `tensor([8.])` into 2, 4, 6, 8, 8 and so on.
 
 
 # %% answer="FadeIn"
@@ -730,7 +734,7 @@ class FadeIn(nn.Module):
     def forward(self, x):
         ### BEGIN SOLUTION
         if self.training:
-            self.count += 1
+            self.count.add_(1)
         return x * (self.count / self.steps).clamp(max=1)
         ### END SOLUTION
 

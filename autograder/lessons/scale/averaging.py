@@ -81,8 +81,8 @@ def _check(answer: Answer, draw: Draw, model: nn.Module, size: int, factor: Call
     if any(len(one) < len(names) for one in own):
         mistakes.clear()  # Other mistakes give the same results then.
     expect_gradients([{n: one[n] for n in names if n in one} for one in found], scaled(total, 1 / size), mistakes)
-    for rank, one in enumerate(found):
-        for name in one:
+    for rank, gradients in enumerate(found):
+        for name in gradients:
             expect(name in names, f"No rank had a gradient for `{name}`, and now rank {rank} has.", ZEROS_FOR_UNUSED)
     expect_nothing_returned(results)
 
@@ -113,4 +113,4 @@ def unused_somewhere(answer: Answer, draw: Draw) -> None:
 
 @average_gradients.case("one rank may have no gradients at all")
 def idle_rank(answer: Answer, draw: Draw) -> None:
-    _check(answer, draw, nn.Linear(*draw.sizes(2)), 2, lambda rank, place: rank or None)
+    _check(answer, draw, nn.Linear(draw.size(), draw.size()), 2, lambda rank, place: rank or None)

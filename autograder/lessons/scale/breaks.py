@@ -82,9 +82,15 @@ def edges(answer: Answer, draw: Draw) -> None:
 @capped_mean.case("it compiles with no graph break")
 def one_graph(answer: Answer, draw: Draw) -> None:
     losses, real = _inputs(draw, *draw.sizes(2))
-    _check(answer, losses, real, 0.5)  # An ordinary error is easier to read when it does not come from the compiler.
+    losses[~real] = math.nan
+
+    def check(function: Answer) -> None:
+        for mask in (real, torch.zeros_like(real)):
+            _check(function, losses, mask, 0.5)
+
+    check(answer)  # An ordinary error is easier to read when it does not come from the compiler.
     with expect_no_graph_break():
-        _check(torch.compile(answer, backend=CountGraphs()), losses, real, 0.5)
+        check(torch.compile(answer, backend=CountGraphs()))
 
 
 @capped_mean.case("it works on the device of its inputs")

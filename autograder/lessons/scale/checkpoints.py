@@ -28,6 +28,11 @@ OWN_NAME_LOST = Mistake(
     "A layer may be called `module` or `attention_module`. Neither the text of a key nor `hasattr` can tell it from "
     "DDP's child. `isinstance` can.",
 )
+DOT_LEFT = Mistake(
+    "wrapper-dot-left",
+    "A key has a dot too many.",
+    "Remove the dot after a wrapper's name together with that name.",
+)
 UNWRAPPED = Mistake(
     "wrapper-removed",
     "Your function changed the model that it was given.",
@@ -64,7 +69,7 @@ _WRAPPINGS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "DDP(torch.compile(model))": lambda model: wrapped(_compiled(model)),
     "torch.compile(DDP(model))": lambda model: _compiled(wrapped(model)),
     "a model with compiled layers": _inside,
-    "DDP around a model with compiled layers": lambda model: wrapped(_inside(model)),
+    "DDP around a compiled model with compiled layers": lambda model: wrapped(_compiled(_inside(model))),
 }
 
 
@@ -72,6 +77,8 @@ def _mistake(wrong: str, missing: list[str]) -> Mistake | None:
     """What turned one of the `missing` keys into `wrong`."""
     if "_orig_mod." in wrong:
         return COMPILED_NAME_KEPT
+    if wrong.startswith(".") or ".." in wrong:
+        return DOT_LEFT
     if any(f"module.{key}" == wrong for key in missing):
         return DDP_NAME_KEPT
     longer = [key for key in missing if len(key) > len(wrong)]

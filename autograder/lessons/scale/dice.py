@@ -20,7 +20,7 @@ class Dice(Dataset):
         rolls = {
             "torch.randint": torch.randint(1, 7, (8,), device="cpu").tolist(),
             "random.choices": random.choices(range(1, 7), k=8),
-            "np.random.randint": np.random.randint(1, 7, 8),
-            "self.rng.integers": self.rng.integers(1, 7, 8),
+            "np.random.randint": np.random.randint(1, 7, 8).tolist(),
+            "self.rng.integers": self.rng.integers(1, 7, 8).tolist(),
         }
         return {name: "".join(map(str, roll)) for name, roll in rolls.items()}

@@ -1,6 +1,7 @@
 """evaluate: the ranks share a validation set, and every sample counts once."""
 
 from collections import Counter
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,7 +9,9 @@ from torch import Tensor
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_unchanged, matches, new_exercise
 from autograder.checking.compare import describe
 from autograder.checking.expectations import otherwise
-from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS
+from autograder.checking.raised import explain
+from autograder.checking.verdict import CaseFailed
+from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS, RESULTS_ROUNDED
 from autograder.lessons.scale.mistakes import (
     COLLECTIVE_ERRORS,
     ONLY_RANK_ZERO,
@@ -16,6 +19,7 @@ from autograder.lessons.scale.mistakes import (
     RANKS_WEIGHED_EQUALLY,
     RESULT_OF_ONE_RANK,
 )
+from autograder.lessons.scale.replicas import rounded
 from autograder.lessons.scale.simulation import OnTheCpu, on_ranks
 
 SCORED_TWICE = Mistake(
@@ -35,9 +39,10 @@ NOT_SHARED = Mistake(
     "That takes as long as with one process. Let each rank score only its own part.",
 )
 EMPTY_RANK = Mistake(
-    "rank-without-samples-divides",
-    "Your code divides by zero.",
-    "A rank may have no samples, and so no mean of its own. Add up over the ranks first, and divide last.",
+    "rank-without-samples-fails",
+    "Your code needs every rank to have a sample.",
+    "A rank may have no samples, and so no scores and no mean of its own. Start from zeros, "
+    "add up over the ranks first, and divide last.",
 )
 _UNEQUAL = OUT_OF_STEP.because(
     "The ranks have different numbers of samples, so no collective may be inside the loop over them. A rank with no "
@@ -52,7 +57,7 @@ evaluate = new_exercise(
         "Keep the sum of the losses and the sum of the counts in one float tensor. `all_reduce` it once, after the "
         "loop, and divide.",
     ],
-    {**COLLECTIVE_ERRORS, EMPTY_RANK: "ZeroDivisionError"},
+    COLLECTIVE_ERRORS,
     kind=OnTheCpu,
 )
 
@@ -86,7 +91,9 @@ def _check(answer: Answer, draw: Draw, count: int, size: int) -> None:
     for rank, result in enumerate(results):
         evidence = f"Rank {rank} returns {describe(result)}; it should be a Python float."
         expect(not isinstance(result, Tensor), evidence, NOT_PYTHON_NUMBERS.because("`.item()` gives one."))
-        mistakes = {RESULT_OF_ONE_RANK: means[rank], RANKS_WEIGHED_EQUALLY: sum(means) / size} if count > size else {}
+        mistakes: dict[Mistake, object] = {RESULTS_ROUNDED: rounded(right)}
+        if count > size:
+            mistakes |= {RESULT_OF_ONE_RANK: means[rank], RANKS_WEIGHED_EQUALLY: sum(means) / size}
         with otherwise(ONLY_RANK_ZERO if rank else None):
             what = f"the result of rank {rank}"
             expect_close(result, right, what, given=given, mistakes={} if rank else mistakes, tolerance=1e-5)
@@ -104,4 +111,8 @@ def uneven(answer: Answer, draw: Draw) -> None:
 
 @evaluate.case("there may be fewer samples than ranks")
 def few(answer: Answer, draw: Draw) -> None:
-    _check(answer, draw, 2, 4)
+    try:
+        _check(answer, draw, 2, 4)
+    except (ZeroDivisionError, ValueError, IndexError) as error:
+        _check(answer, draw, 4, 4)  # If this passes, the empty ranks were the cause.
+        raise CaseFailed(replace(explain(error, evaluate), mistake=EMPTY_RANK)) from None

@@ -61,6 +61,7 @@ class _Work(dist.Work):
     def __init__(self, finish: Callable[[], object], outputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.is_pending, self._finish, self._outputs = True, finish, list(outputs)
+        self.source = -1  # Whose tensor a `recv` from any rank got.
 
     def wait(self, timeout: object = None) -> bool:
         if self.is_pending:
@@ -76,12 +77,15 @@ class _Work(dist.Work):
         future.set_result(self._outputs)
         return future
 
+    def _source_rank(self) -> int:
+        return self.source
+
 
 class SimulatedGroup(dist.ProcessGroup):
     """One rank's end of an Exchange. `values_sent` counts by the kind of collective."""
 
     def __init__(self, rank: int, exchange: Exchange) -> None:
-        super().__init__(rank, exchange.turns.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, exchange.turns.size)  # type: ignore[call-arg]
         self._rank, self._exchange, self._turns = rank, exchange, exchange.turns
         self.works: list[_Work] = []  # C++ does not keep a Python object alive.
         self.values_sent = Counter[str]()
@@ -89,6 +93,10 @@ class SimulatedGroup(dist.ProcessGroup):
 
     def getBackendName(self) -> str:
         return "simulated"
+
+    @property
+    def group_name(self) -> Any:
+        return f"simulated-{id(self)}"
 
     def _started(self, finish: Callable[[], object], outputs: Sequence[Tensor]) -> _Work:
         self.works.append(_Work(finish, outputs))
@@ -125,7 +133,7 @@ class SimulatedGroup(dist.ProcessGroup):
         details = f"{name}, {_described(tensors)}"
         return self._join("all_reduce", details, tensors, tensors, lambda sent: _reduced(sent, name))
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> _Work:  # type: ignore[override]
         name, outputs = _name_of(opts), tensors if self._rank == opts.rootRank else []
@@ -163,9 +171,20 @@ class SimulatedGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> _Work:
         return self.reduce_scatter([output], [list(tensor.chunk(self._turns.size))], opts)
 
-    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # Their names in PyTorch 2.10.
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> _Work:
+        return self._join("all_to_all", "", inputs, outputs, lambda sent: [one[self._rank] for one in sent])
 
-    def barrier(self, opts: Any = None) -> _Work:  # type: ignore[override]
+    def all_to_all_single(self, output: Tensor, tensor: Tensor, *options: Any) -> _Work:
+        outputs, inputs = (
+            list(whole.split(sizes) if sizes else whole.chunk(self._turns.size))
+            for whole, sizes in zip((output, tensor), options, strict=False)
+        )
+        return self.alltoall(outputs, inputs)
+
+    # Their names in PyTorch 2.10.
+    _allgather_base, _reduce_scatter_base, alltoall_base = all_gather_single, reduce_scatter_single, all_to_all_single  # type: ignore[assignment]
+
+    def barrier(self, opts: Any = None) -> _Work:
         for work in self.works:  # As in gloo, it also waits for all that this rank has started.
             work.wait()
         return self._join("barrier", "", [], [], lambda sent: [])
@@ -173,12 +192,25 @@ class SimulatedGroup(dist.ProcessGroup):
     def monitored_barrier(self, timeout: object = None, wait_all_ranks: bool = False) -> None:
         self.barrier().wait()
 
-    def send(self, tensors: list[Tensor], to: int, tag: int) -> _Work:  # type: ignore[override]
+    def send(self, tensors: list[Tensor], to: int, tag: int) -> _Work:
         self.values_sent["send"] += tensors[0].numel()
         return self._connect("send", (self._rank, to, tag), tensors[0])
 
-    def recv(self, tensors: list[Tensor], source: int, tag: int) -> _Work:  # type: ignore[override]
+    def recv(self, tensors: list[Tensor], source: int, tag: int) -> _Work:
         return self._connect("recv", (source, self._rank, tag), tensors[0])
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> _Work:
+        def senders() -> list[int]:
+            routes = [self._exchange.routes[source, self._rank, tag] for source in range(self._turns.size)]
+            return [source for source, calls in enumerate(routes) if len(calls["send"]) > len(calls["recv"])]
+
+        def finish() -> None:
+            self._turns.wait(self._rank, lambda: bool(senders()), "`recv`")
+            work.source = senders()[0]
+            self.recv(tensors, work.source, tag).wait()
+
+        work = self._started(finish, tensors)
+        return work
 
     def _connect(self, kind: str, route: tuple[int, int, int], tensor: Tensor) -> _Work:
         """The n-th `send` on a route meets its n-th `recv`. Each waits until the other has been called."""

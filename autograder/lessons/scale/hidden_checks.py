@@ -1,6 +1,6 @@
 """Programs that make this lesson's mistakes. They are near-solutions, and are never handed out."""
 
-from autograder.checking import but
+from autograder.checking import Mistake, but
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.checking.programs import each
 from autograder.lessons import mistakes as shared
@@ -38,6 +38,14 @@ from autograder.lessons.scale.mistakes import (
 )
 
 WORLD = "dist.get_world_size()"
+TWO_ASSUMED = Mistake(
+    "two-ranks-assumed", "Your code is right only for two ranks.", "`dist.get_world_size()` gives their number."
+)
+LAST_ONLY = Mistake(
+    "only-exchanged-batch-counts",
+    "Only the last micro-batch of each rank is in the gradient.",
+    "The others must add up in `.grad`: call `backward()` for each, and do not clear between them.",
+)
 
 SHARE, DIVIDE = "dist.all_reduce(parameter.grad)", f"parameter.grad /= {WORLD}"
 average_gradients.mistake(SUMMED_OVER_RANKS, but({DIVIDE: ""}))
@@ -52,12 +60,7 @@ average_gradients.mistake(
     "The loss is the mean over all the ranks. One whose batch did not use the parameter adds a gradient of 0 to it.",
     but({WORLD: "users"}),
 )
-average_gradients.mistake(
-    "two-ranks-assumed",
-    "The sum is divided by 2, whatever the number of ranks.",
-    "`dist.get_world_size()` gives that number.",
-    but({WORLD: "2"}),
-)
+average_gradients.mistake(TWO_ASSUMED, but({WORLD: "2"}))
 average_gradients.mistake(
     "rank-zero-gradient-copied",
     "Every rank gets the gradient of rank 0.",
@@ -116,11 +119,18 @@ accumulate_ddp.mistake(
     but({MEAN: ""}),
     but({MEAN: "", BACKWARD: f"(loss{MEAN} if is_last else loss).backward()"}),
 )
+accumulate_ddp.mistake(LAST_ONLY, but({"loss = ": "model.zero_grad()\nloss = "}))
 accumulate_ddp.mistake(
-    "only-exchanged-batch-counts",
-    "Only the last micro-batch of each rank is in the gradient.",
-    "The others must add up in `.grad`: call `backward()` for each, and do not clear between them.",
-    but({"loss = ": "model.zero_grad()\nloss = "}),
+    "micro-batches-miscounted",
+    "The losses are not divided by the number of micro-batches.",
+    "That is `len(micro_batches)`, for each of them. DDP divides by the ranks, and `loss_fn` by the samples.",
+    *each(MEAN, f" / {WORLD}", " / len(x)"),
+)
+accumulate_ddp.mistake(
+    "last-micro-batch-twice",
+    "The last micro-batch counts twice.",
+    "If it gets a pass of its own after the `no_sync()` block, leave it out of that block.",
+    but({"enumerate(micro_batches,": "enumerate([*micro_batches, micro_batches[-1]],", "count ==": "count >"}),
 )
 accumulate_ddp.mistake(shared.LOSS_ARGUMENTS_SWAPPED, but({"model(x), y": "y, model(x)"}))
 accumulate_ddp.mistake(shared.LOSS_FN_NOT_USED, but({"loss_fn(model": "F.mse_loss(model"}))
@@ -186,6 +196,24 @@ collate.mistake(
     but({WIDTH: "math.ceil((longest + 1) / multiple) * multiple - 1"}),
 )
 collate.mistake(
+    "rows-reordered",
+    "The rows are sorted by their length.",
+    "Keep the order of `rows`. The caller may have other data that belongs to each of them.",
+    *each("enumerate(rows)", "enumerate(sorted(rows, key=len))", "enumerate(sorted(rows, key=len, reverse=True))"),
+)
+collate.mistake(
+    "inputs-and-targets-swapped",
+    "Your inputs are the targets.",
+    "Return the inputs first. They start with a row's first id, and the targets with its second.",
+    but({RETURN: "return targets, inputs"}),
+)
+collate.mistake(
+    "batch-axis-second",
+    "Each row is a column of your result.",
+    "`pad_sequence` puts the batch on the second axis unless you pass `batch_first=True`.",
+    but({RETURN: "return inputs.T, targets.T"}),
+)
+collate.mistake(
     "padded-at-the-start",
     "The padding is at the start of the rows.",
     "This exercise wants it at the end, so that each token keeps its position.",
@@ -223,6 +251,7 @@ backward_by_token.mistake(
     but({SUMMED: f") / len(micro_batches) / {WORLD}"}),
     but({SUMMED: f', reduction="sum") / {REAL}.clamp(min=1) / len(micro_batches) / {WORLD}'}),
     but({SUMMED: ") / count"}),
+    but({COUNT: "", "loss = ": f"count = {REAL}\n{COUNT}\ncount = count * len(micro_batches)\nloss = "}),
 )
 backward_by_token.mistake(
     "real-tokens-miscounted",
@@ -243,6 +272,26 @@ backward_by_token.mistake(
     'The mean of no tokens is NaN, and so is NaN times 0. With `reduction="sum"` such a batch gives 0.',
     but({SUMMED: f") * {REAL} / count"}),
 )
+backward_by_token.mistake(
+    "gradient-not-divided-by-tokens",
+    "The gradient comes from the sum of the tokens' losses, not from their mean.",
+    "Divide by the count before `backward()`. Dividing the number that you return does not reach `.grad`.",
+    *each("(loss * dist.get_world_size())", "(loss * count)", f"(loss * count{FACTOR})"),
+)
+backward_by_token.mistake(
+    "divided-by-micro-batches-too",
+    "The gradient is also too small by a factor of the number of micro-batches.",
+    "The count of tokens already covers all the micro-batches. Their parts only need to add up.",
+    but({FACTOR: f"{FACTOR}{MEAN}"}),
+)
+backward_by_token.mistake(
+    "targets-shifted-again",
+    "Each place is compared with the target of the next one.",
+    "The targets are already shifted. The logits at a place belong to the target at the same place.",
+    but({"model(inputs)": "model(inputs)[:, :-1]", "targets.flatten()": "targets[:, 1:].flatten()"}),
+)
+backward_by_token.mistake(LAST_ONLY, but({"loss = ": "model.zero_grad()\nloss = "}))
+backward_by_token.mistake(TWO_ASSUMED, but({WORLD: "2"}))
 backward_by_token.mistake(OUT_OF_STEP, but({"loss = ": f"if not {REAL}: continue\nloss = ", "0.0": "torch.zeros(())"}))
 backward_by_token.mistake(
     RESULT_OF_ONE_RANK,
@@ -301,6 +350,12 @@ evaluate.mistake(
     but({"loss / count": "loss / len(samples)"}),
 )
 evaluate.mistake(
+    "mean-divided-by-ranks",
+    "The result is too small by a factor of the number of ranks.",
+    "The total loss divided by the total count is already the mean over all the ranks.",
+    but({"loss / count": f"loss / count / {WORLD}"}),
+)
+evaluate.mistake(
     "sum-taken-for-a-mean",
     "Each sample's loss is multiplied by its number of tokens.",
     "`score` already gives the sum over the sample's tokens.",
@@ -324,15 +379,11 @@ step_together.mistake(
     skipping.SKIP_LEAVES_TRACES, but({"if good:": "if not good: optimizer.zero_grad(False)\nif True:"})
 )
 step_together.mistake(skipping.GOOD_SKIPPED, but({AGREE: "dist.all_reduce(good)\ngood = good == 1"}))
+step_together.mistake(shared.STALE_GRADIENTS, but({CLEAR: "", "if good:": f"if not good: {CLEAR}\nif good:"}))
 step_together.mistake(
-    shared.STALE_GRADIENTS, but({CLEAR: ""}), but({CLEAR: "", "if good:": f"if not good: {CLEAR}\nif good:"})
+    skipping.GRADIENT_STAYS, but({CLEAR: ""}), but({CLEAR: "", "optimizer.step()": f"optimizer.step()\n{CLEAR}"})
 )
-step_together.mistake(
-    "skipped-gradient-stays",
-    "The gradient of a skipped batch spoils the next call.",
-    "If you clear only after `step()`, a skip leaves its gradient in `.grad`. Clear before `backward()`.",
-    but({CLEAR: "", "optimizer.step()": f"optimizer.step()\n{CLEAR}"}),
-)
+step_together.mistake(shared.LOSS_ARGUMENTS_SWAPPED, but({"model(x), y": "y, model(x)"}))
 step_together.mistake(DIVIDED_BY_RANKS_AGAIN, but({BACKWARD: f"(loss / {WORLD}).backward()"}))
 step_together.mistake(
     SUMMED_OVER_RANKS.because("DDP has already exchanged the gradients in `backward()`."),
@@ -374,6 +425,19 @@ capped_mean.mistake(
     but({NUMBER: "real.numel()"}),
 )
 capped_mean.mistake(
+    "mean-not-capped",
+    "A mean above the limit is not scaled down.",
+    "The original multiplies it by `limit / mean`, taken as a constant.",
+    but({CAPPED: "mean"}),
+)
+capped_mean.mistake(
+    "small-mean-raised",
+    "A mean below the limit is scaled up to it.",
+    "The factor must be 1 there. Clamp it from above, or clamp its divisor from below.",
+    but({".clamp(min=limit)": ""}),
+    but({"(limit / mean.detach().clamp(min=limit))": "(limit / mean.detach()).clamp(min=1)"}),
+)
+capped_mean.mistake(
     "each-loss-capped",
     "Each loss is limited by itself, before the mean.",
     "The original takes the mean first, and scales that.",
@@ -390,6 +454,7 @@ fade_in.mistake(
     but(
         {
             BUFFER: "self.count = 0",
+            ".add_(1)": " += 1",
             FADED: "min(self.count / self.steps, 1)",
             "def forward": f"{EXTRA_STATE}\ndef forward",
         }
@@ -414,6 +479,12 @@ fade_in.mistake(
     "The factor is one call behind.",
     "The first training call has `count = 1`, so add 1 before you use it.",
     but({"self.count / self.steps": "(self.count - int(self.training)) / self.steps"}),
+)
+fade_in.mistake(
+    "count-starts-at-one",
+    "The factor is one call ahead.",
+    "A new module has made no calls, so its count starts at 0.",
+    but({"torch.tensor(0)": "torch.tensor(1)"}),
 )
 fade_in.mistake(
     "factor-passes-one",

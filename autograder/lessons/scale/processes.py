@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import psutil
 
 WORLD_SIZE = 2
@@ -54,7 +54,9 @@ class _Pair:
             with (self.folder / f"{rank}.log").open("wb") as log:
                 pipe = subprocess.PIPE
                 # In a session of its own it outlives a kernel that is killed, long enough to remove the folder.
-                process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment, start_new_session=True)
+                process = subprocess.Popen(
+                    command, stdin=pipe, stdout=pipe, stderr=log, env=environment, start_new_session=True
+                )
             self.processes.append(process)
             threading.Thread(target=self._listen, args=(rank, process.stdout), daemon=True).start()
 

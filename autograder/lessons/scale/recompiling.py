@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_type, expect_unchanged, new_exercise
 from autograder.checking.mistakes import GRAPH_CUT
+from autograder.lessons.mistakes import OUTPUT_CHANGED_IN_PLACE
 from autograder.lessons.scale.compiling import CountGraphs, expect_no_graph_break
 
 RECOMPILES = Mistake(
@@ -26,6 +27,10 @@ COUNT_NOT_SAVED = Mistake(
     "A resumed run would fade in a second time. A plain attribute is not in `state_dict()`, even if it is a tensor. "
     "A buffer is.",
 )
+COUNT_CHANGED_IN_GRAPH = OUTPUT_CHANGED_IN_PLACE.because(
+    "`x * self.count` keeps the count for `backward()`, and the next call changes it. Compute the factor as a new "
+    "tensor first, and multiply `x` by that."
+)
 
 fade_in = new_exercise(
     "FadeIn",
@@ -35,6 +40,7 @@ fade_in = new_exercise(
         "`register_buffer` gives a module a tensor that is saved and moved with it, and is not trained.",
         "`if self.training:` is fine, because that is a Python value. An `if` on the count is not: use `clamp`.",
     ],
+    {COUNT_CHANGED_IN_GRAPH: "modified by an inplace operation"},
 )
 
 
@@ -92,7 +98,8 @@ def resumes(answer: Answer, draw: Draw) -> None:
 @fade_in.case("it compiles once, with no graph break")
 def compiles_once(answer: Answer, draw: Draw) -> None:
     x, module, backend = draw.normal(*draw.sizes(2)), _built(answer, draw, 3), CountGraphs()
-    _train(_built(answer, draw, 3), x, 3, range(1, 5))  # Wrong values are easier to read without the compiler.
+    for plain_case in (grows, evaluation):  # Wrong values are easier to read without the compiler.
+        plain_case(answer, draw)
     with expect_no_graph_break():
         compiled = torch.compile(module, backend=backend)
         for call in range(1, 5):

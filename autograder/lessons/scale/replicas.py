@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from autograder.checking import Mistake, expect, expect_close, matches
+from autograder.checking import Mistake, OneOf, expect, expect_close, matches
 from autograder.checking.expectations import otherwise
 from autograder.lessons.mistakes import RESULT_NOT_WANTED
 
@@ -45,3 +45,7 @@ def expect_gradients(
 
 def expect_nothing_returned(results: Sequence[object]) -> None:
     expect(all(result is None for result in results), "The result should be None.", RESULT_NOT_WANTED)
+
+
+def rounded(number: float) -> OneOf:
+    return OneOf(*(round(number, digits) for digits in (2, 3, 4)))

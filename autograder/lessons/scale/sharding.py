@@ -3,7 +3,7 @@
 import pickle
 import random
 from collections import Counter
-from itertools import pairwise
+from itertools import combinations, pairwise
 from numbers import Integral
 
 import numpy as np
@@ -24,6 +24,11 @@ FILLED_UP = Mistake(
     "shards-filled-up",
     "The shards are filled up with repeated samples.",
     "`DistributedSampler` does that unless you pass `drop_last=True`. This exercise leaves the remainder out.",
+)
+ALL_DROPPED = Mistake(
+    "shards-empty",
+    "The ranks get no samples when `size` divides evenly.",
+    "If you drop the remainder with `order[:-remainder]`, a remainder of 0 gives `order[:0]`.",
 )
 SAME_SHARD = Mistake(
     "same-shard-on-every-rank",
@@ -74,6 +79,7 @@ SAME_LEFT_OUT = Mistake(
     "The same samples are left out in every epoch.",
     "The model never sees them. Shuffle all `size` indices, and drop the remainder afterwards.",
 )
+_NOT_INTS = NOT_PYTHON_NUMBERS.because("`.tolist()` gives a list of plain ints.")
 
 shard = new_exercise(
     "shard",
@@ -93,10 +99,13 @@ def _global_states() -> bytes:
 
 
 def _indices(answer: Answer, size: int, *arguments: int) -> list[int]:
-    result = expect_type(answer(size, *arguments), list)
+    result = answer(size, *arguments)
+    is_array = isinstance(result, torch.Tensor | np.ndarray)
+    expect(not is_array, f"The result is {describe(result)}; it should be a list.", _NOT_INTS)
+    expect_type(result, list)
     for index in result:
         evidence = f"The list holds {describe(index)}; it should hold only ints."
-        expect(isinstance(index, Integral), evidence, NOT_PYTHON_NUMBERS.because("`.tolist()` gives plain ints."))
+        expect(isinstance(index, Integral), evidence, _NOT_INTS)
         expect(0 <= index < size, f"With `size={size}`, the list holds the index {index}.")
     return [int(index) for index in result]
 
@@ -113,6 +122,7 @@ def _expect_a_split(answer: Answer, size: int, world_size: int, seed: int, epoch
     evidence = f"{given}, the lists have the lengths {lengths}; each should have {size // world_size}."
     expect(len(set(lengths)) == 1, evidence, UNEQUAL)
     is_filled_up = size % world_size and lengths[0] == size // world_size + 1 and len(counts) == size
+    expect(lengths[0] or size % world_size or not size, evidence, ALL_DROPPED)
     expect(lengths[0] == size // world_size, evidence, FILLED_UP if is_filled_up else None)
     for index, count in counts.most_common(1):
         owners = [rank for rank, one in enumerate(shards) if index in one]
@@ -147,8 +157,8 @@ def reshuffles(answer: Answer, draw: Draw) -> None:
             expect(order, f"With {size} samples and 3 ranks, rank 0 gets none.")
             is_regular = len(steps) < len(order) / 4 or order == sorted(order)
             expect(not is_regular, f"Rank 0's list starts with {order[:6]}.", NOT_SHUFFLED)
-        for epoch, (first, second) in enumerate(pairwise(shards[0] for shards in epochs)):
-            both = f"With `seed={one}`, the epochs {epoch} and {epoch + 1} give rank 0"
+        for (early, first), (late, second) in combinations(enumerate(shards[0] for shards in epochs), 2):
+            both = f"With `seed={one}`, the epochs {early} and {late} give rank 0"
             expect(first != second, f"{both} the same list.", SAME_EVERY_EPOCH)
             expect(set(first) != set(second), f"{both} the same samples.", KEEPS_ITS_SAMPLES)
             expect(not _is_like(first, second), f"{both} lists in which most samples have the same neighbours.")

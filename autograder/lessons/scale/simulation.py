@@ -8,6 +8,7 @@ from unittest.mock import patch
 import torch.distributed as dist
 import torch.distributed.nn.functional  # noqa: F401  Imported by a rank, it would keep that rank's group as its default.
 from torch import nn
+from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
 from torch.distributed.distributed_c10d import _world
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import _get_current_function_mode_stack
@@ -36,7 +37,6 @@ def _registered(groups: list[SimulatedGroup]) -> Iterator[None]:
     """Makes the entries that `init_process_group` would. A group of the learner's own is back afterwards."""
     entries: list[tuple[dict, Any]] = [
         (_world.pg_map, ("gloo", None)),
-        (_world.pg_names, "simulated"),
         (_world.pg_backend_config, "cpu:gloo"),
         (_world.pg_group_ranks, {rank: rank for rank in range(len(groups))}),
     ]
@@ -44,6 +44,10 @@ def _registered(groups: list[SimulatedGroup]) -> Iterator[None]:
         undo.callback(setattr, _world, "default_pg", _world.default_pg)
         for table, value in entries:
             undo.enter_context(patch.dict(table, dict.fromkeys(groups, value)))
+        undo.enter_context(patch.dict(_world.pg_names, {group: group.group_name for group in groups}))
+        for group in groups:  # The functional collectives find a group by its name.
+            _register_process_group(group.group_name, group)
+            undo.callback(_unregister_process_group, group.group_name)
         yield
 
 

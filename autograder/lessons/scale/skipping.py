@@ -1,21 +1,23 @@
 """step_together: a bad batch on one rank is skipped by all."""
 
-import copy
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_same_modes, matches, new_exercise
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_same_modes, new_exercise
 from autograder.checking.compare import describe
+from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons.awkward import network, optimizer_for
 from autograder.lessons.mistakes import NO_UPDATE, RESULT_IS_TENSOR, UPDATE_MISREPORTED
 from autograder.lessons.oracles import weights
 from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, OUT_OF_STEP
-from autograder.lessons.scale.replicas import gradients_of, replicas
+from autograder.lessons.scale.replicas import gradients_of, held_gradients, replicas
 from autograder.lessons.scale.simulation import OnTheCpu, on_ranks, wrapped
 
 DISAGREE = Mistake(
@@ -45,6 +47,11 @@ GOOD_SKIPPED = Mistake(
     "The ranks skip a batch in which everything is finite.",
     "Skip only for a NaN or an infinity. If you combine flags, check what the result is when every rank is good.",
 )
+GRADIENT_STAYS = Mistake(
+    "skipped-gradient-stays",
+    "The gradient of a skipped batch spoils the next call.",
+    "If you clear only after `step()`, a skip leaves its gradient in `.grad`. Clear before each `backward()`.",
+)
 _ONE_LEAVES = OUT_OF_STEP.because(
     "`backward()` of a DDP model is a collective too. A rank that returns early, or that calls `all_reduce` only for a "
     "bad batch, leaves the others alone in theirs. Let every rank make every call, and then decide."
@@ -59,7 +66,7 @@ step_together = new_exercise(
         "Put 1 or 0 into a tensor, for whether this rank's loss and gradients are finite. `all_reduce` it with "
         "`op=dist.ReduceOp.MIN`, and step only if it is still 1.",
     ],
-    COLLECTIVE_ERRORS,
+    {**COLLECTIVE_ERRORS, GRADIENT_IS_NONE: "'NoneType' object has no attribute '(?!item)|not NoneType"},
     kind=OnTheCpu,
 )
 
@@ -85,6 +92,25 @@ def _loss(output: Tensor, target: Tensor) -> Tensor:
     return F.mse_loss(output, 2 * target) + 1e6  # Large, and no fault.
 
 
+class _Call(NamedTuple):
+    """What one call did on one rank."""
+
+    result: bool
+    weights: dict[str, Tensor]
+    is_unchanged: bool
+    left_bad_gradient: bool
+
+
+def _state(held: list[nn.Parameter], optimizer: Optimizer) -> object:
+    """As plain numbers. A NaN makes two states unequal, and no state that a skip starts from has one."""
+    tensors = [*held, *(value for state in optimizer.state.values() for value in state.values())]
+    return [tensor.tolist() for tensor in tensors], [group["lr"] for group in optimizer.param_groups]
+
+
+def _is_finite(tensors: dict[str, Tensor]) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors.values())
+
+
 def _expect_skipped(results: list[bool], step: tuple[int, str], is_unchanged: list[bool]) -> None:
     given = f"Rank {step[0]} has {step[1]}. The ranks return {results}."
     expect(not all(is_unchanged) or not any(results), f"{given} None made an update.", UPDATE_MISREPORTED)
@@ -100,7 +126,7 @@ def _check(answer: Answer, draw: Draw, size: int, steps: list[Step]) -> None:
     optimizer, *optimizers = (optimizer_for(draw, one.parameters(), 0.1, momentum=0.9) for one in [model, *models])
     data = [[(draw.normal(samples, inputs), draw.normal(samples, outputs)) for _ in models] for _ in steps]
 
-    def work(rank: int) -> list[tuple[bool, dict[str, Tensor], bool]]:
+    def work(rank: int) -> list[_Call]:
         ddp, own, seen = wrapped(models[rank]), optimizers[rank], []
         held = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
         for step, batches in zip(steps, data, strict=True):
@@ -108,21 +134,21 @@ def _check(answer: Answer, draw: Draw, size: int, steps: list[Step]) -> None:
             def loss_fn(output: Tensor, target: Tensor, step: Step = step) -> Tensor:
                 return _loss(output, target) + (_FAULTS[step[1]][0](held) if step and step[0] == rank else 0)
 
-            before = copy.deepcopy((weights(ddp), own.state_dict())) if step else None
+            before = _state(held, own)
             with expect_same_modes(ddp):
                 result = answer(ddp, own, loss_fn, *batches[rank])
             evidence = f"Rank {rank} returns {describe(result)}; it should return True or False."
-            mistake = RESULT_IS_TENSOR if isinstance(result, Tensor) else None
+            mistake = RESULT_IS_TENSOR if isinstance(result, Tensor) else UPDATE_MISREPORTED if result is None else None
             expect(isinstance(result, bool | np.bool_), evidence, mistake)
-            is_unchanged = bool(step) and matches((weights(ddp), own.state_dict()), before, 0)
-            seen.append((bool(result), weights(ddp.module), is_unchanged))
+            is_spoiled = bool(step) and not _is_finite(held_gradients(ddp))
+            seen.append(_Call(bool(result), weights(ddp.module), _state(held, own) == before, is_spoiled))
         return seen
 
-    runs = on_ranks(size, work, _ONE_LEAVES)
-    for place, (step, batches) in enumerate(zip(steps, data, strict=True)):
-        results, found, is_unchanged = map(list, zip(*(run[place] for run in runs), strict=True))
+    calls = list(zip(*on_ranks(size, work, _ONE_LEAVES), strict=True))
+    for place, (step, batches, ranks) in enumerate(zip(steps, data, calls, strict=True)):
+        results = [one.result for one in ranks]
         if step:
-            _expect_skipped(results, step, is_unchanged)
+            _expect_skipped(results, step, [one.is_unchanged for one in ranks])
             continue
         start = weights(model)
         x, y = (torch.cat(parts) for parts in zip(*batches, strict=True))
@@ -130,13 +156,13 @@ def _check(answer: Answer, draw: Draw, size: int, steps: list[Step]) -> None:
             model.get_parameter(name).grad = gradient
         optimizer.step()
         given = f"Call {place + 1} has a good batch on every rank. The ranks return {results}."
-        for rank, own in enumerate(found):
-            # After a skip, the cause may be the gradient that it left.
-            mistakes = {} if any(steps[:place]) else {NO_UPDATE if any(results) else GOOD_SKIPPED: start}
-            is_poisoned = not all(weight.isfinite().all() for weight in own.values())
-            expect(not is_poisoned, f"{given} After it, rank {rank} has weights that are not finite.")
+        if place and calls[place - 1][0].left_bad_gradient:
+            is_sound = not ranks[0].is_unchanged and _is_finite(ranks[0].weights)
+            expect(is_sound, f"{given} The skip before it had left a gradient that is not finite.", GRADIENT_STAYS)
+        for rank, one in enumerate(ranks):
+            mistakes = {NO_UPDATE if any(results) else GOOD_SKIPPED: start}
             what = f"the weights of rank {rank}"
-            expect_close(own, weights(model), what, given=given, start=start, mistakes=mistakes)
+            expect_close(one.weights, weights(model), what, given=given, start=start, mistakes=mistakes)
         expect(all(results), given, UPDATE_MISREPORTED)
 
 

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from autograder.checking import Answer, Draw, expect_close, expect_same_modes, expect_unchanged, matches, new_exercise
+from autograder.checking import Answer, Draw, expect_close, expect_same_modes, expect_unchanged, new_exercise
 from autograder.checking.compare import describe
 from autograder.checking.expectations import expect, otherwise
 from autograder.lessons.awkward import SteadyDropout
-from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS
+from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS, RESULTS_ROUNDED, SUM_NOT_MEAN
 from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, ONLY_RANK_ZERO
-from autograder.lessons.scale.replicas import expect_gradients, gradients_of, held_gradients, replicas
+from autograder.lessons.scale.replicas import expect_gradients, gradients_of, held_gradients, replicas, rounded
 from autograder.lessons.scale.simulation import OnTheCpu, on_ranks, wrapped
 
 backward_by_token = new_exercise(
@@ -25,6 +25,7 @@ backward_by_token = new_exercise(
     kind=OnTheCpu,
 )
 _VOCABULARY = 7
+LOSS_IS_SUM = SUM_NOT_MEAN.because("The gradient is right. Divide the loss that you return by the same count.")
 
 
 def _micro_batch(draw: Draw, lengths: list[int]) -> tuple[Tensor, Tensor]:
@@ -60,10 +61,11 @@ def _check(answer: Answer, draw: Draw, lengths: list[list[list[int]]]) -> None:
     loss = -model(ids).log_softmax(-1)[range(len(ids)), labels].mean()
     expect_gradients([held_gradients(one) for one in models], gradients_of(loss, model))
     for rank, result in enumerate(results):
-        with otherwise(ONLY_RANK_ZERO if rank and not matches(results[-1], loss.item()) else None):
+        with otherwise(ONLY_RANK_ZERO if rank else None):
             evidence = f"Rank {rank} returns {describe(result)}; it should be a Python float."
             expect(not isinstance(result, Tensor), evidence, NOT_PYTHON_NUMBERS.because("`.item()` gives one."))
-            expect_close(result, loss.item(), f"the result of rank {rank}", tolerance=1e-5)
+            mistakes = {RESULTS_ROUNDED: rounded(loss.item()), LOSS_IS_SUM: loss.item() * len(ids)}
+            expect_close(result, loss.item(), f"the result of rank {rank}", mistakes=mistakes, tolerance=1e-5)
 
 
 @backward_by_token.case("every real token on two ranks has the same weight")

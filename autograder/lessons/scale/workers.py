@@ -1,6 +1,7 @@
 """seed_worker: every worker of every rank draws its own noise."""
 
 import itertools
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,6 +54,11 @@ SEED_TOO_LARGE = Mistake(
     "A seed is too large for the function that gets it.",
     "A worker's seed has up to 63 bits. `np.random.seed` takes only 32. `np.random.default_rng` takes any number.",
 )
+NO_SEED_METHOD = Mistake(
+    "generator-has-no-seed-method",
+    "A NumPy `Generator` has no method that seeds it again.",
+    "Make a new one with `np.random.default_rng`, and assign it to the dataset's `rng`.",
+)
 
 seed_worker = new_exercise(
     "seed_worker",
@@ -62,7 +68,10 @@ seed_worker = new_exercise(
         "The seed is a number for the epoch, plus `worker_id`. What happens if you add `rank` to it?",
         "`np.random.default_rng` also takes a list of integers, and lists that differ give unrelated streams.",
     ],
-    {SEED_TOO_LARGE: "Seed must be between 0 and"},
+    {
+        SEED_TOO_LARGE: "Seed must be between 0 and",
+        NO_SEED_METHOD: "Generator' object has no attribute '(manual_)?seed",
+    },
     kind=OnTheCpu,
 )
 
@@ -120,5 +129,6 @@ def ranks(answer: Answer, draw: Draw) -> None:
 def repeatable(answer: Answer, draw: Draw) -> None:
     base_seed = _base_seed(draw)
     noise = _noise(answer, base_seed, 1, 2)
-    again = _noise(answer, base_seed, 1, 2)
+    with patch("os.getpid", return_value=os.getpid() + 1):  # The second run has other processes.
+        again = _noise(answer, base_seed, 1, 2)
     expect(noise == again, "Worker 1 of rank 2 draws other numbers, from the same seed.", NOT_REPEATABLE)
