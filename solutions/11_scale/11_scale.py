@@ -705,9 +705,8 @@ plot_compiles({
 # up, as your `collate` does, leaves few shapes to compile.
 #
 # Two runs stop at 8 graphs, and that is no good news. PyTorch has reached its `recompile_limit`. It logs a warning,
-# which `fresh_compiler` hides, and from then on runs without compiling whatever fits no graph.
-# `TORCH_LOGS=recompiles` shows which guard
-# failed.
+# which `fresh_compiler` hides, and from then on a call that fits none of the graphs runs as plain Python.
+# `TORCH_LOGS=recompiles` shows which guard failed.
 
 # %% [markdown] exercise="FadeIn" points=3 minutes=12 difficulty="medium" core=false
 # Write a module that fades a new branch of a network in. `FadeIn(steps)` takes an int of 1 or more. It counts its
