@@ -101,7 +101,7 @@ def test_a_hang_and_an_error_show_the_learners_line(odd):
 def test_an_endless_rank_is_stopped(odd):
     def spins(rank):
         while rank == odd:
-            pass
+            torch.ones(3).sum()
         dist.barrier()
 
     verdict = verdict_of(spins, seconds=0.2)

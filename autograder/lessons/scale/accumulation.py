@@ -92,7 +92,8 @@ def _loss(output: Tensor, target: Tensor) -> Tensor:
 
 def _check(answer: Answer, draw: Draw, size: int, counts: list[int]) -> None:
     """One call for each of `counts`, which is its number of micro-batches."""
-    inputs, outputs, samples = draw.sizes(3)
+    inputs, outputs = draw.sizes(2, high=4)
+    samples = draw.choice([5, 7])  # No product of the numbers of ranks and of micro-batches.
     model = network(draw, inputs, outputs, without=["unused", "batch_norm"])
     models = replicas(model, size)
     calls = [

@@ -44,6 +44,7 @@ class Turns:
         self._running = 0
         self._threads = [threading.current_thread()]
         self._failure: BaseException | None = None
+        self._runaway: threading.Thread | None = None  # The one that had the turn when the run was stopped.
 
     def run(self, work: Callable[[int], object]) -> None:
         """Calls `work(rank)` for each rank. The first error ends them all, and is raised here."""
@@ -112,6 +113,7 @@ class Turns:
                     self._calls[rank].get(timeout=0.2)  # On Windows, Stop does not end a long wait.
                     break
         except BaseException as error:  # Only rank 0 gets signals. The rank that has the turn is the one to show.
+            self._runaway = self._threads[self._running]
             if isinstance(error, Stopped):
                 error.frames = self._stack(self._running)
             self._give_up(error)
@@ -131,12 +133,12 @@ class Turns:
             calls.put(None)
 
     def _end_threads(self) -> None:
+        # Not `join`: if a signal interrupts that, Python takes the thread for ended while it runs on.
         end = time.monotonic() + _SECONDS_TO_END
-        for rank, thread in enumerate(self._threads[1:], start=1):
-            while thread.is_alive() and time.monotonic() < end:
-                with suppress(Stopped, KeyboardInterrupt):  # A time limit signals until the check has ended.
-                    thread.join(0.05)
-                    if thread.is_alive() and self._failure and rank == self._running:
-                        # It is in a loop of the learner's. Python has no other way to end a thread.
-                        ident = ctypes.c_ulong(thread.ident or 0)
-                        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(_Abandoned))
+        while (alive := set(self._threads[1:]) & set(threading.enumerate())) and time.monotonic() < end:
+            with suppress(Stopped, KeyboardInterrupt):  # A time limit signals until the check has ended.
+                if self._runaway and self._runaway in alive:
+                    # It may be in a loop of the learner's. Python has no other way to end a thread.
+                    ident, self._runaway = ctypes.c_ulong(self._runaway.ident or 0), None
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(_Abandoned))
+                time.sleep(0.0001)
