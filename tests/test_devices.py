@@ -39,13 +39,15 @@ FOLLOW_THEIR_INPUT = {
     "08_clinic": {"train_on_messy_data", "learn_distances"},
     "09_precision": {"autocast_step", "pool_tokens", "scaled_epoch"},
 }
-# Lesson 7 gets TensorFlow's tensors, which have none of these methods. The three others get no tensors.
+# Lesson 7 gets TensorFlow's tensors, which have none of these methods.
+GET_NO_TENSORS = {"TiedStack", "DistanceBias", "time_step", "shard", "seed_worker", "FadeIn"}
+COMPILED = {"capped_mean"}  # The wrapper below cannot be: see test_scale.py.
 TAKE_TENSORS = [
     (lesson, exercise)
     for lesson in lesson_names()
     if lesson != "07_gradient_tape"
     for exercise in load_exercises(lesson, SOLUTIONS).values()
-    if exercise.name not in ("TiedStack", "DistanceBias", "time_step")
+    if exercise.name not in GET_NO_TENSORS | COMPILED
 ]
 
 
