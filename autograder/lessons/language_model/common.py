@@ -1,0 +1,132 @@
+"""The seeded model of the checks, and what several exercises expect of an answer that uses it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autograder.checking import (
+    Draw,
+    Exercise,
+    Mistake,
+    expect_no_hooks_left,
+    expect_same_modes,
+    expect_same_parameters,
+    expect_unchanged,
+)
+from autograder.checking.mistakes import HOOKS_LEFT
+from autograder.checking.raised import explain, is_untouched
+from autograder.checking.verdict import CaseFailed
+from autograder.lessons.language_model.stand_in import TinyGPT2
+
+VOCABULARY, WIDTH = 23, 8
+# Rounding errors grow from block to block. Every mistake changes the values by far more than this.
+TOLERANCE = 1e-3
+
+TENSOR_BLOCKS_ONLY = Mistake(
+    "tensor-blocks-only",
+    "Your code is right if a block returns a tensor, but not if it returns a tuple.",
+    "In transformers 4 the hidden states are item 0 of a tuple. A hook that replaces them must return a tuple too.",
+)
+TUPLE_BLOCKS_ONLY = Mistake(
+    "tuple-blocks-only",
+    "Your code is right if a block returns a tuple, but not if it returns a tensor.",
+    "On a tensor, `output[0]` raises no error: it takes the first row of the batch. Test which kind you have, and "
+    "return the same kind.",
+)
+MODEL_OUTPUT_AS_TENSOR = Mistake(
+    "model-output-as-tensor",
+    "You used the model's output as if it were the logits.",
+    "A model from transformers returns an object with several fields. The scores are its `.logits`.",
+)
+NOT_IN_THE_STAND_IN = Mistake(
+    "not-in-the-stand-in",
+    "Your code uses `generate` or the cache, which this lesson does without.",
+    "The model of the checks has neither. Call the model on the whole sequence.",
+)
+MODEL_ERRORS = {
+    MODEL_OUTPUT_AS_TENSOR: r"not Output|'Output' object has no attribute '(shape|size|\w*softmax|argmax|detach|float)'"
+    r"|cannot be indexed like a tensor",
+    NOT_IN_THE_STAND_IN: r"(attribute|argument) '(generate|past_key_values|cache)'",
+}
+
+
+def gpt2(draw: Draw, depth: int = 2, *, tuples: bool = False, dropout: bool = True) -> TinyGPT2:
+    """In evaluation mode, with weights so large that every part matters. Within a case, each call gives a twin."""
+    model = TinyGPT2(VOCABULARY, WIDTH, depth, tuples=tuples, dropout=dropout)
+    generator = torch.Generator().manual_seed(draw.seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(std=0.3 if name.endswith("bias") else 0.5, generator=generator)
+            if "ln_" in name and name.endswith("weight"):
+                # With positive gains alone, the tied head would mostly repeat its input.
+                parameter.add_(0.6 * parameter.sign())
+    return draw.module(model).eval()
+
+
+def tokens(draw: Draw, rows: int, length: int) -> Tensor:
+    return draw.integers(rows, length, below=VOCABULARY)
+
+
+def stream(model: TinyGPT2, ids: Tensor, edit: Callable[[int, Tensor], Tensor]) -> Tensor:
+    """The logits, by a plain loop with no hooks. `edit` gets the number and the output of each block."""
+    inner = model.transformer
+    with torch.no_grad():
+        x = inner.wte(ids) + inner.wpe.weight[: ids.shape[1]]
+        for number, block in enumerate(inner.h):
+            x = edit(number, block(x)[0] if inner.tuples else block(x))
+        return model.lm_head(inner.ln_f(x))
+
+
+@contextmanager
+def left_as_found(model: TinyGPT2, **inputs: object) -> Iterator[None]:
+    """Each block has a hook of someone else's, which must stay."""
+    for block in model.transformer.h:
+        block.register_forward_hook(lambda *_: None)
+    with (
+        expect_no_hooks_left(model),
+        expect_same_modes(model),
+        expect_same_parameters(model),
+        expect_unchanged(model=model, **inputs),
+    ):
+        yield
+
+
+def on_both_kinds(exercise: Exercise, run: Callable[[bool], None]) -> None:
+    """Calls `run(tuples)` for both kinds of block. If only one fails, the kind is the cause."""
+    failures: dict[bool, Exception] = {}
+    for tuples in (False, True):
+        try:
+            run(tuples)
+        except Exception as error:
+            if is_untouched(error):
+                raise
+            failures[tuples] = error
+    if len(failures) == 2:
+        raise failures[False]
+    for tuples, failure in failures.items():
+        finding = failure.finding if isinstance(failure, CaseFailed) else explain(failure, exercise)
+        mistake = TENSOR_BLOCKS_ONLY if tuples else TUPLE_BLOCKS_ONLY
+        raise CaseFailed(replace(finding, mistake=mistake, unexplained=False))
+
+
+def expect_no_hooks_after_error(model: TinyGPT2, call: Callable[[], object], failing_pass: int = 1) -> None:
+    passes = []
+
+    def run_out_of_memory(module: nn.Module, args: Any) -> None:
+        passes.append(module)
+        if len(passes) == failing_pass:
+            raise torch.OutOfMemoryError("The check raises this error on purpose.")
+
+    model.transformer.h[0].mlp.register_forward_pre_hook(run_out_of_memory)
+    try:
+        with expect_no_hooks_left(model), suppress(torch.OutOfMemoryError):
+            call()
+    except CaseFailed as failure:
+        if failure.finding.mistake == HOOKS_LEFT and len(passes) == failing_pass:
+            advice = "The model raised an error, so the lines after its call did not run. A `finally` block does."
+            failure.finding = replace(failure.finding, mistake=HOOKS_LEFT.because(advice))
+        raise

@@ -1,0 +1,141 @@
+"""Adapters folded into the weights of their layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, matches, new_exercise
+from autograder.checking.mistakes import REQUIRES_GRAD_CHANGED, WRITE_WAS_RECORDED
+from autograder.lessons import mistakes as shared
+from autograder.lessons.language_model.adapters import SCALE_NOT_APPLIED
+from autograder.lessons.language_model.common import TOLERANCE, gpt2
+from autograder.lessons.language_model.stand_in import Conv1D, TinyGPT2
+from autograder.lessons.oracles import state_of
+
+_LAYOUTS = "`B @ A` has the shape (outputs, inputs), as the weight of an `nn.Linear` has. A `Conv1D` has the transpose."
+ADAPTER_STAYS = Mistake(
+    "adapter-stays",
+    "An adapter is still in the model after the merge.",
+    "Put its `base` in its place. If it stays, it adds its correction to a weight that already holds it.",
+)
+MERGED_TRANSPOSED = Mistake(
+    "merged-transposed",
+    "The correction was added the wrong way round.",
+    f"{_LAYOUTS} For a square weight both fit, so the shape cannot tell you which is right.",
+)
+NOTHING_MERGED = Mistake(
+    "nothing-merged",
+    "The adapter is gone, but its correction is not in the weight.",
+    "All that the adapter had learnt is lost. `weight + change` makes a new tensor, which you must store.",
+)
+WEIGHT_OVERWRITTEN = Mistake(
+    "weight-is-only-the-correction", "The correction has replaced the pretrained weight.", "Add it to the weight."
+)
+CORRECTION_SUBTRACTED = Mistake(
+    "correction-subtracted", "The correction was subtracted from the weight.", "The adapter adds it, and so must you."
+)
+TIED_TABLE_CHANGED = Mistake(
+    "merge-changes-tied-weight",
+    "Merging into the head also changed the table of token embeddings.",
+    "The two share one `Parameter`, but the adapter corrected only the head. Give the head a new `nn.Parameter`. "
+    "A write in place, or to `.data`, reaches both.",
+)
+
+merge_lora = new_exercise(
+    "merge_lora",
+    errors={
+        shared.SHAPES_DO_NOT_BROADCAST.because(_LAYOUTS): "must match the size of tensor",
+        shared.NOT_A_PARAMETER: "cannot assign .* as parameter",
+        shared.DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can't contain \"\.\"",
+        Mistake(
+            "adapter-factors-misordered", "You multiplied two matrices whose shapes do not fit.", _LAYOUTS
+        ): "shapes cannot be multiplied",
+    },
+    hints=[
+        "The correction is one matrix, made from `scale`, `B` and `A`. Its shape is that of an `nn.Linear`'s weight.",
+        "Decide on the transpose by the class of `base`, not by the shape: some weights are square.",
+        "Do not write into the old weight. Give `base` a new, frozen `nn.Parameter`, and a layer that shared the old "
+        "one keeps it.",
+    ],
+)
+
+
+class LoRA(nn.Module):
+    """An adapter after training."""
+
+    def __init__(self, draw: Draw, base: Any, rank: int) -> None:
+        super().__init__()
+        inputs, outputs = (base.nx, base.nf) if isinstance(base, Conv1D) else (base.in_features, base.out_features)
+        self.base, self.scale = base, draw.choice([0.25, 0.5, 1.5, 2.5]) + rank / 100
+        self.A, self.B = nn.Parameter(0.3 * draw.normal(rank, inputs)), nn.Parameter(0.3 * draw.normal(outputs, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.scale * torch.einsum("or,ri,...i->...o", self.B, self.A, x)
+
+
+def with_adapters(draw: Draw, model: TinyGPT2, names: list[str]) -> TinyGPT2:
+    model.requires_grad_(False)
+    for rank, name in enumerate(names, start=2):
+        model.set_submodule(name, LoRA(draw, model.get_submodule(name), rank).train(model.training))
+    return model
+
+
+def _measured_weight(adapter: Any) -> Tensor:
+    """Each row of an identity matrix reads out what one input adds to the outputs."""
+    probes = torch.eye(adapter.A.shape[1], device=adapter.A.device)
+    responses = (adapter(probes) - adapter(0 * probes)).detach()
+    return responses if isinstance(adapter.base, Conv1D) else responses.T
+
+
+def _expect_layer(layer: Any, adapter: Any, name: str, old: Tensor, wanted: Tensor) -> None:
+    expect(not isinstance(layer, LoRA), f"`{name}` is still a `LoRA`.", ADAPTER_STAYS)
+    expect(type(layer) is type(adapter.base), f"`{name}` is a {type(layer).__name__}; it should be its `base`.")
+    change = wanted - old
+    slips = {
+        MERGED_TRANSPOSED: lambda: old + change.T,
+        SCALE_NOT_APPLIED: old + change / adapter.scale,
+        NOTHING_MERGED: old,
+        WEIGHT_OVERWRITTEN: change,
+        CORRECTION_SUBTRACTED: old - change,
+    }
+    expect_close(layer.weight, wanted, f"`{name}.weight`", mistakes=slips, tolerance=TOLERANCE, start=old)
+    expect(layer.weight.is_leaf, f"Autograd treats `{name}.weight` as a computed result.", WRITE_WAS_RECORDED)
+
+
+def _expect_merge(answer: Answer, draw: Draw, model: TinyGPT2, names: list[str]) -> None:
+    before = state_of(model)
+    with_adapters(draw, model, names)
+    adapters = {name: model.get_submodule(name) for name in names}
+    wanted = {f"{name}.weight": _measured_weight(adapter) for name, adapter in adapters.items()}
+    answer(model, list(names))
+    for name, _ in model.named_modules(remove_duplicate=False):
+        expect(name not in model._modules or "." not in name, f"It made a child {name!r}.", shared.DOTTED_ATTRIBUTE)
+    for name, adapter in adapters.items():
+        key = f"{name}.weight"
+        _expect_layer(model.get_submodule(name), adapter, name, before[key], wanted[key])
+    after, table = state_of(model), "transformer.wte.weight"
+    if "lm_head" in names and table in after:
+        expect(not matches(after[table], after["lm_head.weight"]), f"`{table}` has changed.", TIED_TABLE_CHANGED)
+    expect_close(after, before | wanted, "the model's `state_dict()`", tolerance=TOLERANCE)
+    for name, parameter in model.named_parameters():
+        advice = "A new `nn.Parameter` trains, unless you pass `requires_grad=False`."
+        expect(not parameter.requires_grad, f"`{name}` is no longer frozen.", REQUIRES_GRAD_CHANGED.because(advice))
+
+
+@merge_lora.case("a square `Conv1D` gets its correction, and takes the adapter's place")
+def square(answer: Answer, draw: Draw) -> None:
+    _expect_merge(answer, draw, gpt2(draw, 1), ["transformer.h.0.attn.c_proj"])
+
+
+@merge_lora.case("layers of both kinds and of any shape are merged, each with its own rank and scale")
+def both_kinds(answer: Answer, draw: Draw) -> None:
+    model = gpt2(draw)
+    model.set_submodule("transformer.h.1.attn.c_proj", draw.module(nn.Linear(8, 8)))
+    names = ["transformer.h.1.attn.c_proj", "transformer.h.0.attn.c_attn", "transformer.h.0.mlp.c_proj"]
+    _expect_merge(answer, draw, model, names)
+
+
+@merge_lora.case("merging into the tied head leaves the token embeddings as they are")
+def tied_head(answer: Answer, draw: Draw) -> None:
+    _expect_merge(answer, draw, gpt2(draw, 1), ["lm_head"])

@@ -1,0 +1,94 @@
+"""The log-probability of each continuation in a padded batch."""
+
+import torch
+from torch import Tensor
+
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_type, new_exercise
+from autograder.checking.mistakes import GRAPH_CUT
+from autograder.lessons.language_model.common import MODEL_ERRORS, TOLERANCE, VOCABULARY, gpt2, left_as_found
+from autograder.lessons.language_model.stand_in import TinyGPT2
+from autograder.lessons.mistakes import RAN_AGAIN, VALUES_RIGHT_GRADIENT_WRONG
+
+# How many tokens a row has of each: padding, prompt, continuation, padding.
+Layout = tuple[int, int, int, int]
+
+_PAD = VOCABULARY - 1
+NO_SUCH_EMBEDDING = Mistake(
+    "no-such-embedding",
+    "The model got a position or a token id that its tables do not have.",
+    "Padding needs a valid position too. Counting the real tokens and taking 1 off gives -1 on the left of a row.",
+)
+
+score_continuations = new_exercise(
+    "score_continuations",
+    errors={**MODEL_ERRORS, NO_SUCH_EMBEDDING: "index out of range in self"},
+    hints=[
+        "A running total of `mask` counts the real tokens so far. That gives each token its position, and it also "
+        "tells you whether the prompt is over.",
+        "The logits in column t score the token in column t + 1. Drop the last column of the logits, and the first "
+        "column of the ids and of everything that describes the ids.",
+        "A token counts if it is real and its position, counted from 0, is at least the prompt's length. The model "
+        "needs both `attention_mask` and `position_ids`, and no position may be negative.",
+    ],
+)
+
+
+def _alone(model: TinyGPT2, row: Tensor, prompt: int) -> Tensor:
+    logits = model(row[None]).logits[0]
+    scores = (logits[t - 1, row[t]] - logits[t - 1].logsumexp(0) for t in range(prompt, len(row)))
+    return sum(scores, logits.new_zeros(()))
+
+
+def _expect_scores(
+    answer: Answer, draw: Draw, model: TinyGPT2, layouts: list[Layout], ending: tuple[int, ...] = ()
+) -> tuple[Tensor, Tensor]:
+    """Each row ends with the tokens `ending`. Apart from those, no real token is 0 or the padding's id."""
+    ids = torch.full((len(layouts), sum(layouts[0])), _PAD, device=draw.device)
+    mask, wanted = torch.zeros_like(ids), []
+    for number, (left, prompt, continuation, _) in enumerate(layouts):
+        drawn = [draw.integer(1, _PAD - 1) for _ in range(prompt + continuation - len(ending))]
+        row = torch.tensor([*drawn, *ending], device=draw.device)
+        ids[number, left : left + len(row)], mask[number, left : left + len(row)] = row, 1
+        wanted.append(_alone(model, row, prompt))
+    ids, mask = draw.laid_out(ids), draw.laid_out(mask)
+    lengths = torch.tensor([layout[1] for layout in layouts], device=draw.device)
+    passes: list[None] = []
+    model.transformer.ln_f.register_forward_hook(lambda *_: passes.append(None))
+    with left_as_found(model, ids=ids, mask=mask, prompt_lengths=lengths):
+        result = expect_type(answer(model, ids, mask, lengths), Tensor)
+    given = f"`mask` was {mask.tolist()}, and `prompt_lengths` was {lengths.tolist()}."
+    expect_close(result, torch.stack(wanted), tolerance=TOLERANCE, given=given)
+    expect(len(passes) <= 1, f"The model ran {len(passes)} times.", RAN_AGAIN.because("Give it the whole batch."))
+    return result, torch.stack(wanted)
+
+
+@score_continuations.case("with no padding, the tokens after the prompt are scored")
+def no_padding(answer: Answer, draw: Draw) -> None:
+    _expect_scores(answer, draw, gpt2(draw, 1), [(0, 2, 3, 0), (0, 3, 2, 0)])
+
+
+@score_continuations.case("padding on the right adds nothing, and an empty continuation gives 0")
+def right_padding(answer: Answer, draw: Draw) -> None:
+    _expect_scores(answer, draw, gpt2(draw, 1), [(0, 1, 3, 2), (0, 4, 2, 0), (0, 3, 0, 3)])
+
+
+@score_continuations.case("with padding on the left, a row gets the score that it gets alone")
+def left_padding(answer: Answer, draw: Draw) -> None:
+    _expect_scores(answer, draw, gpt2(draw, 1), [(3, 1, 3, 0), (1, 2, 2, 2), (2, 4, 1, 0)])
+
+
+@score_continuations.case("a real token may have any id, also in a batch of one row")
+def any_id(answer: Answer, draw: Draw) -> None:
+    _expect_scores(answer, draw, gpt2(draw, 1), [(0, 2, 3, 1)], ending=(0, _PAD))
+
+
+@score_continuations.case("a model in training mode runs in that mode, and gets gradients")
+def gradients_flow(answer: Answer, draw: Draw) -> None:
+    model = gpt2(draw, 1).train()
+    result, wanted = _expect_scores(answer, draw, model, [(0, 2, 2, 0), (0, 1, 3, 0)])
+    expect(result.requires_grad, "The result does not require a gradient.", GRAPH_CUT)
+    table = model.transformer.wpe.weight
+    yours, right = (torch.autograd.grad(one[0] - 2 * one[1], table, allow_unused=True)[0] for one in (result, wanted))
+    expect(yours is not None, "No gradient reaches the model's first layer.", GRAPH_CUT)
+    is_right = (yours - right).norm() <= TOLERANCE * right.norm()
+    expect(is_right, "The gradient of `transformer.wpe.weight` is wrong.", VALUES_RIGHT_GRADIENT_WRONG)

@@ -1,0 +1,234 @@
+"""A fine-tuning loop that accumulates by tokens, skips a bad group and resumes."""
+
+import io
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    expect,
+    expect_close,
+    expect_same_parameters,
+    expect_type,
+    expect_unchanged,
+    new_exercise,
+)
+from autograder.checking.mistakes import GRADIENT_IS_NONE
+from autograder.lessons.awkward import optimizer_for
+from autograder.lessons.language_model.common import MODEL_ERRORS, TOLERANCE, gpt2, tokens
+from autograder.lessons.language_model.merging import with_adapters
+from autograder.lessons.language_model.stand_in import IGNORED, TinyGPT2
+from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS
+from autograder.lessons.oracles import parameters_of, update
+
+Group = list[tuple[Tensor, Tensor]]
+
+TUNED_WITHOUT_DROPOUT = Mistake(
+    "tuned-without-dropout",
+    "An update used the model in evaluation mode.",
+    "Dropout is off in that mode. `from_pretrained` returns a model in it, and `eval()` lasts until `train()`.",
+)
+BAD_GROUP_APPLIED = Mistake(
+    "bad-group-applied",
+    "A gradient that is not finite reached the weights.",
+    "Test every gradient with `isfinite` before the step, because a finite loss can have a bad gradient. After a "
+    "skip, the bad gradient must be cleared too.",
+)
+NOT_SAVED = Mistake(
+    "group-not-saved", "A finished group left no file at `path`.", "A run can be killed at any time. Save in the loop."
+)
+FROZEN_SAVED = Mistake(
+    "frozen-weights-saved",
+    "Your checkpoint holds the frozen weights.",
+    "They never change, and they are nearly all of the model. Save the parameters that require a gradient.",
+)
+GROUP_RUN_AGAIN = Mistake(
+    "finished-group-run-again",
+    "After a restart, a group that was finished runs again.",
+    "Save after every group, also a skipped one. Count all the finished groups, also those of earlier starts.",
+)
+GROUP_NEVER_RUN = Mistake(
+    "unfinished-group-passed-over",
+    "After a restart, a group that was not finished never runs.",
+    "If n groups are finished, the next one has the index n. Save after a group, not before it.",
+)
+LOSSES_MISCOUNTED = Mistake(
+    "not-one-loss-for-each-group",
+    "Your list does not have one entry for each group.",
+    "A skipped group has an entry too, and so has each group of an earlier start. Keep the list in the checkpoint.",
+)
+
+fine_tune = new_exercise(
+    "fine_tune",
+    errors={
+        **MODEL_ERRORS,
+        Mistake(
+            "first-start-has-no-file",
+            "Your code opens a checkpoint that is not there.",
+            "The first start finds no file. Ask `path.exists()` before you load it.",
+        ): "FileNotFoundError",
+        GRADIENT_IS_NONE: r"'NoneType' object has no attribute '(is\w+|norm|data|abs)'|must be Tensor, not NoneType",
+        Mistake(
+            "partial-checkpoint-refused",
+            "`load_state_dict` refuses a checkpoint that has only some of the parameters.",
+            "The frozen ones are missing on purpose. Pass `strict=False`.",
+        ): r"Missing key\(s\) in state_dict",
+    },
+    hints=[
+        "Write it in three stages, and run the test after each: the updates, then the skip, then the checkpoint.",
+        "Count the group's labels before its first forward pass, without column 0. Take each micro-batch's "
+        'cross-entropy with `reduction="sum"`, and divide it by that count.',
+        "Save three things: the parameters that train, the optimizer's state and the list of losses. The length of "
+        "that list says where to go on. Load the parameters with `strict=False`.",
+    ],
+)
+
+
+def _group(draw: Draw, number: int, unlabelled: list[int]) -> Group:
+    """One micro-batch for each item, with that many columns of -100. Each row starts with the group's number."""
+    group = []
+    for place, columns in enumerate(unlabelled):
+        ids = tokens(draw, 2 + place % 2, 6 - place)
+        ids[:, 0] = number
+        labels = ids.clone()
+        labels[:, :columns] = IGNORED
+        if columns:
+            labels[0, -1] = IGNORED
+        group.append((ids, labels))
+    return group
+
+
+def _fresh(draw: Draw) -> tuple[TinyGPT2, Optimizer]:
+    """What a new process would build."""
+    model = with_adapters(Draw(draw.seed, "adapters", draw.device), gpt2(draw, 1), ["transformer.h.0.mlp.c_fc"])
+    model.transformer.ln_f.bias.requires_grad_()
+    return model, optimizer_for(draw, _trained(model).values(), 0.3, momentum=0.8)
+
+
+def _trained(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def _by_hand(draw: Draw, groups: list[Group], faults: Mapping[int, str]) -> tuple[dict[str, Tensor], list[float]]:
+    model, optimizer = _fresh(draw)
+    losses = [math.nan] * len(groups)
+    for number in sorted(set(range(len(groups))) - set(faults)):
+        surprises = []
+        for ids, labels in groups[number]:
+            row, column = (labels[:, 1:] >= 0).nonzero(as_tuple=True)
+            surprises.append(-model.train()(ids).logits.log_softmax(dim=2)[row, column, labels[row, column + 1]])
+        loss = torch.cat(surprises).mean()
+        update(optimizer, torch.autograd.grad(loss, parameters_of(optimizer)))
+        losses[number] = loss.item()
+    return _trained(model), losses
+
+
+@dataclass
+class _Watch:
+    """A hook on the token embeddings. `files` holds what a kill at the start of each group would leave."""
+
+    model: TinyGPT2
+    path: Path
+    faults: Mapping[int, str]
+    files: dict[int, bytes | None] = field(default_factory=dict)
+    ran_in_eval: bool = False
+
+    def __call__(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        number = int(args[0].flatten()[0])
+        if number not in self.files:
+            self.files[number] = self.path.read_bytes() if self.path.exists() else None
+        self.ran_in_eval |= torch.is_grad_enabled() and not module.training
+        if not (fault := self.faults.get(number)):
+            return output
+        if fault == "NaN loss":
+            return output * math.nan
+        first, *_, last = _trained(self.model).values()
+        # Both roots are 0. The slope of the first is infinite, and that of the second is NaN.
+        if fault == "infinite gradient":
+            return output * (1 + (first - first.detach()).sum().sqrt())
+        return output * (1 + (last - last.detach()).square().sum().sqrt())
+
+
+@contextmanager
+def _checkpoint(content: bytes | None) -> Iterator[Path]:
+    with TemporaryDirectory() as folder:
+        path = Path(folder) / "checkpoint.pt"
+        if content is not None:
+            path.write_bytes(content)
+        yield path
+
+
+class _Job:
+    def __init__(self, draw: Draw, layouts: list[list[int]], faults: Mapping[int, str] | None = None) -> None:
+        self.draw, self.faults = draw, faults or {}
+        self.groups = [_group(draw, number, layout) for number, layout in enumerate(layouts)]
+        self.weights, self.losses = _by_hand(draw, self.groups, self.faults)
+
+    def expect_run(self, answer: Answer, done: int = 0, file: bytes | None = None) -> dict[int, bytes | None]:
+        """Starts a run from `file`, which was saved after `done` groups. Returns the file after each count of them."""
+        model, optimizer = _fresh(self.draw)
+        start, count = {name: one.detach().clone() for name, one in _trained(model).items()}, len(self.groups)
+        with _checkpoint(file) as path, expect_same_parameters(model), expect_unchanged(groups=self.groups):
+            model.transformer.wte.register_forward_hook(watch := _Watch(model, path, self.faults))
+            result = expect_type(answer(model, optimizer, [list(group) for group in self.groups], path), list)
+            files = watch.files | {count: path.read_bytes() if path.exists() else None}
+        given = f"The run was started again after {done} of its {count} groups." if done else ""
+        given += "".join(f" Group {number} had the fault: {fault}." for number, fault in self.faults.items())
+        if done:
+            ran = f"{given} It then ran the groups {list(watch.files)}."
+            expect(min(files) >= done, ran, GROUP_RUN_AGAIN)
+            expect(min(files) == done, ran, GROUP_NEVER_RUN)
+        expect(not watch.ran_in_eval, "The model came in evaluation mode, and ran in it.", TUNED_WITHOUT_DROPOUT)
+        for name, weight in _trained(model).items() if self.faults else ():
+            expect(weight.isfinite().all(), f"{given} `{name}` is not finite at the end.".strip(), BAD_GROUP_APPLIED)
+        expect_close(_trained(model), self.weights, "the model", tolerance=TOLERANCE, given=given, start=start)
+        expect(len(result) == count, f"{given} It has {len(result)} entries for {count}.".strip(), LOSSES_MISCOUNTED)
+        expect(not any(isinstance(one, Tensor) for one in result), "Your list holds a tensor.", NOT_PYTHON_NUMBERS)
+        expect_close(result, self.losses, "the list of losses", tolerance=TOLERANCE, given=given)
+        return files
+
+
+@fine_tune.case("each group gives one update, in which every token predicts the next")
+def plain(answer: Answer, draw: Draw) -> None:
+    _Job(draw, [[0], [0]]).expect_run(answer)
+
+
+@fine_tune.case("every label of a group has the same weight, whatever its micro-batch")
+def by_tokens(answer: Answer, draw: Draw) -> None:
+    _Job(draw, [[0, 3], [4, 1]]).expect_run(answer)
+
+
+@fine_tune.case("a micro-batch with no label adds nothing")
+def no_label(answer: Answer, draw: Draw) -> None:
+    _Job(draw, [[6, 2]]).expect_run(answer)
+
+
+@fine_tune.case("a group with a gradient that is not finite is skipped, also if its loss is finite")
+def skips(answer: Answer, draw: Draw) -> None:
+    _Job(draw, [[0]] * 5, {1: "NaN loss", 2: "infinite gradient", 4: "NaN gradient"}).expect_run(answer)
+
+
+@fine_tune.case("a run that is killed and started again ends the same, from a small checkpoint")
+def resumes(answer: Answer, draw: Draw) -> None:
+    job = _Job(draw, [[0]] * 4, {1: "NaN loss"})
+    files = job.expect_run(answer)
+    for done in (2, 3, 4):
+        file = files.get(done)
+        expect(file is not None, f"There was none after {done} groups.", NOT_SAVED)
+        files = job.expect_run(answer, done, file)
+    saved = tree_leaves(torch.load(io.BytesIO(file or b""), map_location="cpu", weights_only=False))
+    frozen = gpt2(draw, 1).transformer.wpe.weight.cpu()
+    has_frozen = any(isinstance(one, nn.Module) or (isinstance(one, Tensor) and one.equal(frozen)) for one in saved)
+    expect(not has_frozen, "It holds `transformer.wpe.weight`.", FROZEN_SAVED)

@@ -1,0 +1,2 @@
+from autograder.proving import Answers
+answers = Answers()
