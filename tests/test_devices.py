@@ -37,6 +37,7 @@ FOLLOW_THEIR_INPUT = {
     "05_hooks": {"normalise_gradients", "clamp_gradient", "grad_cam"},
     "06_apply": {"fill_parameters", "init_by_type", "add_bias"},
     "08_clinic": {"train_on_messy_data", "learn_distances"},
+    "12_language_model": {"add_lora"},
 }
 # Lesson 7 gets TensorFlow's tensors, which have none of these methods. TiedStack gets only numbers.
 TAKE_TENSORS = [

@@ -86,8 +86,8 @@ if gpt2:
     print("padding has the id", tokenizer.pad_token_id, "and the end of a text has", tokenizer.eos_token_id)
 
 # %% [markdown]
-# The model needs both. Note the last line too. GPT-2 has no token for padding, so people pad with the token that ends
-# a text, as our loader does. An id therefore cannot tell you what is padding. Only the mask can.
+# Only with both does it give the 77% again. Note the last line too. GPT-2 has no token for padding, so people pad with
+# the token that ends a text, as our loader does. An id therefore cannot tell you what is padding. Only the mask can.
 #
 # ## Scoring a continuation
 #
@@ -101,9 +101,9 @@ if gpt2:
 figures.plot_padded_row()
 
 # %% [markdown] exercise="score_continuations" points=4 minutes=18 difficulty="medium" core=true
-# `ids` and `mask` are int64 tensors of shape (B, T). Each row of `ids` holds a prompt and then its continuation, with
-# no gap. There may be padding on the left, on the right, or on both sides. `mask` is 1 for a real token and 0 for
-# padding. `prompt_lengths` is an int64 tensor of shape (B,): the number of real tokens in each prompt, at least 1.
+# `ids` and `mask` are int64 tensors of shape (B, T), with T at least 2. Each row of `ids` holds a prompt and then its
+# continuation, with no gap. There may be padding on the left, on the right, or on both sides. `mask` is 1 for a real
+# token and 0 for padding. `prompt_lengths`, int64 of shape (B,), has the number of tokens in each prompt, at least 1.
 #
 # Return, with shape (B,), the **sum** of the log-probabilities of each continuation's tokens.
 #
@@ -129,7 +129,7 @@ def score_continuations(model, ids, mask, prompt_lengths) -> torch.Tensor:
 
 
 # %% [markdown]
-# **Predict:** which of these continuations gets the highest score?
+# **Predict:** which of these continuations gets the lowest score?
 
 
 # %%
@@ -156,8 +156,8 @@ if gpt2 and solved("12_language_model", "score_continuations"):
 # optimization* (DPO) trains on such pairs of a *chosen* and a *rejected* answer.
 #
 # It keeps a fixed copy of the model from before training, the *reference*. The *gain* of an answer is its score now
-# minus its score under the reference. A gain compares an answer with itself, so length alone gives no head start. The
-# loss asks that the chosen answer gains more than the rejected one:
+# minus its score under the reference. Before any training, every gain is 0, however long the answer is. The loss
+# asks that the chosen answer gains more than the rejected one:
 #
 # $$\text{margin} = \beta\,(\text{gain of chosen} - \text{gain of rejected}), \qquad
 # \text{loss} = -\log \operatorname{sigmoid}(\text{margin})$$
@@ -177,7 +177,7 @@ for gains in [(0, 0), (1, -1), (-5, -9), (-300, 0)]:
 # Return the mean of the loss above over B pairs, as a tensor with no axes. `chosen` and `rejected` are the model's
 # scores, and `old_chosen` and `old_rejected` are the reference's. All four have the shape (B,). `beta` is a `float`.
 #
-# - The loss and its gradient must be right also for margins in the hundreds, of either sign.
+# - The loss and its gradient must be right also for a margin of exactly 0, and for one in the hundreds, of either sign.
 # - Gradients flow to `chosen` and `rejected`. None may reach the reference's scores, even if they require one.
 # - Leave the inputs unchanged.
 #
@@ -313,7 +313,8 @@ if gpt2 and solved("12_language_model", "logit_lens"):
     figures.plot_lens(logit_lens(gpt2, sentence)[:, 0], sentence[0], tokenizer.decode)
 
 # %% [markdown]
-# Read the last column from the bottom up. The early blocks guess words that often follow "of". "her" comes late.
+# Read the last column from the bottom up. The first block offers "the", which would fit after any "of". Only the last
+# two blocks say "her", which needs the word "sister" from three tokens earlier.
 #
 # ## Patching: where does the model keep a fact?
 #
@@ -492,13 +493,13 @@ if gpt2:
 # | Attribute | Value |
 # |---|---|
 # | `base` | The layer itself, not a copy. |
-# | `A` | A parameter of shape (rank, inputs). It is random, with a standard deviation of 1/√inputs, or up to twice more or less. |
+# | `A` | A parameter of shape (rank, inputs). Random, with a standard deviation within a factor of 2 of 1/√inputs. |
 # | `B` | A parameter of shape (outputs, rank). It starts as zeros. |
 # | `scale` | The number `alpha / rank`. |
 #
 # `A` and `B` have the dtype and the device of the layer's weight. For one input vector `x`, the module gives `base(x)`
-# plus `scale` times the product B·A·x. A real input has more axes, with the features last. Gradients must reach `A`,
-# `B` and the input.
+# plus `scale` times the product B·A·x. An input may have any number of axes, with the features last. Gradients must
+# reach `A`, `B` and the input.
 #
 # `add_lora` changes `model` in place. It replaces each layer in `names`, a list of dotted names, by a `LoRA` of its
 # own. Afterwards the `A`s and `B`s require a gradient, and no other parameter of the model does.
@@ -605,7 +606,11 @@ no_decay = ["bias", "LayerNorm.weight"]
 decayed = {name: p for name, p in block.named_parameters() if not any(word in name for word in no_decay)}
 for name, parameter in decayed.items():
     print(f"decays: {name:19} {tuple(parameter.shape)}")
-print("a group that names no decay gets", torch.optim.AdamW([{"params": [block.ln_1.bias]}]).param_groups[0]["weight_decay"])
+(group,) = torch.optim.AdamW([{"params": [block.ln_1.bias]}]).param_groups
+print("a group that names no decay gets", group["weight_decay"])
+
+# %% [markdown]
+# GPT-2 calls its norms `ln_1` and `ln_2`, so the list misses their gains. And to name no decay is not to have none.
 
 # %% [markdown] exercise="adamw_groups" points=2 minutes=6 difficulty="easy" core=true
 # Return a list of parameter groups for `torch.optim.AdamW(groups, lr=...)`. Each is a dict with the keys `"params"`
@@ -670,8 +675,8 @@ if gpt2:
 # 2. **Skip.** If any gradient of a group is not finite, make no step, and go on with the next group.
 # 3. **Resume.** After every group, also a skipped one, write one file at `path`, a `Path`, with `torch.save`. It must
 #    not hold the frozen weights. If the run is killed, the function is called again with the same `groups` and `path`,
-#    and with a model and an optimizer that are built anew. It must then run only the unfinished groups, and end with the
-#    same weights and the same result. You need not save the state of the random generator.
+#    and with a model and an optimizer that are built anew. It must then run only the unfinished groups, and end with
+#    the same weights and the same result. You need not save the state of the random generator.
 #
 # Return a list with one Python `float` for each group, also for those of earlier starts: its loss from before the
 # update, or `math.nan` if it was skipped. Leave `groups` unchanged.
@@ -742,7 +747,9 @@ def as_batch(pairs, device):
 def write(model, questions):
     """`generate` works out the positions from the mask, so padding on the left is safe here."""
     batch = tokenizer(questions, padding=True, padding_side="left", return_tensors="pt").to(model.device)
-    ids = model.generate(**batch, max_new_tokens=16, do_sample=False, pad_token_id=tokenizer.pad_token_id)
+    breaks = tokenizer.encode("\n") + tokenizer.encode("\n\n")  # Before training, it would write only empty lines.
+    options = {"do_sample": False, "suppress_tokens": breaks, "pad_token_id": tokenizer.pad_token_id}
+    ids = model.generate(**batch, max_new_tokens=18, **options)
     return tokenizer.batch_decode(ids[:, batch.input_ids.shape[1] :], skip_special_tokens=True)
 
 
@@ -793,7 +800,7 @@ if gpt2 and solved("12_language_model", "score_continuations", "add_lora", "merg
     unmerged = scores_of(pirate, *test)
     merge_lora(pirate, adapted)
     merged = scores_of(pirate, *test)
-    print("The merged model gives the same scores:", torch.allclose(torch.tensor(merged), torch.tensor(unmerged), atol=0.01))
+    print("The merged model gives the same scores:", math.dist(merged, unmerged) < 0.01)
     changes = zip(scores_of(gpt2, *test), merged, strict=True)
     figures.plot_tuning(pirate_losses, 8, dict(zip(["the pirate's answer", "a plain answer"], changes, strict=True)))
 
@@ -810,9 +817,9 @@ if pirate:
     figures.plot_writing(asked, write(gpt2, asked), write(pirate, asked))
 
 # %% [markdown]
-# Less than one parameter in a hundred was trained, and the model has a new voice. It has also learned to stop. But it
-# knows only three kinds of answer, and it gives one of them even where none fits. A model learns what the data shows,
-# and narrow data makes a narrow model.
+# Less than one parameter in a hundred was trained, and the model has a new voice. It even uses words that its training
+# text never had. But it has seen only three kinds of answer, and after the short run on a CPU it may mix them up. The
+# last question shows the price: narrow data makes a narrow model.
 #
 # ## The last clinic
 #
@@ -933,7 +940,7 @@ if runnable("teach_answers"):
 # %% [markdown] question="tokens_or_texts"
 # It is false whenever the texts have different numbers of scored tokens. Before, the loss was one mean over all the
 # tokens, and each had the same weight. Now each text has the same weight, so a token of a short answer counts for more
-# than a token of a long one. To keep the updates, divide each text's summed loss by the number of scored tokens in all 8.
+# than a token of a long one. To keep the updates, divide each text's summed loss by the scored tokens of all 8.
 
 # %% [markdown]
 # ## Your score

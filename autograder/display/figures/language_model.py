@@ -147,8 +147,8 @@ def plot_writing(questions: Sequence[str], before: Sequence[str], after: Sequenc
 
 
 def plot_symptom(history: Sequence[float], questions: Sequence[str], answers: Sequence[str]) -> None:
-    left, right = plt.subplots(1, 2, figsize=(9, 3), width_ratios=(2, 3), layout="constrained")[1]
+    left, right = plt.subplots(1, 2, figsize=(9.5, 3), width_ratios=(1, 2), layout="constrained")[1]
     left.plot(history)
     left.set(xlabel="batch", ylabel="held-out loss", ylim=(0, None))
-    _answers(right, questions, {"": answers}, 60)
+    _answers(right, questions, {"": answers}, 68)
     plt.show()

@@ -36,7 +36,13 @@ BASE_NOT_THE_LAYER = Mistake(
 SIZES_SWAPPED = Mistake(
     "adapter-sizes-swapped",
     "An adapter has the layer's inputs and outputs the wrong way round.",
-    "The weight of an `nn.Linear` has the shape (outputs, inputs). That of a `Conv1D` has (inputs, outputs).",
+    "The weight of an `nn.Linear` has the shape (outputs, inputs). That of a `Conv1D` has (inputs, outputs). "
+    "Test for `nn.Linear`, because the stand-in's `Conv1D` is not the class from transformers.",
+)
+FACTORS_MISORDERED = Mistake(
+    "adapter-factors-misordered",
+    "You multiplied two matrices whose shapes do not fit.",
+    "The input has its features on the last axis, so it stands on the left, and `A` and `B` are transposed.",
 )
 STORED_TRANSPOSED = Mistake(
     "adapter-transposed",
@@ -94,6 +100,7 @@ GRADIENT_BLOCKED = Mistake(
 add_lora = new_exercise(
     "add_lora",
     errors={
+        FACTORS_MISORDERED: "shapes cannot be multiplied|Expected size for first two dimensions of batch2",
         ONE_KIND_OF_LAYER: r"has no attribute '(in_features|out_features|nx|nf)'",
         shared.DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can't contain \"\.\"",
     },

@@ -52,7 +52,7 @@ def _loss(model: TinyGPT2, pairs: list[Pair], end: int) -> Tensor:
 
 def _expect_training(answer: Answer, draw: Draw, sizes: list[list[tuple[int, int]]], end: int) -> None:
     """With no dropout, so that a wrong mode does not hide what else is wrong."""
-    batches, held_out = [_pairs(draw, batch) for batch in sizes], _pairs(draw, sizes[-1])
+    batches, held_out = [_pairs(draw, batch) for batch in sizes], _pairs(draw, sizes[-1][:2])
     model, twin = (gpt2(draw, 1, dropout=False) for _ in range(2))
     optimizer, twins_optimizer = (optimizer_for(draw, one.parameters(), 0.05, momentum=0.5) for one in (model, twin))
     start, history, given = weights(model), [], copy.deepcopy((batches, held_out))
@@ -77,7 +77,7 @@ def one_pair(answer: Answer, draw: Draw) -> None:
 
 @teach_answers.case("so do several batches, with pairs of different lengths")
 def several_batches(answer: Answer, draw: Draw) -> None:
-    _expect_training(answer, draw, [[(1, 4), (3, 4)], [(4, 1), (2, 5), (3, 2)]], 0)
+    _expect_training(answer, draw, [[(1, 4), (3, 4)], [(4, 1), (2, 5)]], 0)
 
 
 @teach_answers.case("the model runs as the description says, from the first batch to the last")

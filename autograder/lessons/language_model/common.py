@@ -47,6 +47,11 @@ NOT_IN_THE_STAND_IN = Mistake(
     "Your code uses `generate` or the cache, which this lesson does without.",
     "The model of the checks has neither. Call the model on the whole sequence.",
 )
+NOT_SHIFTED = Mistake(
+    "next-token-not-shifted",
+    "Each token is scored by the logits of its own column.",
+    "Those logits have already seen it. The logits in column t score the token in column t + 1.",
+)
 MODEL_ERRORS = {
     MODEL_OUTPUT_AS_TENSOR: r"not Output|'Output' object has no attribute '(shape|size|\w*softmax|argmax|detach|float)'"
     r"|cannot be indexed like a tensor",

@@ -21,13 +21,8 @@ from autograder.lessons.language_model import (
     tuning,
 )
 from autograder.lessons.language_model.clinic import MEASURED_WITH_DROPOUT
-from autograder.lessons.language_model.common import TENSOR_BLOCKS_ONLY, TUPLE_BLOCKS_ONLY
+from autograder.lessons.language_model.common import NOT_SHIFTED, TENSOR_BLOCKS_ONLY, TUPLE_BLOCKS_ONLY
 
-NOT_SHIFTED = Mistake(
-    "next-token-not-shifted",
-    "Each token is scored by the logits of its own column.",
-    "Those logits have already seen it. The logits in column t score the token in column t + 1.",
-)
 PADDING_NUMBERED = Mistake(
     "padding-has-positions",
     "The model counts the padding when it numbers the positions.",
@@ -90,6 +85,7 @@ score_continuations.mistake(
     "A real token is left out because of its id.",
     "Any id can be a real token. GPT-2 pads with the id that also ends a text. Only `mask` says what is padding.",
     *each("mask.bool() &", "(ids != model.config.eos_token_id) &", "<> (ids != 0) &"),
+    but({"positions = (": "mask = (ids != model.config.eos_token_id).long()\npositions = ("}),
 )
 score_continuations.mistake(
     "continuation-averaged",
@@ -193,6 +189,12 @@ logit_lens.mistake(
     but({NORMED: f"torch.stack({HIDDEN_STATES}[1:])"}),
 )
 logit_lens.mistake(
+    "lens-reads-a-part",
+    "You read what a block's MLP adds, not the block's output.",
+    "A block's output is its input plus what its parts add. Put the hook on the block itself.",
+    but({"block.register": "block.mlp.register"}),
+)
+logit_lens.mistake(
     "lens-axis-misplaced",
     "The blocks are not on the first axis of your result.",
     "`torch.stack` makes a new axis, and `dim=0` puts it first. `torch.cat` makes none.",
@@ -246,6 +248,18 @@ patch_activation.mistake(
     "The slice `-1:0` is empty, and no column has the number -1. A plain index counts from the end.",
     but({PATCH: "states[:, position : position + 1] = kept[0][:, position : position + 1]"}),
 )
+patch_activation.mistake(
+    "patch-on-batch-axis",
+    "You use `position` as the number of a row.",
+    "The hidden states have the shape (B, T, D), so the positions are on axis 1.",
+    but({PATCH: "states[position] = kept[0][position]"}),
+)
+OTHER_BLOCK = Mistake(
+    "other-block-edited",
+    "You edit the output of another block than `block`.",
+    "`block` counts from 0, so it is the index into `model.transformer.h` as it stands.",
+)
+patch_activation.mistake(OTHER_BLOCK, but({"h[block]": "h[block - 1]"}))
 SOURCE_STATES = "model(source, output_hidden_states=True).hidden_states"
 patch_activation.mistake(LAST_STATE_NORMED, but({"model(source)": f"kept = [{SOURCE_STATES}[block + 1]]"}))
 patch_activation.mistake(
@@ -262,6 +276,7 @@ patch_activation.mistake(
 )
 
 STEERED = "length - 1 :]"
+steer.mistake(OTHER_BLOCK, but({"h[block]": "h[block - 1]"}))
 steer.mistake(EDIT_UNUSED, but({"+= direction": "+ direction"}))
 steer.mistake(
     "whole-prompt-steered",
@@ -336,31 +351,17 @@ COUNT, CLEAR = "sum((labels[:, 1:] != -100).sum() for _, labels in group)", "opt
 SUMMED, STEP = ', reduction="sum") / count', "optimizer.step()"
 OWN_COUNT, LOAD = "(labels[:, 1:] != -100).sum()", 'model.load_state_dict(saved["trained"], strict=False)'
 fine_tune.mistake(NOT_SHIFTED, but({"logits[:, :-1]": "logits[:, 1:]"}))
-fine_tune.mistake(NOT_SHIFTED, but({"logits[:, :-1]": "logits", "labels[:, 1:].flatten": "labels.flatten"}))
-fine_tune.mistake(
-    NOT_SHIFTED,
-    but({"logits[:, :-1]": "logits", "labels[:, 1:].flatten": "labels.flatten", "labels[:, 1:] !=": "labels !="}),
-)
-fine_tune.mistake(
-    "tokens-weighted-unequally",
-    "A token's weight depends on the micro-batch that it is in.",
-    "A mean for each micro-batch gives the tokens of a short one more weight. Divide each summed loss by the number "
-    "of scored tokens in the whole group.",
-    *each(SUMMED, ") / len(group)", ") * len(ids) / sum(len(one) for one, _ in group)", ")"),
-    but({"/ count": f"/ {OWN_COUNT}.clamp(min=1) / len(group)"}),
-    but({"/ count": f"/ {OWN_COUNT}.clamp(min=1) / sum(bool((one[:, 1:] >= 0).any()) for _, one in group)"}),
-)
+fine_tune.mistake(targets.WRONG_TARGET, but({"logits[:, :-1]": "logits[:, :-2]", "1:].flatten": "2:].flatten"}))
+fine_tune.mistake(tuning.UNEQUAL_TOKENS, but({SUMMED: ") / len(group)"}))
+fine_tune.mistake(tuning.UNLABELLED_TRAINED, but({"labels[:, 1:].flatten": "ids[:, 1:].flatten"}))
 fine_tune.mistake(
     "unscored-tokens-counted",
     "You divide by a count that includes tokens which are not scored.",
     "A label of -100 is not scored, and neither is any label in column 0.",
-    *each(OWN_COUNT, "(labels != -100).sum()", "labels[:, 1:].numel()", "labels.numel()"),
+    *each(OWN_COUNT, "(labels != -100).sum()", "labels[:, 1:].numel()"),
 )
 fine_tune.mistake(
-    "empty-micro-batch-gives-nan",
-    "A micro-batch with no scored token spoils its group.",
-    'A mean of no tokens is NaN, and NaN times 0 is NaN too. With `reduction="sum"` it is 0.',
-    but({SUMMED: f") * {OWN_COUNT} / count"}),
+    tuning.EMPTY_GIVES_NAN,
     but({SUMMED: f") * {OWN_COUNT} / count", "is_finite = ": "is_finite = math.isfinite(total) and "}),
 )
 fine_tune.mistake(shared.SUM_NOT_MEAN.because("Divide by the group's number of scored tokens."), but({" / count": ""}))
@@ -384,12 +385,7 @@ fine_tune.mistake(
     but({"if is_finite:": "if not is_finite: optimizer.zero_grad(set_to_none=False)\nif True:"}),
     but({"if is_finite:": "for p in trained.values(): p.grad.nan_to_num_(0, 0, 0)\nif True:"}),
 )
-fine_tune.mistake(
-    "skipped-group-has-a-loss",
-    "The entry of a skipped group is not `math.nan`.",
-    "Its loss may be finite although its gradient is not. The list must still show the skip.",
-    *each("total if is_finite else math.nan", "total", "total if is_finite else 0.0"),
-)
+fine_tune.mistake(tuning.SKIP_HAS_A_LOSS, but({"total if is_finite else math.nan": "total"}))
 fine_tune.mistake(
     "trained-weights-not-resumed",
     "After a restart, a parameter that trains does not get its saved values back.",

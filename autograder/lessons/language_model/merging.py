@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, matches, new_exercise
 from autograder.checking.mistakes import REQUIRES_GRAD_CHANGED, WRITE_WAS_RECORDED
 from autograder.lessons import mistakes as shared
-from autograder.lessons.language_model.adapters import SCALE_NOT_APPLIED
+from autograder.lessons.language_model.adapters import FACTORS_MISORDERED, SCALE_NOT_APPLIED
 from autograder.lessons.language_model.common import TOLERANCE, gpt2
 from autograder.lessons.language_model.stand_in import Conv1D, TinyGPT2
 from autograder.lessons.oracles import state_of
@@ -22,7 +22,7 @@ ADAPTER_STAYS = Mistake(
 MERGED_TRANSPOSED = Mistake(
     "merged-transposed",
     "The correction was added the wrong way round.",
-    f"{_LAYOUTS} For a square weight both fit, so the shape cannot tell you which is right.",
+    f"{_LAYOUTS} For a square weight both fit, so ask whether the layer is an `nn.Linear`.",
 )
 NOTHING_MERGED = Mistake(
     "nothing-merged",
@@ -48,9 +48,7 @@ merge_lora = new_exercise(
         shared.SHAPES_DO_NOT_BROADCAST.because(_LAYOUTS): "must match the size of tensor",
         shared.NOT_A_PARAMETER: "cannot assign .* as parameter",
         shared.DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can't contain \"\.\"",
-        Mistake(
-            "adapter-factors-misordered", "You multiplied two matrices whose shapes do not fit.", _LAYOUTS
-        ): "shapes cannot be multiplied",
+        FACTORS_MISORDERED.because(_LAYOUTS): "shapes cannot be multiplied",
     },
     hints=[
         "The correction is one matrix, made from `scale`, `B` and `A`. Its shape is that of an `nn.Linear`'s weight.",
@@ -71,7 +69,7 @@ class LoRA(nn.Module):
         self.A, self.B = nn.Parameter(0.3 * draw.normal(rank, inputs)), nn.Parameter(0.3 * draw.normal(outputs, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.base(x) + self.scale * torch.einsum("or,ri,...i->...o", self.B, self.A, x)
+        return self.base(x) + x @ (self.scale * self.B @ self.A).T
 
 
 def with_adapters(draw: Draw, model: TinyGPT2, names: list[str]) -> TinyGPT2:

@@ -45,7 +45,8 @@ def _expect_loss(answer: Answer, scores: list[Tensor], beta: float) -> Tensor:
     return result
 
 
-def _expect_gradients(answer: Answer, scores: list[Tensor], beta: float) -> None:
+def _expect_gradients(answer: Answer, scores: list[Tensor], beta: float, advice: str = "") -> None:
+    wrong_gradient = VALUES_RIGHT_GRADIENT_WRONG.because(advice or VALUES_RIGHT_GRADIENT_WRONG.why)
     leaves = [score.requires_grad_() for score in scores]
     result = _expect_loss(answer, [leaf.clone() for leaf in leaves], beta)
     expect(result.requires_grad, "The result does not require a gradient.", GRAPH_CUT)
@@ -55,7 +56,7 @@ def _expect_gradients(answer: Answer, scores: list[Tensor], beta: float) -> None
     for name, wanted in (("chosen", -pull), ("rejected", pull)):
         expect(found[name].isfinite().all(), f"The gradient of `{name}` is not finite.", NAN_GRADIENT)
         is_right = (found[name] - wanted).norm() <= TOLERANCE * wanted.norm()
-        expect(is_right, f"The gradient of `{name}` is wrong.", VALUES_RIGHT_GRADIENT_WRONG)
+        expect(is_right, f"The gradient of `{name}` is wrong.", wrong_gradient)
     for name in _NAMES[2:]:
         expect(not found[name].any(), f"`{name}` gets a gradient.", REFERENCE_TRAINED)
 
@@ -69,6 +70,14 @@ def mean_over_pairs(answer: Answer, draw: Draw) -> None:
 def gradients(answer: Answer, draw: Draw) -> None:
     for count in (draw.size(3, 6), 1):
         _expect_gradients(answer, _scores(draw, count), draw.number(0.1, 0.3))
+
+
+@preference_loss.case("a model that equals its reference gets a gradient")
+def at_the_start(answer: Answer, draw: Draw) -> None:
+    _expect_loss(answer, _scores(draw, 3), 0.5)  # Many wrong formulas give the right value at 0.
+    scores = [score.round() for score in _scores(draw, 3)[:2]]
+    advice = "The margin is exactly 0 here. Autograd gives `abs` and `relu` the slope 0 at 0. Use `F.logsigmoid`."
+    _expect_gradients(answer, [*scores, *(score.clone() for score in scores)], 0.5, advice)
 
 
 @preference_loss.case("margins in the hundreds give the right loss and gradients")

@@ -79,7 +79,7 @@ def left_padding(answer: Answer, draw: Draw) -> None:
 
 @score_continuations.case("a real token may have any id, also in a batch of one row")
 def any_id(answer: Answer, draw: Draw) -> None:
-    _expect_scores(answer, draw, gpt2(draw, 1), [(0, 2, 3, 1)], ending=(0, _PAD))
+    _expect_scores(answer, draw, gpt2(draw, 1), [(0, 2, 4, 1)], ending=(_PAD, 0, _PAD))
 
 
 @score_continuations.case("a model in training mode runs in that mode, and gets gradients")

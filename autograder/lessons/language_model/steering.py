@@ -1,6 +1,5 @@
 """Greedy generation, with a direction added to one block's output."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 

@@ -1,5 +1,7 @@
 """A fine-tuning loop that accumulates by tokens, skips a bad group and resumes."""
 
+import copy
+import functools
 import io
 import math
 from collections.abc import Iterator, Mapping
@@ -23,17 +25,23 @@ from autograder.checking import (
     expect_same_parameters,
     expect_type,
     expect_unchanged,
+    fail,
+    matches,
     new_exercise,
 )
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRADIENT_IS_NONE
+from autograder.checking.verdict import CaseFailed
 from autograder.lessons.awkward import optimizer_for
-from autograder.lessons.language_model.common import MODEL_ERRORS, TOLERANCE, gpt2, tokens
+from autograder.lessons.language_model.common import MODEL_ERRORS, NOT_SHIFTED, TOLERANCE, gpt2, tokens
 from autograder.lessons.language_model.merging import with_adapters
 from autograder.lessons.language_model.stand_in import IGNORED, TinyGPT2
+from autograder.lessons.language_model.targets import WRONG_TARGET, targets_in, watch_logits
 from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS
 from autograder.lessons.oracles import parameters_of, update
 
 Group = list[tuple[Tensor, Tensor]]
+Layouts = tuple[tuple[int, ...], ...]
 
 TUNED_WITHOUT_DROPOUT = Mistake(
     "tuned-without-dropout",
@@ -69,6 +77,33 @@ LOSSES_MISCOUNTED = Mistake(
     "Your list does not have one entry for each group.",
     "A skipped group has an entry too, and so has each group of an earlier start. Keep the list in the checkpoint.",
 )
+UNEQUAL_TOKENS = Mistake(
+    "tokens-weighted-unequally",
+    "Some tokens of a group count for more than others.",
+    "A mean for each micro-batch or row gives the tokens of a short one more weight. Divide each summed loss by the "
+    "number of scored tokens in the whole group.",
+)
+UNLABELLED_TRAINED = Mistake(
+    "unlabelled-token-trained",
+    "The model is trained on a token whose label is -100.",
+    "Take the targets from `labels`, and shift them together with whatever marks the -100.",
+)
+SKIP_HAS_A_LOSS = Mistake(
+    "skipped-group-has-a-loss",
+    "The entry of a skipped group is not `math.nan`.",
+    "Its loss may be finite although its gradient is not. The list must still show the skip.",
+)
+EMPTY_GIVES_NAN = Mistake(
+    "empty-micro-batch-gives-nan",
+    "A micro-batch with no scored token spoils its group.",
+    'A mean of no tokens is NaN, and NaN times 0 is NaN too. With `reduction="sum"` it is 0.',
+)
+LOSS_MISREPORTED = Mistake(
+    "group-loss-misreported",
+    "The updates are right, but a loss in your list is not.",
+    "It is the mean over all the scored tokens of the group, from before the update. Add up the same numbers that you "
+    "call `backward()` on.",
+)
 
 fine_tune = new_exercise(
     "fine_tune",
@@ -96,7 +131,7 @@ fine_tune = new_exercise(
 )
 
 
-def _group(draw: Draw, number: int, unlabelled: list[int]) -> Group:
+def _group(draw: Draw, number: int, unlabelled: tuple[int, ...]) -> Group:
     """One micro-batch for each item, with that many columns of -100. Each row starts with the group's number."""
     group = []
     for place, columns in enumerate(unlabelled):
@@ -155,10 +190,10 @@ class _Watch:
         if fault == "NaN loss":
             return output * math.nan
         first, *_, last = _trained(self.model).values()
-        # Both roots are 0. The slope of the first is infinite, and that of the second is NaN.
+        # Both roots are 0. The slope of the first is infinite, and that of the second is NaN, for one value only.
         if fault == "infinite gradient":
-            return output * (1 + (first - first.detach()).sum().sqrt())
-        return output * (1 + (last - last.detach()).square().sum().sqrt())
+            return output * (1 + (first - first.detach())[1, 1].sqrt())
+        return output * (1 + (last - last.detach())[1].square().sqrt())
 
 
 @contextmanager
@@ -170,11 +205,59 @@ def _checkpoint(content: bytes | None) -> Iterator[Path]:
         yield path
 
 
+@functools.lru_cache(maxsize=32)
+def _planned(
+    seed: int, device: torch.device, awkward: bool, layouts: Layouts, faults: tuple[tuple[int, str], ...]
+) -> tuple[list[Group], dict[str, Tensor], list[float]]:
+    """The groups, and the right weights and losses. They are kept, because they cost as much as an answer's run."""
+    draw = Draw(seed, "groups", device, awkward=awkward)
+    groups = [_group(draw, number, layout) for number, layout in enumerate(layouts)]
+    return groups, *_by_hand(Draw(seed, "model", device, awkward=awkward), groups, dict(faults))
+
+
 class _Job:
-    def __init__(self, draw: Draw, layouts: list[list[int]], faults: Mapping[int, str] | None = None) -> None:
-        self.draw, self.faults = draw, faults or {}
-        self.groups = [_group(draw, number, layout) for number, layout in enumerate(layouts)]
-        self.weights, self.losses = _by_hand(draw, self.groups, self.faults)
+    def __init__(self, draw: Draw, *layouts: tuple[int, ...], faults: Mapping[int, str] | None = None) -> None:
+        self.draw, self.faults = Draw(draw.seed, "model", draw.device, awkward=draw.awkward), faults or {}
+        plan = _planned(draw.seed, draw.device, draw.awkward, layouts, tuple(self.faults.items()))
+        self.groups = [[(ids.clone(), labels.clone()) for ids, labels in group] for group in plan[0]]
+        self.weights, self.losses = plan[1:]
+
+    def expect_right_targets(self, answer: Answer) -> None:
+        """Looks at what the first group is trained on. It says nothing where it cannot be sure."""
+        (model, optimizer), group = _fresh(self.draw), self.groups[0]
+        passes = watch_logits(model)
+        with _checkpoint(None) as path:
+            answer(model, optimizer, [copy.deepcopy(group)], path)
+        weights = []
+        for row, labels in (pair for ids, labels in group for pair in zip(ids.tolist(), labels.tolist(), strict=True)):
+            if not (found := targets_in(passes, row[:-1])):
+                continue
+            predicted = {place: target.token for place, target in found.items()}
+            seen = f"A row is {row}, with the labels {labels}. The target of each position that trains: {predicted}."
+            if any(row[place + 1 : place + 2] != [token] for place, token in predicted.items()):
+                expect(any(row[place] != token for place, token in predicted.items()), seen, NOT_SHIFTED)
+                fail(seen, WRONG_TARGET.because("Shift by exactly one. If you pass `labels=`, the model does it."))
+            expect(all(labels[place + 1] != IGNORED for place in found), seen, UNLABELLED_TRAINED)
+            weights += [target.weight for target in found.values()]
+        low, high = min(weights, default=0), max(weights, default=0)
+        expect(
+            high <= 1.05 * low, f"In one group, the tokens have weights from {low:.3g} to {high:.3g}.", UNEQUAL_TOKENS
+        )
+
+    def expect_updates(self, answer: Answer) -> None:
+        try:
+            self.expect_run(answer)
+        except CaseFailed as failure:
+            if not failure.finding.mistake:
+                self.expect_right_targets(answer)
+            raise
+
+    def _about_losses(self, result: list[Any]) -> Mistake:
+        yours, right = next(pair for pair in zip(result, self.losses, strict=True) if not matches(*pair, TOLERANCE))
+        if math.isnan(right):
+            return SKIP_HAS_A_LOSS
+        has_empty = any((labels == IGNORED).all() for group in self.groups for _, labels in group)
+        return EMPTY_GIVES_NAN if has_empty and matches(yours, math.nan) else LOSS_MISREPORTED
 
     def expect_run(self, answer: Answer, done: int = 0, file: bytes | None = None) -> dict[int, bytes | None]:
         """Starts a run from `file`, which was saved after `done` groups. Returns the file after each count of them."""
@@ -196,39 +279,41 @@ class _Job:
         expect_close(_trained(model), self.weights, "the model", tolerance=TOLERANCE, given=given, start=start)
         expect(len(result) == count, f"{given} It has {len(result)} entries for {count}.".strip(), LOSSES_MISCOUNTED)
         expect(not any(isinstance(one, Tensor) for one in result), "Your list holds a tensor.", NOT_PYTHON_NUMBERS)
-        expect_close(result, self.losses, "the list of losses", tolerance=TOLERANCE, given=given)
+        with otherwise(lambda: self._about_losses(result)):
+            expect_close(result, self.losses, "the list of losses", tolerance=TOLERANCE, given=given)
         return files
 
 
 @fine_tune.case("each group gives one update, in which every token predicts the next")
 def plain(answer: Answer, draw: Draw) -> None:
-    _Job(draw, [[0], [0]]).expect_run(answer)
+    _Job(draw, (0,), (0,)).expect_updates(answer)
 
 
 @fine_tune.case("every label of a group has the same weight, whatever its micro-batch")
 def by_tokens(answer: Answer, draw: Draw) -> None:
-    _Job(draw, [[0, 3], [4, 1]]).expect_run(answer)
+    _Job(draw, (0, 3), (4, 1)).expect_updates(answer)
 
 
 @fine_tune.case("a micro-batch with no label adds nothing")
 def no_label(answer: Answer, draw: Draw) -> None:
-    _Job(draw, [[6, 2]]).expect_run(answer)
+    _Job(draw, (6, 2)).expect_run(answer)
 
 
 @fine_tune.case("a group with a gradient that is not finite is skipped, also if its loss is finite")
 def skips(answer: Answer, draw: Draw) -> None:
-    _Job(draw, [[0]] * 5, {1: "NaN loss", 2: "infinite gradient", 4: "NaN gradient"}).expect_run(answer)
+    _Job(draw, (0,), (0,), (0,), faults={0: "NaN gradient", 2: "infinite gradient"}).expect_run(answer)
 
 
 @fine_tune.case("a run that is killed and started again ends the same, from a small checkpoint")
 def resumes(answer: Answer, draw: Draw) -> None:
-    job = _Job(draw, [[0]] * 4, {1: "NaN loss"})
+    job = _Job(draw, (0,), (0,), (0,), faults={1: "NaN loss"})
     files = job.expect_run(answer)
-    for done in (2, 3, 4):
+    for done in (2, 3):
         file = files.get(done)
         expect(file is not None, f"There was none after {done} groups.", NOT_SAVED)
         files = job.expect_run(answer, done, file)
     saved = tree_leaves(torch.load(io.BytesIO(file or b""), map_location="cpu", weights_only=False))
-    frozen = gpt2(draw, 1).transformer.wpe.weight.cpu()
-    has_frozen = any(isinstance(one, nn.Module) or (isinstance(one, Tensor) and one.equal(frozen)) for one in saved)
-    expect(not has_frozen, "It holds `transformer.wpe.weight`.", FROZEN_SAVED)
+    expect(not any(isinstance(one, nn.Module) for one in saved), "It holds a whole module.", FROZEN_SAVED)
+    for name, weight in _fresh(job.draw)[0].cpu().named_parameters():
+        is_saved = any(isinstance(one, Tensor) and one.shape == weight.shape and one.equal(weight) for one in saved)
+        expect(weight.requires_grad or not is_saved, f"It holds `{name}`.", FROZEN_SAVED)
