@@ -278,8 +278,14 @@ def asks_for_the_class(model, decay):
     groups = {True: [], False: []}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            groups[parameter in norms or name.endswith(".bias")].append((name, parameter))
+            groups[parameter in norms or name.endswith(".bias")].append(parameter)
     return [{"params": held, "weight_decay": 0 if is_spared else decay} for is_spared, held in groups.items()]
+
+
+@answers.wrong("adamw_groups", None)
+def gives_names_beside_an_empty_group(model, decay):
+    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    return [{"params": [one for one in trained if one[1].dim() == n], "weight_decay": decay * (n - 1)} for n in (1, 2)]
 
 
 @answers.wrong("adamw_groups", "norm-decays")

@@ -130,7 +130,7 @@ def plot_tuning(losses: Sequence[float], restart: int, scores: Mapping[str, Sequ
     skipped = [number for number, loss in enumerate(losses) if math.isnan(loss)]
     left.plot(skipped, [0.3] * len(skipped), "x", color="C3", label="skipped")
     left.set(xlabel="group", ylabel="loss for each token", ylim=(0, None))
-    left.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    left.locator_params(axis="x", integer=True)
     left.legend()
     for (label, values), style in zip(scores.items(), ("o-", "s--"), strict=True):
         right.plot(["before", "after"], values, style, label=label)

@@ -83,14 +83,19 @@ def several_batches(answer: Answer, draw: Draw) -> None:
 @teach_answers.case("the model runs as the description says, from the first batch to the last")
 def modes(answer: Answer, draw: Draw) -> None:
     model = gpt2(draw, 1)
-    passes: list[tuple[bool, bool]] = []
+    trained: list[bool] = []
+    measured: list[bool] = []
 
-    def note(module: nn.Module, args: Any) -> None:
-        passes.append((bool((args[0] == _HELD_OUT).any()), module.training))
+    def note(module: nn.Module, args: Any, output: Tensor) -> None:
+        mode = module.training
+        if (args[0] == _HELD_OUT).any():
+            measured.append(mode)
+        elif output.requires_grad:
+            output.register_hook(lambda _: trained.append(mode))
 
-    model.transformer.wte.register_forward_pre_hook(note)
+    model.transformer.wte.register_forward_hook(note)
     batches, held_out = [_pairs(draw, [(2, 3)]) for _ in range(3)], _pairs(draw, [(2, 3)], _HELD_OUT)
     answer(model, optimizer_for(draw, model.parameters(), 0.05), batches, held_out, VOCABULARY - 1)
-    seen = f"`model.training` in the passes over the three batches: {[mode for held, mode in passes if not held]}."
-    expect((False, False) not in passes, seen, TUNED_WITHOUT_DROPOUT.because("Dropout is off in that mode."))
-    expect((True, True) not in passes, "`model.training` was True for `held_out`.", MEASURED_WITH_DROPOUT)
+    seen = f"`model.training` in the passes over the three batches: {trained}."
+    expect(all(trained), seen, TUNED_WITHOUT_DROPOUT.because("Dropout is off in that mode."))
+    expect(not any(measured), "`model.training` was True for `held_out`.", MEASURED_WITH_DROPOUT)

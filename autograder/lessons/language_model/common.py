@@ -126,7 +126,7 @@ def expect_no_hooks_after_error(model: TinyGPT2, call: Callable[[], object], fai
         if len(passes) == failing_pass:
             raise torch.OutOfMemoryError("The check raises this error on purpose.")
 
-    model.transformer.h[0].mlp.register_forward_pre_hook(run_out_of_memory)
+    model.get_submodule("transformer.h.0.mlp").register_forward_pre_hook(run_out_of_memory)
     try:
         with expect_no_hooks_left(model), suppress(torch.OutOfMemoryError):
             call()

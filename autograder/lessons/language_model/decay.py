@@ -3,8 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import AdamW
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_same_parameters, expect_type, new_exercise
+from autograder.checking import Answer, Draw, Mistake, expect, expect_same_parameters, expect_type, fail, new_exercise
 from autograder.lessons.language_model.common import gpt2
 from autograder.lessons.language_model.merging import with_adapters
 
@@ -56,16 +57,23 @@ adamw_groups = new_exercise(
 
 def _decays(groups: Any, names: dict[Tensor, str]) -> dict[str, float]:
     found: dict[str, float] = {}
+    listed = []
     for group in groups if isinstance(groups, tuple) else expect_type(groups, list):
         expect("params" in expect_type(group, dict, "a group"), 'A group has no key "params".')
         expect(not isinstance(group["params"], set), 'Its "params" is a set.', UNORDERED)
         expect("weight_decay" in group, f"A group has only the keys {list(group)}.", DEFAULT_DECAY)
-        for item in [group["params"]] if isinstance(group["params"], Tensor) else group["params"]:
+        items = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        listed.append(group | {"params": items})
+        for item in items:
             # An optimizer also takes pairs of a name and a parameter.
             parameter = expect_type(item[-1] if isinstance(item, tuple) else item, Tensor, 'an item of "params"')
             expect(parameter in names, "A group holds a tensor that is not one of the model's own parameters.")
             expect(names[parameter] not in found, f"That is `{names[parameter]}`.", LISTED_TWICE)
             found[names[parameter]] = group["weight_decay"]
+    try:
+        AdamW(listed)
+    except ValueError as error:
+        fail(f"AdamW refuses your groups: {error}")
     return found
 
 

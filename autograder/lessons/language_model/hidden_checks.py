@@ -32,6 +32,14 @@ SCORED, FROM_PROMPT = "mask.bool() & (positions >= prompt_lengths[:, None])", "p
 COLUMNS = "torch.arange(ids.shape[1], device=ids.device)"
 
 score_continuations.mistake(NOT_SHIFTED, but({"logits[:, :-1]": "logits[:, 1:]"}))
+score_continuations.mistake(
+    "shifted-the-wrong-way",
+    "Logits are paired with a token that the model has already read.",
+    "The logits in column t score the token in column t + 1. So the logits lose their last column, and the ids their "
+    "first.",
+    but({"ids[:, 1:, None]": "ids[:, :-1, None]"}),
+    but({"ids[:, 1:, None]": "ids[:, :-1, None]", "logits[:, :-1]": "logits[:, 1:]"}),
+)
 score_continuations.mistake(PADDING_NUMBERED, but({", position_ids=positions": ""}))
 score_continuations.mistake(
     "padding-is-attended-to",
@@ -50,6 +58,7 @@ score_continuations.mistake(
     "The first real token gets the position 1.",
     "A running total of the mask is 1 at the first real token. The model counts from 0.",
     but({"position_ids=positions": "position_ids=mask.cumsum(1)"}),
+    but({"(mask.cumsum(dim=1) - 1)": "(mask.cumsum(dim=1) * mask)"}),
 )
 score_continuations.mistake(
     "prompt-is-scored",
@@ -79,6 +88,13 @@ score_continuations.mistake(
     "A token counts only where `mask` is 1. After the shift, that is `mask` without its first column.",
     but({SCORED: FROM_PROMPT}),
     but({"mask.bool() &": "mask.roll(1, 1).bool() &"}),
+)
+score_continuations.mistake(
+    "mask-not-shifted",
+    "A token is scored, or not, by whether the one before it is real.",
+    "Then a token beside the padding goes wrong. Decide for each token in `ids` whether it counts, and drop the first "
+    "column of that.",
+    but({"is_scored[:, 1:]": "(mask.bool() & (positions + 1 >= prompt_lengths[:, None]))[:, :-1]"}),
 )
 score_continuations.mistake(
     "padding-found-by-id",
@@ -159,6 +175,7 @@ preference_loss.mistake(
     "with no gradient. `F.logsigmoid` is exact.",
     *each("F.logsigmoid(margin)", "margin.sigmoid().log()", "F.logsigmoid(margin.clamp(-50, 50))"),
     *each("F.logsigmoid(margin)", *(f"(margin.sigmoid() + 1e-{digits}).log()" for digits in (8, 9, 10, 12))),
+    *each("F.logsigmoid(margin)", *(f"margin.sigmoid().clamp(min=1e-{digits}).log()" for digits in (7, 8, 12))),
     but({LOSS: "F.binary_cross_entropy(margin.sigmoid(), torch.ones_like(margin))"}),
 )
 preference_loss.mistake(shared.SUM_NOT_MEAN, but({".mean()": ".sum()"}))
@@ -229,6 +246,7 @@ patch_activation.mistake(
     "More than the one position is replaced.",
     "The hidden states have the shape (B, T, D). Replace only `[:, position]`.",
     *each(PATCH, "states[:] = kept[0]", "states[:, position:] = kept[0][:, position:]"),
+    but({PATCH: "states[:, : position + 1] = kept[0][:, : position + 1]"}),
 )
 patch_activation.mistake(
     "patch-from-first-row",
@@ -365,6 +383,13 @@ fine_tune.mistake(
     but({SUMMED: f") * {OWN_COUNT} / count", "is_finite = ": "is_finite = math.isfinite(total) and "}),
 )
 fine_tune.mistake(shared.SUM_NOT_MEAN.because("Divide by the group's number of scored tokens."), but({" / count": ""}))
+fine_tune.mistake(
+    "group-divided-again",
+    "The loss is divided by the number of micro-batches as well as by the tokens.",
+    "The count of the whole group's tokens already makes the sum a mean.",
+    but({"/ count": "/ count / len(group)"}),
+)
+fine_tune.mistake(shared.NO_UPDATE, but({STEP: "pass"}))
 fine_tune.mistake(shared.STALE_GRADIENTS, but({CLEAR: ""}))
 fine_tune.mistake(
     "only-last-micro-batch-trains",
@@ -382,7 +407,6 @@ fine_tune.mistake(
     "bad-group-stepped-with-zeros",
     "The optimizer steps for a group that should be skipped.",
     "Zeros in place of a bad gradient are no skip: momentum and weight decay still move the weights.",
-    but({"if is_finite:": "if not is_finite: optimizer.zero_grad(set_to_none=False)\nif True:"}),
     but({"if is_finite:": "for p in trained.values(): p.grad.nan_to_num_(0, 0, 0)\nif True:"}),
 )
 fine_tune.mistake(tuning.SKIP_HAS_A_LOSS, but({"total if is_finite else math.nan": "total"}))
@@ -404,7 +428,6 @@ TWICE = {"model(ids, labels=labels)": "model(ids[:, :-1], labels=labels[:, 1:])"
 BY_ID = {"ids.clone()": "ids.masked_fill(ids == end, -100)"}
 ALL_ROWS = {"labels[row, : len(question)]": "labels[:, : len(question)]"}
 TRAIN_ONCE = {"model.train()": "", "history = []": "history = []\nmodel.train()"}
-MEASURE = "history.append(loss_of(held_out).item())"
 teach_answers.mistake(targets.WRONG_TARGET, but(TWICE), but(TWICE | BY_ID | ALL_ROWS | TRAIN_ONCE))
 teach_answers.mistake(targets.END_IS_NO_TARGET, but(BY_ID), but(BY_ID | ALL_ROWS | TRAIN_ONCE))
 teach_answers.mistake(targets.ANSWER_IS_NO_TARGET, but(ALL_ROWS), but({": len(question)]": ": len(question) + 1]"}))
@@ -412,6 +435,12 @@ teach_answers.mistake(targets.PADDING_IS_TARGET, but({"labels[row, len(texts[row
 teach_answers.mistake(targets.QUESTION_IS_TARGET, but({": len(question)]": ": len(question) - 1]"}))
 teach_answers.mistake(tuning.TUNED_WITHOUT_DROPOUT, but(TRAIN_ONCE))
 teach_answers.mistake(MEASURED_WITH_DROPOUT, but({"model.eval()": ""}))
+teach_answers.mistake(
+    "measured-on-the-batch",
+    "Your list holds the loss of each training batch.",
+    "The losses in the list are those of `held_out`.",
+    but({"loss_of(held_out)": "loss_of(pairs)"}),
+)
 teach_answers.mistake(shared.STALE_GRADIENTS, but({CLEAR: ""}))
 teach_answers.mistake(
     "pairs-weighted-equally",

@@ -46,6 +46,9 @@ merge_lora = new_exercise(
     "merge_lora",
     errors={
         shared.SHAPES_DO_NOT_BROADCAST.because(_LAYOUTS): "must match the size of tensor",
+        WRITE_WAS_RECORDED.because(
+            "The correction requires a gradient, so `+=` made the weight a computed result. Make a new `nn.Parameter`."
+        ): "Cannot assign non-leaf Tensor",
         shared.NOT_A_PARAMETER: "cannot assign .* as parameter",
         shared.DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can't contain \"\.\"",
         FACTORS_MISORDERED.because(_LAYOUTS): "shapes cannot be multiplied",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_type, expect_unchanged, new_exercise
-from autograder.checking.mistakes import GRAPH_CUT
+from autograder.checking.mistakes import GRAPH_CUT, INPUT_CHANGED
 from autograder.lessons.language_model.common import TOLERANCE
 from autograder.lessons.mistakes import LOSS_NOT_SCALAR, NAN_GRADIENT, VALUES_RIGHT_GRADIENT_WRONG
 
@@ -48,7 +48,8 @@ def _expect_loss(answer: Answer, scores: list[Tensor], beta: float) -> Tensor:
 def _expect_gradients(answer: Answer, scores: list[Tensor], beta: float, advice: str = "") -> None:
     wrong_gradient = VALUES_RIGHT_GRADIENT_WRONG.because(advice or VALUES_RIGHT_GRADIENT_WRONG.why)
     leaves = [score.requires_grad_() for score in scores]
-    result = _expect_loss(answer, [leaf.clone() for leaf in leaves], beta)
+    result = _expect_loss(answer, given := [leaf.clone() for leaf in leaves], beta)
+    expect(all(one.requires_grad for one in given), "An input no longer requires a gradient.", INPUT_CHANGED)
     expect(result.requires_grad, "The result does not require a gradient.", GRAPH_CUT)
     found = dict(zip(_NAMES, torch.autograd.grad(result, leaves, materialize_grads=True), strict=True))
     pulls = [beta * (1 - math.tanh(margin / 2)) / 2 for margin in _margins(scores, beta)]
@@ -85,4 +86,5 @@ def large_margins(answer: Answer, draw: Draw) -> None:
     scores = _scores(draw, 3)
     scores[0][0] -= 500
     scores[1][1] -= 400
+    _expect_loss(answer, _scores(draw, 4), 0.5)  # One large margin can hide a wrong formula.
     _expect_gradients(answer, scores, draw.number(0.4, 0.6))

@@ -58,6 +58,8 @@ def _expect_tokens(
 ) -> None:
     written = _written(model, prompts, block, direction, count)[:rows]
     prompt, wanted = written[:, :-count].clone(), written[:, -count:]
+    # Some row goes on after the token that ends a text.
+    model.config.eos_token_id = int(wanted[(wanted[:, 0] != wanted[:, -1]).long().argmax(), 0])
     with left_as_found(model, prompt=prompt, direction=direction):
         result = expect_type(answer(model, prompt, block, direction, count), Tensor)
     has_prompt = result.shape == (len(prompt), prompt.shape[1] + count) and matches(result[:, :-count], prompt)

@@ -43,6 +43,7 @@ from autograder.lessons.oracles import parameters_of, update
 Group = list[tuple[Tensor, Tensor]]
 Layouts = tuple[tuple[int, ...], ...]
 
+_STEEPNESS = 128
 TUNED_WITHOUT_DROPOUT = Mistake(
     "tuned-without-dropout",
     "An update used the model in evaluation mode.",
@@ -149,7 +150,14 @@ def _fresh(draw: Draw) -> tuple[TinyGPT2, Optimizer]:
     """What a new process would build."""
     model = with_adapters(Draw(draw.seed, "adapters", draw.device), gpt2(draw, 1), ["transformer.h.0.mlp.c_fc"])
     model.transformer.ln_f.bias.requires_grad_()
-    return model, optimizer_for(draw, _trained(model).values(), 0.3, momentum=0.8)
+    model.transformer.ln_f.register_forward_hook(_steepen)
+    return model, optimizer_for(draw, _trained(model).values(), 0.3 / _STEEPNESS, momentum=0.8)
+
+
+def _steepen(module: nn.Module, args: Any, output: Tensor) -> None:
+    """Makes the gradients so long that any clipping shows."""
+    if output.requires_grad:
+        output.register_hook(lambda gradient: _STEEPNESS * gradient)
 
 
 def _trained(model: nn.Module) -> dict[str, Tensor]:
@@ -229,7 +237,8 @@ class _Job:
         with _checkpoint(None) as path:
             answer(model, optimizer, [copy.deepcopy(group)], path)
         weights = []
-        for row, labels in (pair for ids, labels in group for pair in zip(ids.tolist(), labels.tolist(), strict=True)):
+        rows = [pair for ids, labels in group for pair in zip(ids.tolist(), labels.tolist(), strict=True)]
+        for row, labels in rows:
             if not (found := targets_in(passes, row[:-1])):
                 continue
             predicted = {place: target.token for place, target in found.items()}
