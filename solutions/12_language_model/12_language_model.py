@@ -730,7 +730,7 @@ for question, reply in pirate_talk(3):
 # The run uses your five core functions, and we make it hard for them. One backward pass gives a NaN. A little later we
 # kill the run, and start it again with a new model and a new optimizer.
 #
-# On a CPU it trains on 64 pairs, which takes some seconds. On a CUDA GPU it trains on 3,840.
+# On a CPU it trains on 80 pairs, which takes some seconds. On a CUDA GPU it trains on 3,840.
 
 
 # %%
@@ -747,9 +747,9 @@ def as_batch(pairs, device):
 def write(model, questions):
     """`generate` works out the positions from the mask, so padding on the left is safe here."""
     batch = tokenizer(questions, padding=True, padding_side="left", return_tensors="pt").to(model.device)
-    breaks = tokenizer.encode("\n") + tokenizer.encode("\n\n")  # Before training, it would write only empty lines.
+    breaks = tokenizer.encode("\n") + tokenizer.encode("\n\n")  # Before training, it likes to write empty lines.
     options = {"do_sample": False, "suppress_tokens": breaks, "pad_token_id": tokenizer.pad_token_id}
-    ids = model.generate(**batch, max_new_tokens=18, **options)
+    ids = model.generate(**batch, min_new_tokens=10, max_new_tokens=18, **options)
     return tokenizer.batch_decode(ids[:, batch.input_ids.shape[1] :], skip_special_tokens=True)
 
 
@@ -772,7 +772,7 @@ def plan_accidents(model, optimizer):
 
 
 def train_pirate(device, path):
-    count, rows = (60, 32) if device.type == "cuda" else (16, 2)
+    count, rows = (60, 32) if device.type == "cuda" else (20, 2)
     talk = pirate_talk(count * 2 * rows)
     batches = [as_batch(talk[start : start + rows], device) for start in range(0, len(talk), rows)]
     groups = [batches[start : start + 2] for start in range(0, len(batches), 2)]
@@ -787,7 +787,7 @@ def train_pirate(device, path):
         print(f"Killed. The checkpoint has {path.stat().st_size / 1e6:.0f} MB.")
     model, optimizer = new_run(device)
     losses = fine_tune(model, optimizer, groups, path)
-    return model.eval(), losses
+    return model.eval().cpu(), losses
 
 
 adapted = [f"transformer.h.{n}.{layer}" for n in range(6) for layer in ["attn.c_attn", "attn.c_proj", "mlp.c_proj"]]
@@ -813,13 +813,13 @@ if gpt2 and solved("12_language_model", "score_continuations", "add_lora", "merg
 
 # %%
 if pirate:
-    asked = ["Where is my umbrella?", "Do you like pizza?", "How do I get to the beach?", "What is two plus two?"]
+    asked = ["Where is my umbrella?", "Do you like pizza?", "How do I get to the beach?", "Why is the sky blue?"]
     figures.plot_writing(asked, write(gpt2, asked), write(pirate, asked))
 
 # %% [markdown]
 # Less than one parameter in a hundred was trained, and the model has a new voice. It even uses words that its training
-# text never had. But it has seen only three kinds of answer, and after the short run on a CPU it may mix them up. The
-# last question shows the price: narrow data makes a narrow model.
+# text never had. But it has seen only three kinds of answer, and the last question shows the price: narrow data makes
+# a narrow model.
 #
 # ## The last clinic
 #

@@ -1,6 +1,7 @@
 """The figures of 12_language_model."""
 
 import math
+import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 
@@ -16,7 +17,7 @@ _COLOURS = {"padding": "#eeeeee", "prompt": "#c6dbef", "continuation": "#fee391"
 
 def _plain(text: str) -> str:
     """A model may write characters that the font lacks, or a `$`, which would start a formula."""
-    return text.replace("\n", r"\n").encode("ascii", "replace").decode().replace("$", r"\$")
+    return re.sub("[^ -~¡-ÿ‘’“”–—…]", "·", text).replace("$", r"\$")
 
 
 def plot_padded_row() -> None:
