@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import sys
 import threading
 
 import pytest
@@ -157,6 +158,11 @@ def expect_one_line(said, words, folder=None):
 def test_without_the_package(said, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     expect_one_line(said, "pip install")
+
+
+def test_with_a_package_that_cannot_be_imported(said, hub, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    expect_one_line(said, "cannot be imported")
 
 
 def test_without_a_network_or_with_one_that_breaks(said, hub, monkeypatch):

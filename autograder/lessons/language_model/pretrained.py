@@ -16,6 +16,7 @@ FILES = ("config.json", "tokenizer.json", "model.safetensors")
 _MEGABYTES = 354
 _SECONDS_TO_ANSWER = 10
 _SECONDS_TO_REDRAW = 0.3
+_INSTALL = 'Run `%pip install "transformers>=4.57,<6"`'
 _TITLE = f"The model of this lesson: {NAME}"
 
 Say = Callable[[str], object]
@@ -23,6 +24,10 @@ Say = Callable[[str], object]
 
 class _Unavailable(Exception):
     """Its text says why, and what to do."""
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:200]
 
 
 def _status_line() -> Say:
@@ -124,8 +129,7 @@ def _read(folder: Path) -> tuple[Any, Any]:
 
         model, tokenizer = GPT2LMHeadModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
-        raise _Unavailable(f"transformers cannot load the files in {folder} ({cause}). Repair that") from error
+        raise _Unavailable(f"transformers cannot load the files in {folder} ({_cause(error)}). Repair that") from error
     model.loss_type = "ForCausalLM"  # The default. Naming it stops a warning at the first call with `labels`.
     tokenizer.pad_token = tokenizer.eos_token
     return model, tokenizer
@@ -133,10 +137,13 @@ def _read(folder: Path) -> tuple[Any, Any]:
 
 def _load(folder: str | Path | None, say: Say) -> tuple[Any, Any]:
     if not importlib.util.find_spec("transformers"):
-        raise _Unavailable('distilgpt2 needs a package. Run `%pip install "transformers>=4.57,<6"`')
+        raise _Unavailable(f"distilgpt2 needs a package. {_INSTALL}")
     os.environ.setdefault("USE_TF", "0")  # Otherwise transformers 4 imports TensorFlow, which lesson 7 installs.
-    with _quietly():
-        return _read(Path(folder).expanduser() if folder else _cached() or _downloaded(say))
+    try:
+        with _quietly():
+            return _read(Path(folder).expanduser() if folder else _cached() or _downloaded(say))
+    except ImportError as error:
+        raise _Unavailable(f"transformers is there, but cannot be imported ({_cause(error)}). {_INSTALL}") from error
 
 
 def load_distilgpt2(folder: str | Path | None = None) -> tuple[Any, Any]:

@@ -20,7 +20,7 @@ WRONG_TARGET = Mistake(
     "When the model writes, it uses each position's prediction as the very next token.",
 )
 PADDING_IS_TARGET = Mistake(
-    "padding-is-a-target",
+    "trained-to-predict-padding",
     "The model is trained to predict the padding.",
     "The loss of a pair then depends on how long the other pairs of its batch are.",
 )

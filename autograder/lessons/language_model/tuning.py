@@ -95,7 +95,7 @@ SKIP_HAS_A_LOSS = Mistake(
     "Its loss may be finite although its gradient is not. The list must still show the skip.",
 )
 EMPTY_GIVES_NAN = Mistake(
-    "empty-micro-batch-gives-nan",
+    "empty-micro-batch-spoils-group",
     "A micro-batch with no scored token spoils its group.",
     'A mean of no tokens is NaN, and NaN times 0 is NaN too. With `reduction="sum"` it is 0.',
 )
