@@ -38,6 +38,7 @@ FOLLOW_THEIR_INPUT = {
     "06_apply": {"fill_parameters", "init_by_type", "add_bias"},
     "08_clinic": {"train_on_messy_data", "learn_distances"},
     "09_precision": {"autocast_step", "pool_tokens", "scaled_epoch"},
+    "12_language_model": {"add_lora"},
 }
 # Lesson 7 gets TensorFlow's tensors, which have none of these methods.
 GET_NO_TENSORS = {"TiedStack", "DistanceBias", "time_step", "shard", "seed_worker", "FadeIn"}
