@@ -602,3 +602,43 @@ TARGET_ALTERED = Mistake(
     "`loss_fn` did not get `y` as it is.",
     "`y` already has the shape and the dtype that `loss_fn` needs. Class labels, for example, must stay integers.",
 )
+TARGETS_SHIFTED_AGAIN = Mistake(
+    "targets-shifted-again",
+    "Each place is compared with the target of the next one.",
+    "The targets are already shifted.",
+)
+UNEQUAL_TOKENS = Mistake(
+    "tokens-weighted-unequally",
+    "A token among few others counts for more than a token among many.",
+    "Add up the losses of all the tokens, and divide once.",
+)
+EMPTY_GIVES_NAN = Mistake(
+    "empty-micro-batch-gives-nan",
+    "A micro-batch with no token to score gives NaN.",
+    "The mean of no tokens is NaN, and so is NaN times 0.",
+)
+PADDING_FOUND_BY_ID = Mistake(
+    "padding-found-by-id",
+    "A real token is left out because of its id.",
+    "The id of the padding can also be a real token.",
+)
+NOT_DETACHED = Mistake(
+    "not-detached",
+    "A tensor that you returned still requires a gradient.",
+    "It keeps the graph of the forward pass alive. `clone()` copies the values but stays in the graph; "
+    "`detach()` leaves it.",
+)
+NO_FILE_YET = Mistake(
+    "no-file-yet",
+    "Your code opened a file that does not exist.",
+    "The first run has no checkpoint. Load only if `path.exists()`.",
+)
+RANDOM_STATE_LOST = Mistake(
+    "random-state-lost",
+    "The random generator is not where a plain run would have it.",
+    "The batches then come in another order. A seed puts the generator at the start of a sequence. To go on from "
+    "the middle, save its state and set that state again.",
+)
+TRAINED_IN_EVAL = Mistake(
+    "trained-in-eval-mode", "The model trains in eval mode.", "Call `model.train()` after each validation."
+)

@@ -529,7 +529,7 @@ def with_func(model, loss_fn, x, y, weights):
     return vmap(grad(lambda w, a, b: loss_fn(functional_call(model, w, a), b)), (None, 0, 0))(weights, x, y)
 
 
-@answers.wrong("per_sample_gradients", "sample-gradients-hold-a-graph")
+@answers.wrong("per_sample_gradients", "not-detached")
 def passes_the_parameters_themselves(model, loss_fn, x, y):
     return with_func(model, loss_fn, x[:, None], y[:, None], trained_in(model))
 

@@ -62,7 +62,8 @@ class Leaf:
     """A parameter, or another tensor that gets gradients. `sources` are the passes that made its gradient.
 
     `applied` says that an update has used that gradient, and `stale` that more was added to it afterwards.
-    `dropped` is the last pass whose gradient was cleared unused. `cut_off_at` is a checkpoint that left it out of the graph.
+    `dropped` is the last pass whose gradient was cleared unused.
+    `cut_off_at` is a checkpoint that left it out of the graph.
     """
 
     name: str

@@ -7,10 +7,8 @@ from autograder.checking.mistakes import Mistake
 from autograder.diagnosis.events import Drift, DropoutForced, Log, Ran
 from autograder.diagnosis.findings import Finding
 from autograder.lessons.clinic.best import VALIDATED_IN_TRAINING
+from autograder.lessons.mistakes import TRAINED_IN_EVAL
 
-TRAINED_IN_EVAL = Mistake(
-    "trained-in-eval-mode", "The model trains in eval mode.", "Call `model.train()` after each validation."
-)
 FROZEN_NORM_DRIFTS = Mistake(
     "frozen-norm-drifts",
     "A frozen BatchNorm still changes.",

@@ -2,6 +2,7 @@
 
 from autograder.checking import Mistake
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import NOT_DETACHED as NOT_DETACHED
 
 OUTPUT_OVERWRITTEN = Mistake(
     "output-overwritten",
@@ -17,12 +18,6 @@ SHARED_NAME = Mistake(
 )
 OTHER_MODE = shared.RAN_IN_OTHER_MODE.because(
     "BatchNorm and Dropout give other outputs in each mode. The caller chooses the mode."
-)
-NOT_DETACHED = Mistake(
-    "not-detached",
-    "A tensor that you returned still requires a gradient.",
-    "It keeps the graph of the forward pass alive. `clone()` copies the values but stays in the graph; "
-    "`detach()` leaves it.",
 )
 EDIT_LOST = Mistake(
     "edit-lost",

@@ -97,9 +97,9 @@ score_continuations.mistake(
     but({"is_scored[:, 1:]": "(mask.bool() & (positions + 1 >= prompt_lengths[:, None]))[:, :-1]"}),
 )
 score_continuations.mistake(
-    "padding-found-by-id",
-    "A real token is left out because of its id.",
-    "Any id can be a real token. GPT-2 pads with the id that also ends a text. Only `mask` says what is padding.",
+    shared.PADDING_FOUND_BY_ID.because(
+        "Any id can be a real token. GPT-2 pads with the id that also ends a text. Only `mask` says what is padding."
+    ),
     *each("mask.bool() &", "(ids != model.config.eos_token_id) &", "<> (ids != 0) &"),
     but({"positions = (": "mask = (ids != model.config.eos_token_id).long()\npositions = ("}),
 )

@@ -32,6 +32,7 @@ from autograder.checking import (
 from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.checking.verdict import CaseFailed
+from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import optimizer_for
 from autograder.lessons.language_model.common import MODEL_ERRORS, NOT_SHIFTED, TOLERANCE, gpt2, tokens
 from autograder.lessons.language_model.merging import with_adapters
@@ -44,10 +45,8 @@ Group = list[tuple[Tensor, Tensor]]
 Layouts = tuple[tuple[int, ...], ...]
 
 _STEEPNESS = 128
-TUNED_WITHOUT_DROPOUT = Mistake(
-    "tuned-without-dropout",
-    "An update used the model in evaluation mode.",
-    "Dropout is off in that mode. `from_pretrained` returns a model in it, and `eval()` lasts until `train()`.",
+TUNED_WITHOUT_DROPOUT = shared.TRAINED_IN_EVAL.because(
+    "Dropout is off in that mode. `from_pretrained` returns a model in it, and `eval()` lasts until `train()`."
 )
 BAD_GROUP_APPLIED = Mistake(
     "bad-group-applied",
@@ -78,11 +77,9 @@ LOSSES_MISCOUNTED = Mistake(
     "Your list does not have one entry for each group.",
     "A skipped group has an entry too, and so has each group of an earlier start. Keep the list in the checkpoint.",
 )
-UNEQUAL_TOKENS = Mistake(
-    "tokens-weighted-unequally",
-    "Some tokens of a group count for more than others.",
+UNEQUAL_TOKENS = shared.UNEQUAL_TOKENS.because(
     "A mean for each micro-batch or row gives the tokens of a short one more weight. Divide each summed loss by the "
-    "number of scored tokens in the whole group.",
+    "number of scored tokens in the whole group."
 )
 UNLABELLED_TRAINED = Mistake(
     "unlabelled-token-trained",
@@ -94,10 +91,8 @@ SKIP_HAS_A_LOSS = Mistake(
     "The entry of a skipped group is not `math.nan`.",
     "Its loss may be finite although its gradient is not. The list must still show the skip.",
 )
-EMPTY_GIVES_NAN = Mistake(
-    "empty-micro-batch-spoils-group",
-    "A micro-batch with no scored token spoils its group.",
-    'A mean of no tokens is NaN, and NaN times 0 is NaN too. With `reduction="sum"` it is 0.',
+EMPTY_GIVES_NAN = shared.EMPTY_GIVES_NAN.because(
+    'A mean of no tokens is NaN, and NaN times 0 is NaN too. With `reduction="sum"` it is 0.'
 )
 LOSS_MISREPORTED = Mistake(
     "group-loss-misreported",
@@ -110,10 +105,8 @@ fine_tune = new_exercise(
     "fine_tune",
     errors={
         **MODEL_ERRORS,
-        Mistake(
-            "first-start-has-no-file",
-            "Your code opens a checkpoint that is not there.",
-            "The first start finds no file. Ask `path.exists()` before you load it.",
+        shared.NO_FILE_YET.because(
+            "The first start finds no file. Ask `path.exists()` before you load it."
         ): "FileNotFoundError",
         GRADIENT_IS_NONE: r"'NoneType' object has no attribute '(is\w+|norm|data|abs)'|must be Tensor, not NoneType",
         Mistake(

@@ -24,6 +24,7 @@ from autograder.checking import (
 )
 from autograder.checking.mistakes import GRAPH_CUT
 from autograder.checking.verdict import CaseFailed
+from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import network
 from autograder.lessons.memory.common import (
     FUNCTION_ERRORS,
@@ -48,11 +49,9 @@ OTHER_DROPOUT = Mistake(
     "With dropout, your result is not that of a plain forward pass from the same seed.",
     "Run each block once in the forward pass, in the mode that it has, and set no seed.",
 )
-GENERATOR_MOVED = Mistake(
-    "checkpoint-moves-generator",
-    "Your checkpoint leaves the random generator in another state than a plain pass does.",
+GENERATOR_MOVED = shared.RANDOM_STATE_LOST.because(
     "The next step may then repeat old dropout masks. In `backward`, note the state first, and set it again after "
-    "the second run. The forward pass moves the generator just as `block(x)` does.",
+    "the second run. The forward pass moves the generator just as `block(x)` does."
 )
 ACTIVATIONS_KEPT = Mistake(
     "activations-kept",

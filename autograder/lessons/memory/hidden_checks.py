@@ -297,9 +297,9 @@ chunked_loss.mistake(
 )
 chunked_loss.mistake(common.LEFT_OUT_OF_GRAPH, but({"use_reentrant=False": "use_reentrant=True"}))
 chunked_loss.mistake(
-    "chunks-weighted-equally",
-    "Every chunk has the same weight, whatever its number of real tokens.",
-    "A mean of the chunks' means is not the mean over the tokens. Add up sums, and divide once.",
+    shared.UNEQUAL_TOKENS.because(
+        "A mean of the chunks' means is not the mean over the tokens. Add up sums, and divide once."
+    ),
     but({ADD: f"{ADD} / (wanted != PAD).sum()", COUNT: CHUNKS}),
     but({ADD: f"{ADD} / (wanted != PAD).sum().clamp(min=1)", COUNT: CHUNKS}),
     but(
@@ -375,9 +375,7 @@ chunked_loss.mistake(
     but({"head(rows)": "rows @ head.weight.T"}),
 )
 chunked_loss.mistake(
-    "targets-shifted-again",
-    "Each token's features are compared with the next target.",
-    "The caller has already lined them up.",
+    shared.TARGETS_SHIFTED_AGAIN.because("The caller has already lined them up."),
     but({"total = 0": "total, features, targets = 0, features[:, :-1], targets[:, 1:]"}),
 )
 chunked_loss.mistake(
@@ -545,9 +543,7 @@ recompute.mistake(
     but({"trained], grad_output": "trained], torch.ones_like(output)"}),
 )
 recompute.mistake(
-    "unused-parameter-gets-zeros",
-    "A parameter that the block does not use gets a gradient of zeros.",
-    "An optimizer skips `None`, but not zeros. Return `None` for it.",
+    shared.ZEROS_NOT_NONE.because("An optimizer skips `None`, but not zeros. Return `None` for it."),
     but({"allow_unused=True": "materialize_grads=True"}),
 )
 recompute.mistake(GRAPH_CUT, but({f"Recompute.apply(block, x, {APPLY})": "block(x).detach()"}))

@@ -18,6 +18,7 @@ from autograder.checking import (
     expect_unchanged,
     new_exercise,
 )
+from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import network
 from autograder.lessons.mistakes import GRADIENTS_LEFT, RAN_AGAIN
 
@@ -34,11 +35,9 @@ OTHER_KEYS = Mistake(
     "`grad` gives a gradient for everything in its first argument. Put in only what `named_parameters()` lists with "
     "`requires_grad`. `functional_call` takes the rest from the model.",
 )
-HOLDS_A_GRAPH = Mistake(
-    "sample-gradients-hold-a-graph",
-    "The gradients are right, but they have a graph of their own.",
+HOLDS_A_GRAPH = shared.NOT_DETACHED.because(
     "Autograd also records what `grad` does with a real parameter, and that graph keeps the activations in memory. "
-    "Give it detached parameters.",
+    "Give it detached parameters."
 )
 
 per_sample_gradients = new_exercise(

@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LinearLR, LRSc
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, matches, new_exercise
 from autograder.checking.mistakes import MODE_CHANGED
+from autograder.lessons.mistakes import NO_FILE_YET, RANDOM_STATE_LOST
 from autograder.lessons.nan_recovery.faults import GOOD
 from autograder.lessons.nan_recovery.files import OVERWRITTEN_IN_PLACE, Checkpoint
 from autograder.lessons.nan_recovery.training import Problem, Setup, State, differing, expect_part, groups, same, sgd
@@ -63,22 +64,11 @@ SCHEDULE_BEHIND = Mistake(
     "The learning rate is still that of the epoch before.",
     "Step the scheduler after each epoch, and save after that step.",
 )
-RANDOM_STATE_LOST = Mistake(
-    "random-state-lost",
-    "The random generator is not where a plain run would have it.",
-    "The batches then come in another order. A seed puts the generator at the start of a sequence. To go on from "
-    "the middle, save its state and set that state again.",
-)
 UNSAFE_FILE = Mistake(
     "unsafe-file",
     "Plain `torch.load` refuses your file.",
     "By default it reads only tensors and plain Python values, because other objects can run code as they load. "
     "Save `state_dict()`s, not whole objects or NumPy arrays.",
-)
-NO_FILE_YET = Mistake(
-    "no-file-yet",
-    "Your code opened a file that does not exist.",
-    "The first run has no checkpoint. Load only if `path.exists()`.",
 )
 SECOND_FILE = Mistake(
     "second-file-needed",

@@ -229,7 +229,8 @@ def other_values(answer: Answer, draw: Draw) -> None:
 def any_order(answer: Answer, draw: Draw) -> None:
     x, ids = draw.normal(2), draw.integers(2, below=9)
     pair = [x, ids]
-    rows: list[Any] = [[first, x] for first in ("fox", 0, 0.5, None, ids, [])]
+    firsts: list[Any] = ["fox", 0, 0.5, None, ids, []]
+    rows: list[Any] = [[first, x] for first in firsts]
     rows += [["", "a"], [1, 2], [0.1, 0.2], [ids, x, x, x, ids], [pair, pair]]
     _expect_moved(answer, [*rows, *map(tuple, rows)], torch.float16, draw.device)
     _expect_moved(answer, {"text": "", 0: 0, "_x": x, (1, 2): ids, None: pair}, torch.float16, draw.device)

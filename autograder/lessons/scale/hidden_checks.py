@@ -147,9 +147,9 @@ collate.mistake(
     *each("), -100)", "), pad)", "), 0)"),
 )
 collate.mistake(
-    "padding-found-by-value",
-    "A real token is ignored because it has the id of the padding.",
-    "If `pad` is also the id that ends a text, the model never learns to stop. Go by each row's length.",
+    shared.PADDING_FOUND_BY_ID.because(
+        "If `pad` is also the id that ends a text, the model never learns to stop. Go by each row's length."
+    ),
     *each(
         RETURN,
         *(
@@ -245,9 +245,9 @@ backward_by_token.mistake(
     but({COUNT: ""}),
 )
 backward_by_token.mistake(
-    "token-weight-follows-batch",
-    "A token counts for more when its micro-batch has few real tokens.",
-    '`F.cross_entropy` divides by the real tokens of its own batch. Use `reduction="sum"`, and one divisor for all.',
+    shared.UNEQUAL_TOKENS.because(
+        '`F.cross_entropy` divides by the real tokens of its own batch. Use `reduction="sum"`, and one divisor for all.'
+    ),
     but({SUMMED: f") / len(micro_batches) / {WORLD}"}),
     but({SUMMED: f', reduction="sum") / {REAL}.clamp(min=1) / len(micro_batches) / {WORLD}'}),
     but({SUMMED: ") / count"}),
@@ -267,9 +267,9 @@ backward_by_token.mistake(
     ),
 )
 backward_by_token.mistake(
-    "empty-micro-batch-gives-nan",
-    "A micro-batch with no real token makes your result NaN.",
-    'The mean of no tokens is NaN, and so is NaN times 0. With `reduction="sum"` such a batch gives 0.',
+    shared.EMPTY_GIVES_NAN.because(
+        'The mean of no tokens is NaN, and so is NaN times 0. With `reduction="sum"` such a batch gives 0.'
+    ),
     but({SUMMED: f") * {REAL} / count"}),
 )
 backward_by_token.mistake(
@@ -285,9 +285,9 @@ backward_by_token.mistake(
     but({FACTOR: f"{FACTOR}{MEAN}"}),
 )
 backward_by_token.mistake(
-    "targets-shifted-again",
-    "Each place is compared with the target of the next one.",
-    "The targets are already shifted. The logits at a place belong to the target at the same place.",
+    shared.TARGETS_SHIFTED_AGAIN.because(
+        "The targets are already shifted. The logits at a place belong to the target at the same place."
+    ),
     but({"model(inputs)": "model(inputs)[:, :-1]", "targets.flatten()": "targets[:, 1:].flatten()"}),
 )
 backward_by_token.mistake(LAST_ONLY, but({"loss = ": "model.zero_grad()\nloss = "}))
