@@ -82,6 +82,7 @@ def test_an_unusual_program_is_left_in_peace_and_ends_bit_for_bit_the_same(tmp_p
 def everything_that_is_patched():
     owners = [torch, torch.autograd, torch.nn.utils, torch.nn.utils.clip_grad, torch.nn.Module, torch.nn.Parameter]
     owners += [torch.Tensor, torch.optim.Optimizer, torch.amp.GradScaler, torch.optim.lr_scheduler.LRScheduler]
+    owners += [torch.nn.parallel.DistributedDataParallel, torch.utils.data.DistributedSampler, torch.utils.checkpoint]
     hooks = [
         dict(value)
         for module in (torch.nn.modules.module, __import__("sys").modules["torch.optim.optimizer"])

@@ -87,5 +87,25 @@ inner = lambda x: checkpoint(model[2:], model[1](x), use_reentrant=False)
 train(lambda: loss(lambda x: checkpoint(inner, model[0](x), use_reentrant=True)))
 train(lambda: loss(lambda x: model[1:](checkpoint(model[0], x, use_reentrant=False, preserve_rng_state=False))))""",
     "a sign that is only a factor": "train(lambda: loss(lambda x: (out := model(x)).sign() * out.abs().add(1).log()))",
+    "a masked language model, and a model that predicts two tokens": """
+ids, model = torch.randint(1, 9, (4, 12)), nn.Embedding(9, 9)
+hidden, optimizer = torch.rand(4, 12) < 0.3, torch.optim.Adam(model.parameters())
+train(lambda: F.cross_entropy(model(ids.masked_fill(hidden, 0)).mT, ids.masked_fill(~hidden, -100)), optimizer)
+train(lambda: sum(F.cross_entropy(model(ids[:, :-2]).mT, ids[:, n : 10 + n]) for n in (1, 2)), optimizer)""",
+    "an autoencoder of sequences whose padding is masked by hand": """
+ids, model = nn.utils.rnn.pad_sequence([torch.randint(1, 9, (n,)) for n in (12, 4, 7)]), nn.Embedding(9, 9)
+def masked():
+    logits = (model(ids[1:]).mean(0) + model(ids[:-1])).flatten(0, 1)
+    return (F.cross_entropy(logits, ids[1:].flatten(), reduction="none") * ids[1:].flatten().bool()).mean()
+train(masked, torch.optim.Adam(model.parameters()))""",
+    "two layers of zeros that their biases wake": """
+model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 3))
+nn.init.zeros_(model[0].weight), nn.init.zeros_(model[0].bias), nn.init.zeros_(model[1].weight)
+train(lambda: loss(lambda x: model[1](h := model[0](x)) + h), torch.optim.Adam(model.parameters()))""",
+    "a validation sampler that is never told the epoch": """
+sampler = torch.utils.data.DistributedSampler(x, num_replicas=2, rank=0)
+for epoch in range(3):
+    train(steps=3)
+    rows = list(sampler)""",
     "compiled": "fast = torch.compile(model, backend='aot_eager'); train(lambda: loss(fast))",
 }

@@ -279,6 +279,35 @@ class Flattened(Event):
 
 
 @dataclass(frozen=True)
+class DeadProduct(Event):
+    """Both factors of a product need gradients, and both were all zeros in each of the first `updates`."""
+
+    updates: int
+
+
+@dataclass(frozen=True)
+class Exchange(Event):
+    """An update of a model in DDP. Its gradients were averaged as they should be, not at all, or inside `no_sync`."""
+
+    how: Literal["averaged", "bypassed", "switched off", "in no_sync"]
+
+
+@dataclass(frozen=True)
+class SameOrder(Event):
+    """A `DistributedSampler` that shuffles was trained on again with the same `epoch`."""
+
+    epoch: int
+
+
+@dataclass(frozen=True)
+class TokenTargets(Event):
+    """The targets of a loss were the model's own ids, `shifts` places on. `padding` is an id that only ends rows."""
+
+    shifts: frozenset[int]
+    padding: int | None
+
+
+@dataclass(frozen=True)
 class HooksAlive(Event):
     """This many hooks from one line are on one module or tensor."""
 

@@ -642,3 +642,39 @@ RANDOM_STATE_LOST = Mistake(
 TRAINED_IN_EVAL = Mistake(
     "trained-in-eval-mode", "The model trains in eval mode.", "Call `model.train()` after each validation."
 )
+SAME_EVERY_EPOCH = Mistake(
+    "same-order-every-epoch",
+    "Two epochs have the same order.",
+    "The model then sees the same batches again. The generator's seed must change with `epoch`, whatever `seed` is. "
+    "With `DistributedSampler`, that is what `set_epoch` does.",
+)
+FORWARD_OUTSIDE = Mistake(
+    "forward-outside-no-sync",
+    "`backward()` runs inside `no_sync()`, but its forward pass ran outside.",
+    "DDP decides in the forward pass whether the next `backward()` exchanges gradients. Put both in the block.",
+)
+OWN_GRADIENTS = Mistake(
+    "gradients-not-shared",
+    "Each rank is left with a gradient from its own data alone.",
+    "The ranks then take different steps, and their models drift apart. No error tells you.",
+)
+NOT_SHIFTED = Mistake(
+    "next-token-not-shifted",
+    "Each token is scored by the logits of its own column.",
+    "Those logits have already seen it. The logits in column t score the token in column t + 1.",
+)
+WRONG_TARGET = Mistake(
+    "target-is-not-next-token",
+    "A position is trained to predict a token that does not come next.",
+    "When the model writes, it uses each position's prediction as the very next token.",
+)
+PADDING_IS_TARGET = Mistake(
+    "trained-to-predict-padding",
+    "The model is trained to predict the padding.",
+    "The loss of a pair then depends on how long the other pairs of its batch are.",
+)
+STARTS_DEAD = Mistake(
+    "adapter-starts-dead",
+    "Both matrices of a product start at zero, so neither can ever learn.",
+    "The gradient of each is a product that holds the other. One of them must start with random values.",
+)

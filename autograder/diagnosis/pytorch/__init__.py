@@ -8,11 +8,14 @@ from autograder.diagnosis.pytorch.modules import Modules
 from autograder.diagnosis.pytorch.nonfinite import NonFinite
 from autograder.diagnosis.pytorch.optimizers import Optimizers
 from autograder.diagnosis.pytorch.precision import Precision
+from autograder.diagnosis.pytorch.products import Products
+from autograder.diagnosis.pytorch.ranks import Ranks
 from autograder.diagnosis.pytorch.scene import Scene
 from autograder.diagnosis.pytorch.schedules import Schedules
 from autograder.diagnosis.pytorch.shapes import Shapes
 from autograder.diagnosis.pytorch.snapshots import Snapshots
 from autograder.diagnosis.pytorch.terms import Terms
+from autograder.diagnosis.pytorch.tokens import Tokens
 from autograder.diagnosis.watching import Watch
 
 _WATCHERS = (
@@ -28,6 +31,9 @@ _WATCHERS = (
     Flags,
     Hooks,
     Checkpoints,
+    Ranks,
+    Tokens,
+    Products,
 )
 
 

@@ -14,11 +14,25 @@ from autograder.diagnosis.rules import (
     optimizers,
     parameters,
     precision,
+    ranks,
     schedules,
+    tokens,
 )
 
 Rule = Callable[[Log], Iterator[Finding]]
-_FAMILIES = (gradients, optimizers, parameters, modes, losses, schedules, nonfinite, precision, checkpoints)
+_FAMILIES = (
+    gradients,
+    optimizers,
+    parameters,
+    modes,
+    losses,
+    schedules,
+    nonfinite,
+    precision,
+    checkpoints,
+    ranks,
+    tokens,
+)
 RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
 _OF_TAPES = (events.TapeGradient, events.TapeCall, events.TapeLoss, events.MetricUse)
 _ENDINGS = {"steps": "the last update that was asked for", "interrupted": "Ctrl-C", "crashed": "the crash"}

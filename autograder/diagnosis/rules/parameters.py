@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from autograder.checking.mistakes import Mistake
-from autograder.diagnosis.events import Aliased, FlagIgnored, Load, Log, Update
+from autograder.diagnosis.events import Aliased, DeadProduct, FlagIgnored, Load, Log, Update
 from autograder.diagnosis.findings import Finding
 from autograder.lessons.clinic.fine_tuning import FROZEN_WEIGHTS_MOVE
+from autograder.lessons.mistakes import STARTS_DEAD
 from autograder.lessons.parameters.loading import NOTHING_LOADED
 from autograder.lessons.parameters.saving import MODEL_ALIASED
 
@@ -70,4 +71,11 @@ def nothing_loaded(log: Log) -> Iterator[Finding]:
             )
 
 
-RULES = [frozen_moves, flag_ignored, snapshot_aliased, nothing_loaded]
+def starts_dead(log: Log) -> Iterator[Finding]:
+    for product, _ in log.of(DeadProduct):
+        evidence = f"Both factors of this product were all zeros in each of the first {product.updates} updates."
+        fine = "this part is switched off for now, and something else will move one of them"
+        yield Finding(STARTS_DEAD, product.place, evidence, "12_language_model/add_lora", fine)
+
+
+RULES = [frozen_moves, flag_ignored, snapshot_aliased, nothing_loaded, starts_dead]

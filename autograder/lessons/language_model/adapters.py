@@ -22,6 +22,7 @@ from autograder.checking.mistakes import WRONG_DTYPE
 from autograder.lessons import mistakes as shared
 from autograder.lessons.language_model.common import TOLERANCE, gpt2, tokens
 from autograder.lessons.language_model.stand_in import Conv1D
+from autograder.lessons.mistakes import STARTS_DEAD
 
 ADAPTER_NOT_IN_PLACE = Mistake(
     "adapter-not-in-place",
@@ -53,11 +54,6 @@ ONE_KIND_OF_LAYER = Mistake(
     "one-kind-of-layer",
     "Your code reads a size that only one of the two kinds of layer has.",
     "A `Conv1D` has no `in_features`, and an `nn.Linear` has no `nx`. Both have a `weight`.",
-)
-STARTS_DEAD = Mistake(
-    "adapter-starts-dead",
-    "`A` and `B` both start at zero, so neither can ever learn.",
-    "The gradient of each is a product that holds the other. One of them must start with random values.",
 )
 B_NOT_ZERO = Mistake(
     "adapter-b-not-zero",

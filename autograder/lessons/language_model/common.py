@@ -21,6 +21,7 @@ from autograder.checking.mistakes import HOOKS_LEFT
 from autograder.checking.raised import explain, is_untouched
 from autograder.checking.verdict import CaseFailed
 from autograder.lessons.language_model.stand_in import TinyGPT2
+from autograder.lessons.mistakes import NOT_SHIFTED as NOT_SHIFTED
 
 VOCABULARY, WIDTH = 23, 8
 # Rounding errors grow from block to block. Every mistake changes the values by far more than this.
@@ -46,11 +47,6 @@ NOT_IN_THE_STAND_IN = Mistake(
     "not-in-the-stand-in",
     "Your code uses `generate` or the cache, which this lesson does without.",
     "The model of the checks has neither. Call the model on the whole sequence.",
-)
-NOT_SHIFTED = Mistake(
-    "next-token-not-shifted",
-    "Each token is scored by the logits of its own column.",
-    "Those logits have already seen it. The logits in column t score the token in column t + 1.",
 )
 MODEL_ERRORS = {
     MODEL_OUTPUT_AS_TENSOR: r"not Output|'Output' object has no attribute '(shape|size|\w*softmax|argmax|detach|float)'"

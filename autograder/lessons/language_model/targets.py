@@ -10,20 +10,11 @@ from torch.optim import SGD
 
 from autograder.checking import Answer, Mistake, expect
 from autograder.lessons.language_model.stand_in import TinyGPT2
+from autograder.lessons.mistakes import PADDING_IS_TARGET, WRONG_TARGET
 
 Pair = tuple[list[int], list[int]]
 Passes = list[tuple[list[int], Tensor, Tensor]]
 
-WRONG_TARGET = Mistake(
-    "target-is-not-next-token",
-    "A position is trained to predict a token that does not come next.",
-    "When the model writes, it uses each position's prediction as the very next token.",
-)
-PADDING_IS_TARGET = Mistake(
-    "trained-to-predict-padding",
-    "The model is trained to predict the padding.",
-    "The loss of a pair then depends on how long the other pairs of its batch are.",
-)
 QUESTION_IS_TARGET = Mistake(
     "question-is-a-target",
     "The model is trained to predict a token of the question.",

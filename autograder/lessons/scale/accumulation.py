@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_same_modes, expect_unchanged, new_exercise
 from autograder.lessons.awkward import network
+from autograder.lessons.mistakes import FORWARD_OUTSIDE
 from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, DIVIDED_BY_RANKS_AGAIN, OWN_GRADIENTS
 from autograder.lessons.scale.replicas import (
     Gradients,
@@ -20,11 +21,6 @@ from autograder.lessons.scale.replicas import (
 )
 from autograder.lessons.scale.simulation import OnTheCpu, on_ranks, values_sent, wrapped
 
-FORWARD_OUTSIDE = Mistake(
-    "forward-outside-no-sync",
-    "`backward()` runs inside `no_sync()`, but its forward pass ran outside.",
-    "DDP decides in the forward pass whether the next `backward()` exchanges gradients. Put both in the block.",
-)
 SYNCS_TOO_OFTEN = Mistake(
     "gradients-sent-too-often",
     "The gradients are right, but they are exchanged more than once.",

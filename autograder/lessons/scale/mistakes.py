@@ -1,6 +1,7 @@
 """The mistakes that several exercises of this lesson can meet."""
 
 from autograder.checking import Mistake
+from autograder.lessons.mistakes import OWN_GRADIENTS as OWN_GRADIENTS
 
 OUT_OF_STEP = Mistake(
     "ranks-out-of-step",
@@ -28,11 +29,6 @@ COLLECTIVE_ERRORS = {
     COLLECTIVE_RESULT_USED: r"unsupported operand.*'NoneType'|'NoneType' object (has no attribute 'item'|is not subs)",
     COLLECTIVE_NEEDS_TENSOR: r"Expected parameter `tensor` of type torch\.Tensor",
 }
-OWN_GRADIENTS = Mistake(
-    "gradients-not-shared",
-    "Each rank is left with a gradient from its own data alone.",
-    "The ranks then take different steps, and their models drift apart. No error tells you.",
-)
 SUMMED_OVER_RANKS = Mistake(
     "summed-over-ranks",
     "The gradient is too large by a factor of the number of ranks.",

@@ -11,7 +11,7 @@ import torch
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_type, new_exercise
 from autograder.checking.compare import describe
-from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS
+from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS, SAME_EVERY_EPOCH
 from autograder.lessons.scale.simulation import OnTheCpu
 
 UNEQUAL = Mistake(
@@ -57,12 +57,6 @@ NOT_SHUFFLED = Mistake(
     "samples-not-shuffled",
     "A rank gets its samples in a regular order.",
     "Data is often sorted, by class or by length, so such batches are not typical of it. Shuffle all the indices.",
-)
-SAME_EVERY_EPOCH = Mistake(
-    "same-order-every-epoch",
-    "Two epochs have the same order.",
-    "The model then sees the same batches again. The generator's seed must change with `epoch`, whatever `seed` is. "
-    "With `DistributedSampler`, that is what `set_epoch` does.",
 )
 SEED_IGNORED = Mistake(
     "seed-ignored",
