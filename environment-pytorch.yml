@@ -8,6 +8,7 @@ dependencies:
   - jupyterlab>=4.2,<5
   - nbgrader>=0.9.5,<0.10
   - distributed
+  - cloudpickle
   - filelock
   - jupytext
   - matplotlib-base

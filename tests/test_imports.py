@@ -3,8 +3,12 @@
 import ast
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from autograder.paths import PACKAGE
 from autograder.student.colab import PARTS
@@ -54,6 +58,21 @@ def test_imports_point_one_way():
     for path in PACKAGE.rglob("*.py"):
         part = path.relative_to(PACKAGE).with_suffix("").parts[0]
         assert {name[0] for name in imported(path)} <= MAY_IMPORT[part] | {part}, path
+
+
+def test_every_library_that_is_imported_is_declared():
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = [line for name, lines in project["optional-dependencies"].items() if name != "dev" for line in lines]
+    declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"] + extras}
+    modules = set()
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                modules |= {name.partition(".")[0] for name in names}
+    providers = metadata.packages_distributions()
+    found = {module for module in modules if declared & set(map(canonicalize_name, providers.get(module, [])))}
+    assert modules - found - sys.stdlib_module_names == {"autograder"}
 
 
 def test_the_file_for_colab_holds_all_that_a_notebook_imports():

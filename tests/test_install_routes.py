@@ -7,8 +7,10 @@ import sys
 
 import pytest
 
+from autograder.grading.one_notebook import built_in_master
 from autograder.paths import CONTENT, lesson_names
 from tests.notebooks import FULL, LESSON, NEVER_CLEARS, hand_in, solved
+from tests.test_diagnose import form
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +44,13 @@ def test_pip(tmp_path, route):
     hand_in(tmp_path / "course", "ada", solved(train_step=NEVER_CLEARS))
     call(gradschool, "grade", LESSON, cwd=tmp_path / "course")
     assert f"{LESSON},{FULL - 2},{FULL + 2},graded" in call(gradschool, "export", cwd=tmp_path / "course")
+    for lesson in lesson_names()[8:]:  # Without the extras.
+        hand_in(tmp_path / "course", "ada", solved(lesson), lesson)
+        assert "1 graded" in call(gradschool, "grade", lesson, cwd=tmp_path / "course")
+        points = sum(cell.points for cell in built_in_master(lesson).tests)
+        assert f"{lesson},{points:g}," in call(gradschool, "export", cwd=tmp_path / "course")
+    (tmp_path / "train.py").write_text(form("stale-gradients", "-"), encoding="utf-8")
+    assert "Old gradients" in call(gradschool, "diagnose", "train.py", cwd=tmp_path, status=1)
 
 
 @pytest.mark.parametrize("file", ["environment.yml", "environment-pytorch.yml"])

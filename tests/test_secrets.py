@@ -14,6 +14,7 @@ import pytest
 from autograder.demo.simulation import with_answers
 from autograder.grading.course import Course
 from autograder.lessons import find_exercise, is_ours
+from autograder.paths import lesson_names
 from autograder.student.colab import upload
 from tests.classroom import configure, gradschool, marks, press, words
 from tests.messy import ROWS
@@ -135,6 +136,17 @@ def test_the_bundle_in_a_clean_environment_gives_the_messy_class_its_marks(cours
     for student, row in ROWS.items():
         report, said = on_gradescope(folder, row.files)
         assert (report["score"], report["extra_data"]["status"]) == (row.score or 0, row.status), (student, said)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lesson", lesson_names())
+def test_each_solved_lesson_gets_full_marks_on_gradescope(course, tmp_path, lesson):
+    folder = unpacked(course, lesson, tmp_path)
+    subprocess.run(["bash", "source/setup.sh"], cwd=folder, check=True)
+    report, said = on_gradescope(folder, {f"{lesson}.ipynb": solved(lesson)})
+    assert ({test["status"] for test in report["tests"]}, report["extra_data"]["status"]) == ({"passed"}, "graded"), (
+        said
+    )
 
 
 def test_the_courses_seed_makes_the_hidden_inputs(course, quick):

@@ -22,7 +22,7 @@ from autograder.paths import HIDDEN_CHECKS, NOTEBOOKS, PACKAGE
 
 # The grader's own needs, and what Colab gives a student's cells.
 _NEEDED = ["ipython", "jinja2", "matplotlib", "matplotlib-inline", "msgspec", "numpy", "psutil", "scikit-learn"]
-_NEEDED += ["python-dateutil", "torch", "tqdm"]
+_NEEDED += ["cloudpickle", "python-dateutil", "torch", "tqdm"]
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
 _ONLY_FOR_A_GPU = ("nvidia-", "cuda-", "triton")
 _SCRIPTS = ("setup.sh", "run_autograder")

@@ -18,7 +18,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import IO
 
-import cloudpickle  # type: ignore[import-untyped]
+import cloudpickle
 import torch.distributed as dist
 
 from autograder.checking.cpu_only import gpu_means_cpu
