@@ -144,9 +144,8 @@ def test_each_solved_lesson_gets_full_marks_on_gradescope(course, tmp_path, less
     folder = unpacked(course, lesson, tmp_path)
     subprocess.run(["bash", "source/setup.sh"], cwd=folder, check=True)
     report, said = on_gradescope(folder, {f"{lesson}.ipynb": solved(lesson)})
-    assert ({test["status"] for test in report["tests"]}, report["extra_data"]["status"]) == ({"passed"}, "graded"), (
-        said
-    )
+    assert {test["status"] for test in report["tests"]} == {"passed"}, said
+    assert report["extra_data"]["status"] == "graded"
 
 
 def test_the_courses_seed_makes_the_hidden_inputs(course, quick):
