@@ -103,6 +103,20 @@ def test_nothing_is_left_behind_after_a_crash(tmp_path, capsys, crash):
     assert re.search("Old gradients.*The run crashed.*1 fault in 5 updates", capsys.readouterr().out, re.DOTALL)
 
 
+def test_a_nan_that_starts_late_within_a_model_is_still_traced_to_its_line(tmp_path):
+    late = """
+class Late(nn.Sequential):
+    calls = 0
+    def forward(self, x):
+        self.calls += 1
+        return super().forward((x.abs() - 9 * (self.calls == 115)).log())
+net = Late(model)
+train(lambda: loss(net), steps=120)
+"""
+    (found,) = watched(TORCH + late, tmp_path)[0].findings
+    assert "`log`" in found.evidence and "(x.abs()" in (TORCH + late).splitlines()[found.place.line - 1]
+
+
 def test_a_rule_needs_only_events_and_equal_events_take_no_room():
     log, step = events.Log(), Place("train.py", 7)
     for log.updates in range(100):

@@ -107,5 +107,6 @@ sampler = torch.utils.data.DistributedSampler(x, num_replicas=2, rank=0)
 for epoch in range(3):
     train(steps=3)
     rows = list(sampler)""",
+    "a run so long that it is only sampled": "train(steps=130); model.eval(); loss().item(); model.train(); train()",
     "compiled": "fast = torch.compile(model, backend='aot_eager'); train(lambda: loss(fast))",
 }

@@ -35,7 +35,8 @@ def _report(watch: Watch, error: BaseException | None) -> Report:
     if error and ending == "crashed":
         frames = [one for one in traceback.extract_tb(error.__traceback__) if is_users(one.filename)]
         where = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
-        message = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().partition("\n")[0][:300]
+        lines = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().splitlines() or [""]
+        message = lines[-1 if lines[0] == "in user code:" else 0].strip()[:300]  # `tf.function` puts the cause last.
         words = f"{type(error).__name__}: {message}{where}"
     from autograder.diagnosis.rules import report  # Only now: the catalogue of mistakes imports PyTorch.
 

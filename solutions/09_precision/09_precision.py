@@ -216,7 +216,8 @@ print("the positions 254 to 261 in bfloat16:", torch.arange(254, 262).to(x.dtype
 #   be moved between calls.
 # - At `[b, h, i, j]` the result is `scores[b, h, i, j] - slopes[h] * (i - j)` if `j <= i`, and minus infinity
 #   otherwise. It has the device and the dtype of `scores`.
-# - Once the module has been in 16 bits, `i - j` and each later step may be rounded to them. `i` and `j` may not.
+# - Once the module has been in 16 bits, the slopes, `i - j` and each later step may be rounded to them, a tiny slope
+#   even to 0. `i` and `j` may not be rounded.
 # - Leave `scores` unchanged, and let gradients flow back to it from the places with `j <= i`.
 #
 # Example: with one head, 3×3 scores of 0 give the rows `[0, -inf, -inf]`, `[-0.5, 0, -inf]` and `[-1, -0.5, 0]`.
@@ -317,7 +318,7 @@ for where in ["after", "inside"]:
 #
 # - The loss is `loss_fn(model(x), y)`. Compute it once, all of it under **bfloat16** `autocast`. The backward pass
 #   and the update go outside the block. Pass on `x` and `y` as they are: they may be token ids.
-# - The model, `x` and `y` are on one device, which may be of any kind. Take the kind from one of them.
+# - The model, `x` and `y` are on one device, the CPU or any kind of GPU. Take the kind from one of them.
 # - Make one update with `optimizer`, from this batch alone.
 # - Return the loss from before the update, as a **tensor** with no graph. (The last exercise shows why not a `float`.)
 #
@@ -562,7 +563,7 @@ for _ in range(4):
 # in every micro-batch. `scaler` is an enabled `GradScaler`, with any settings.
 #
 # - The loss of a micro-batch is `loss_fn(model(x), y)`. Compute it under **float16** `autocast`. The model and the
-#   data are on one device, which may be of any kind. Take the kind from one of them.
+#   data are on one device, the CPU or any kind of GPU. Take the kind from one of them.
 # - Run the backward pass on the scaled loss. It and the update go outside the block.
 # - Each group gives one update, from the **mean** of its micro-batches' true gradients. Clip that mean to the norm
 #   `max_norm`, over all the parameters together.
@@ -640,14 +641,14 @@ plt.show()
 
 # %% [markdown] exercise="time_step" points=3 minutes=10 difficulty="medium" core=true
 # Measure how long one call of `step()` takes, up to the moment when the device has finished its work. `synchronize()`
-# waits for the device. `clock()` gives the time in seconds. Use only these two: the check passes in its own, which
-# simulate a GPU.
+# waits for the device. `clock()` gives the time in seconds. Use no other way to wait and no other clock: the check
+# passes in its own, which simulate a GPU.
 #
 # - First call `step()` `warmup` times, which may be 0. These calls do not count.
 # - Then call it `repeats` more times, and time each call by itself. `repeats` is odd, and may be 1.
 # - The device may still be busy when your function starts. No earlier work may count in a call's time.
 # - Return the median of the times, in seconds, as a Python `float`. Do not round it to a number of decimals.
-#   The accuracy of float32 is enough.
+#   The accuracy of float32 is enough for it, but not for the clock's readings.
 #
 # Example: with `warmup=1` and `repeats=3`, calls that take 5, 0.2, 0.9 and 0.1 seconds give `0.2`.
 
@@ -719,7 +720,7 @@ print(f"mean: {total.item() / 1000:.2f}, dtype: {total.dtype}, graph: {type(tota
 # %% [markdown] exercise="train_and_log" points=3 minutes=12 difficulty="medium" core=false
 # Call `step(batch)` once for each item of the list `batches`, in order. The list may be empty. `step` does all the
 # training, and returns its loss: a new tensor of shape `()` that may still have its graph. The losses are all on one
-# device, of any kind. They may be in 16 bits, and may have any value.
+# device, of any kind. They may be in 16 bits. A finite loss lies between −1e10 and 1e10. `every` is at least 1.
 #
 # - After every `every` steps, call `log(done, mean)` at once. `done` is the number of steps so far. `mean` is the plain
 #   mean of the losses since the last log, as a Python `float` with the accuracy of float32.

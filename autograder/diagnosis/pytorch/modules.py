@@ -14,6 +14,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from autograder.diagnosis.events import Drift, DropoutForced, Ran
 from autograder.diagnosis.places import Place, here, is_users, path_here
 from autograder.diagnosis.pytorch import mixing
+from autograder.diagnosis.pytorch.nonfinite import RISKY
 from autograder.diagnosis.pytorch.records import Backward, ById, Leaf
 from autograder.diagnosis.pytorch.scene import Operation, Scene, is_compiling, sequence_number, tensors_in
 from autograder.diagnosis.pytorch.shapes import LOSSES
@@ -23,6 +24,7 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 _COMPARES = {"eq", "ne", "sub", *LOSSES}
 READS = {"item", "float", "int", "tolist", "numpy", "array", "format", "repr", "bool"}
 _MAX_PENDING, _MAX_PROBES = 200, 8
+_CLOSELY, _LATER_EVERY = 100, 10  # Calls of a model.
 
 
 @dataclass(eq=False)
@@ -30,6 +32,7 @@ class _Model:
     switched: Place | None = None
     validated: bool = False
     is_probed: bool = False
+    is_risky: bool = False
     last_input: Any = None
     calls: int = 0
     leaves: list[Leaf] = field(default_factory=list)
@@ -78,7 +81,7 @@ class Modules:
         self._figures: dict[tuple, tuple[Ran, list[Leaf]]] = {}
         self._frozen: dict[tuple[Place, int], tuple[str, Leaf, int, int]] = {}
         self._call: _Call | None = None
-        self._probes = 0
+        self._probes, self._is_unseen = 0, False
         hooks = scene.watch.undo.enter_context(ExitStack())
         hooks.enter_context(all_modules.register_module_forward_pre_hook(self._before))
         after = all_modules.register_module_forward_hook(self._after, always_call=True)
@@ -92,6 +95,8 @@ class Modules:
         scene.followers.append((self._outputs, self._follow))
         for name in _DROPOUTS:
             scene.on_operation[name].append(self._dropout)
+        for name in RISKY:
+            scene.on_operation[name].append(self._risky)
         scene.before_backward.append(self._backward)
         scene.after_update.append(self._settle)
         scene.watch.summaries.append(self._summarise)
@@ -115,15 +120,27 @@ class Modules:
 
     def _before(self, module: nn.Module, args: tuple) -> None:
         scene = self._scene
-        if is_compiling() or scene.in_backward or not scene.can_look():
+        if is_compiling() or self._is_unseen or scene.in_backward or not scene.can_look():
             return
         known = self._known.get(id(module))
         if not self._stack or known is None or known[0] or not known[1]:
             scene.look(self._enter, module, args)
-        pauses = not module.training and isinstance(module, _FUSED)
+        self._is_unseen = not self._stack and self._is_routine(module)
+        pauses = self._is_unseen or (not module.training and isinstance(module, _FUSED))
         self._stack.append((module, pauses))
         if pauses:
             scene.pause(1)
+
+    def _is_routine(self, module: nn.Module) -> bool:
+        """Whether this training pass may go by unseen. It may not if the model has an operation that can make a NaN."""
+        model = self._models.get(id(module))
+        if model is None or model.is_risky or not (module.training and torch.is_grad_enabled()):
+            return False
+        return model.calls > _CLOSELY and model.calls % _LATER_EVERY > 0
+
+    def _risky(self, operation: Operation) -> None:
+        if self._stack and (model := self._models.get(id(self._stack[0][0]))):
+            model.is_risky = True
 
     def _enter(self, module: nn.Module, args: tuple) -> None:
         if not self._stack:
@@ -213,6 +230,7 @@ class Modules:
         if is_compiling() or not self._stack or self._stack[-1][0] is not module or self._scene.in_backward:
             return
         if self._stack.pop()[1]:
+            self._is_unseen = False
             self._scene.pause(-1)
         if not self._stack:
             self._scene.look(self._end, args, output)

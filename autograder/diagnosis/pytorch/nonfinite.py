@@ -11,9 +11,9 @@ from autograder.diagnosis.pytorch.scene import Operation, Scene
 from autograder.diagnosis.pytorch.shapes import LOSSES
 
 # Any other operation only passes such a value on, or overflows.
-_RISKY = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "div", "reciprocal", "pow", "exp", "acos", "asin", "atanh"}
-_RISKY |= {"arccos", "arcsin", "logit", "softmax", "log_softmax", "logsumexp", "std", "var", "mean", "xlogy", *LOSSES}
-_ON_A_GPU_EVERY = 50
+RISKY = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "div", "reciprocal", "pow", "exp", "acos", "asin", "atanh"}
+RISKY |= {"arccos", "arcsin", "logit", "softmax", "log_softmax", "logsumexp", "std", "var", "mean", "xlogy", *LOSSES}
+_ON_A_GPU_EVERY, _CLOSELY, _ALL_EVERY = 50, 100, 10  # Updates.
 
 
 def _is_finite(tensor: Tensor) -> bool:
@@ -37,7 +37,7 @@ class NonFinite:
         self._steep: tuple[Place, str] | None = None
         self._last_made: tuple[Place, str] | None = None
         self._loss_is_finite, self._is_spoiled, self._backward_at = True, False, Place()
-        for name in _RISKY:
+        for name in RISKY:
             scene.on_operation[name].append(self._operation)
         scene.before_backward.append(self._backward)
         scene.after_update.append(self._update)
@@ -73,7 +73,10 @@ class NonFinite:
         made, steep, self._made, self._steep = self._made, self._steep, None, None
         if not updated or not self._is_due(updated[0]):
             return
-        spoiled = next((tensor for tensor in updated if not _is_finite(tensor)), None)
+        # A NaN in the backward pass flows on to the first layer, so later that one is usually enough.
+        is_routine = self._log.updates > _CLOSELY and self._log.updates % _ALL_EVERY and self._loss_is_finite
+        looked_at = updated[:1] if is_routine and not (made or steep) else updated
+        spoiled = next((tensor for tensor in looked_at if not _is_finite(tensor)), None)
         if spoiled is None:
             if made or self._last_made:
                 self._buffers()

@@ -56,7 +56,8 @@ MASK_IS_FINITE = Mistake(
 MASK_IS_NAN = Mistake(
     "mask-makes-nan",
     "Your result holds NaN.",
-    "0 times infinity is NaN, so you cannot multiply a mask by minus infinity. Use `masked_fill` or `torch.where`.",
+    "0 times infinity is NaN, so you cannot multiply minus infinity by a mask, or by a slope that was rounded to 0. "
+    "Use `masked_fill` or `torch.where`.",
 )
 MASK_FROM_VALUES = Mistake(
     "hidden-by-value",
@@ -191,9 +192,12 @@ def any_scores(answer: Answer, draw: Draw) -> None:
 @distance_bias.case("the module follows `.to(dtype)`, also between calls")
 def dtypes(answer: Answer, draw: Draw) -> None:
     module, length = _built(answer, 2, draw), draw.size(4, 6)
+    many = _built(answer, 32, draw)  # In float16 its last slopes are 0.
     for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float32):
         _convert(module, dtype)
         _expect_result(module, _scores(draw, 3, 2, length, dtype))
+        _convert(many, dtype)
+        _expect_result(many, _scores(draw, 1, 32, 2, dtype))
 
 
 @distance_bias.case("a length of 300 is right, in bfloat16 too")

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import statistics
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -241,7 +240,7 @@ class _Loop:
 
 
 def _means(stretches: Sequence[Sequence[float]]) -> list[float]:
-    return [statistics.fmean(one) for one in stretches]
+    return [sum(one) / len(one) for one in stretches]
 
 
 @train_and_log.case("it logs the mean of each stretch of steps, and of the rest")
@@ -294,4 +293,5 @@ def any_losses(answer: Answer, draw: Draw) -> None:
         expect_logs([a * 1e9, b * 1e9, a, b], every=2)
     for bad in (math.nan, math.inf):
         expect_logs([a, b, bad, c, a, b, bad], every=2)
+    expect_logs([math.inf, -math.inf, -math.inf, a, math.nan, math.inf, b], every=2)
     expect_logs(draw.uniform(260, low=1, high=4).tolist(), every=259, dtype=torch.bfloat16)
