@@ -8,7 +8,7 @@
 # next cell. Do the core exercises first; the stretch exercises go deeper.
 #
 # The checks use awkward inputs, as real programs do: any size that an exercise allows, tensors that are not contiguous
-# (transposed ones, for example), and models and optimizers of any build.
+# (transposed ones, for example), and any model or optimizer that the exercise allows.
 
 # %% setup=true
 import torch
@@ -138,9 +138,11 @@ print("after it:", {name: value.nbytes for name, value in optimizer.state[weight
 # | `"gradients"` | every `.grad` that a parameter of the model has |
 # | `"optimizer"` | every tensor in `optimizer.state`, however small |
 #
-# - Count each storage once, and in full, even if a tensor shows only a part of it. No storage belongs to two keys.
-# - The tensors may have any dtype. The optimizer may be of any kind, and may hold only some of the parameters.
+# - Count each storage once, and in full, even if a tensor shows only a part of it.
+# - The tensors may have any dtype. The optimizer may be of any kind. It may hold only some of the model's parameters,
+#   and also parameters from outside the model.
 # - A value in a parameter's state is a tensor, a Python number or `None`. Only the tensors count.
+# - You may assume that no tensor is sparse, and that no storage belongs to two keys.
 #
 # Example: `nn.Linear(10, 10, bias=False)` after one step of AdamW gives
 # `{"weights": 400, "gradients": 400, "optimizer": 804}`. Before its first `backward()`, the last two are 0.
@@ -243,6 +245,7 @@ for label, pack in [("tensor.detach()", lambda tensor: tensor.detach()), ("tenso
 # - Leave out the storages of the model's parameters and buffers. The storage of `x` counts if it is saved.
 # - Run the model once, in the mode that it comes in, on `x` as it is. Do not change any `.grad` or `requires_grad`.
 # - When your function has returned, no tensor of that pass stays in memory.
+# - You may assume that autograd is on, and that the model drops no part of its graph during the pass.
 #
 # An address tells storages apart only while they are alive. Once a storage is freed, a new one may get its address.
 #
@@ -357,13 +360,13 @@ print(f"result: {y.item():.0f}   gradient: {x.grad.item():.0f}")
 
 # %% [markdown] exercise="run_checkpointed" points=3 minutes=12 difficulty="medium" core=true
 # Our GPT runs `for block in blocks: x = block(x, allowed)`. Return the same result, with checkpoints. `blocks` is a
-# list or an `nn.ModuleList` of one or more modules.
+# list or an `nn.ModuleList` of one or more modules. The same module may be in it several times.
 #
 # - Take the blocks in order, in groups of `every`. The last group may be shorter. Each group, also the last, is one
-#   checkpoint: only its input is kept, and its blocks run one more time in the backward pass.
+#   checkpoint: only its input is kept, and the backward pass computes its activations again.
 # - After `backward()`, `x` and the parameters have the same gradients as with the plain loop. The blocks may have
 #   dropout, some parameters may be frozen, and `x` may need no gradient.
-# - Leave `x` as it is, with its `requires_grad`.
+# - Leave `blocks` and `x` as they are, also `x.requires_grad`.
 #
 # Example: with 5 blocks and `every=2`, the forward pass runs the blocks 0, 1, 2, 3, 4. Then `backward()` runs 4, then 2
 # and 3, and then 0 and 1.
@@ -429,7 +432,7 @@ for reduction in ["mean", "sum"]:
 #
 # - Compute the logits of at most `size` tokens at a time, and let them go before the next ones. That holds for the
 #   backward pass too. `size` need not divide the number of tokens, and may be larger than it.
-# - Any targets may be `PAD`, but at least one is not.
+# - Any targets may be `PAD`, but at least one is not. The logits are float32 or float64, and may be far from 0.
 # - The caller may scale your result, and then calls `backward()`. Only that changes a `.grad`, and it gives the same
 #   gradients as the formula does. `features` or `head` may need no gradient.
 # - Leave `features` and `targets` unchanged.
@@ -461,7 +464,8 @@ def chunked_loss(head, features, targets, size) -> torch.Tensor:
 #   over to `backward`.
 # - `backward(ctx, grad_output)` gets the gradient of the loss for the result. It returns the gradient of the loss for
 #   each argument of `forward`, in order, or `None` for an argument that needs none. By the chain rule, that is
-#   `grad_output` times the derivative.
+#   `grad_output` times the derivative. Never write into `grad_output`: autograd may give the same tensor to another
+#   branch of the graph.
 #
 # You call it with `.apply(...)`. Here is $a x^3$:
 
@@ -558,7 +562,7 @@ for function in [Cube, OnCtx]:
 #
 # - `x` and `beta` are tensors of one dtype, float32 or float64. `beta` has any shape that broadcasts to that of `x`.
 # - Give the right gradients for both. Either may need none. Second derivatives are not checked.
-# - Keep no more than `x` and `beta` for the backward pass, and keep them with `save_for_backward`.
+# - Keep no more than `x` and `beta` for the backward pass, with no copies. Keep them with `save_for_backward`.
 # - The gradients stay finite, also where `x` is 0 or ±200.
 # - Do not write into `x`, `beta` or `grad_output`.
 #
@@ -623,18 +627,22 @@ plt.show()
 # A real quantiser also has a highest and a lowest level. It is usual to stop the gradient beyond them, or a weight
 # could be pushed further and further with no effect. So the backward pass must know *where* the input was in range, but
 # not its values.
+#
+# Take care with the formula above when `w` is far beyond the last level. In float32, `w + (1 - w)` is 0 for `w = 1e9`,
+# because the 1 is lost in the subtraction.
 
 # %% [markdown] exercise="quantise" points=3 minutes=10 difficulty="medium" core=false
 # Clamp `x` to the range from `-limit` to `limit`, and round it to the nearest multiple of `step`. A tie may go either
-# way. `x` is a finite tensor of any shape, in float32 or float64. `step` and `limit` are positive Python floats, and
-# `limit` is a multiple of `step`.
+# way. `x` is a tensor of any shape, in float32 or float64. Its values are finite, but may be very large. `step` and
+# `limit` are positive Python floats. `limit` is a multiple of `step`, as nearly as floats allow: 0.3 and 0.1 are such a
+# pair, although `0.3 / 0.1` is a little below 3.
 #
-# - The result has the shape and the dtype of `x`. Leave `x` unchanged.
+# - The result has the shape and the dtype of `x`. Leave `x` unchanged. It may need no gradient.
 # - Where `-limit <= x <= limit`, the gradient passes through unchanged. Elsewhere it is 0.
 # - Keep at most **one byte** for each value of `x` for the backward pass. `x` itself is too large. A `torch.bool`
 #   takes one byte.
 # - The backward pass frees what you kept, even if the result is still in use.
-# - You may write a `Function` in the same cell, or do without one. If you do, do not write into `grad_output`.
+# - You do not need a `Function`, but you may write one in the same cell. It must not write into `grad_output`.
 #
 # Example: with `step=0.5` and `limit=1.0`, `[0.3, -1.0, 1.1]` gives `[0.5, -1.0, 1.0]`. The gradient of the sum is
 # `[1., 1., 0.]`.
@@ -657,7 +665,17 @@ def quantise(x, step, limit) -> torch.Tensor:
 # block again, this time with a graph, and sends `grad_output` back through that graph. Autograd is off inside
 # `backward` as well, so this needs `with torch.enable_grad():`.
 #
-# But with dropout, a second run is a different function. To repeat the first one, put the random generator back to
+# You may run a backward pass inside your `backward`. `torch.autograd.grad(output, inputs, grad_output)` returns a
+# gradient for each of the `inputs`, and changes no `.grad`. All the inputs must require a gradient. An unused one is an
+# error, unless you pass `allow_unused=True`:
+
+# %%
+used, unused = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+grad_output = torch.tensor([1.0, 10.0])
+print(torch.autograd.grad(3 * used, [used, unused], grad_output, allow_unused=True))
+
+# %% [markdown]
+# With dropout, a second run is a different function. To repeat the first one, put the random generator back to
 # where it was. The set-up cell has two helpers that do this on any device.
 
 # %%
@@ -678,8 +696,11 @@ print("after set_random_state, it does:    ", torch.equal(F.dropout(ones), first
 
 # %% [markdown] exercise="recompute" points=4 minutes=25 difficulty="hard" core=false
 # Return `block(x)` as a checkpoint would, without `torch.utils.checkpoint`. `block` is a module that takes one
-# floating-point tensor and returns one. It has no BatchNorm, and does not write into its input. In the `Function`,
-# `more` is for any further tensors that you want to give to `apply`. You may change its arguments.
+# floating-point tensor, and computes another from it. It does not write into its input, and has no layer that changes
+# its own state, such as BatchNorm.
+#
+# Only `recompute` is checked, so you may change the `Function` or do without it. Its `more` is for any further tensors
+# that you want to give to `apply`.
 #
 # - Keep none of the block's inner activations between the forward and the backward pass.
 # - After `backward()`, every `.grad` is as it would be with `block(x)`, also if `x` needs no gradient. So gradients add
@@ -771,8 +792,10 @@ plt.show()
 #   `optimizer`, from `loss_fn(output, y_window)` alone.
 # - The first window gets the state `None`. Each later one gets the values of the state that the window before it
 #   returned, but no gradient flows back into that window.
-# - The state is one tensor, as in `nn.GRU`, or a tuple of two tensors, as in `nn.LSTM`.
-# - The model may come with old gradients, which must not count. Leave `x` and `y` unchanged.
+# - The state is one tensor, as in `nn.GRU`, or a tuple of two tensors, as in `nn.LSTM`. They may have any shape.
+# - `optimizer` holds the model's parameters, and its `step()` needs no arguments. It may have weight decay.
+# - The model may come with old gradients, which must not count. A frozen parameter must not move, even if it has one.
+# - Leave `x` and `y` unchanged.
 # - Return a list with each window's loss, as Python `float`s.
 #
 # Example: a length of 10 and `window=4` give three updates, from the positions 0 to 3, 4 to 7, and 8 to 9.
@@ -827,16 +850,22 @@ print(vmap(grad(squared_output), in_dims=(None, 0))({"weight": torch.ones(1, 2)}
 # %% [markdown]
 # The function is called once, and sees one sample **with no batch axis**. A Linear layer accepts that. Many models and
 # losses do not, and some take another axis for the batch and give no error.
+#
+# These tools do not work on every model. `vmap` fails on `nn.GRU`. And if one layer is registered under two names,
+# `functional_call` can leave that layer without its own parameters.
 
 # %% [markdown] exercise="per_sample_gradients" points=3 minutes=15 difficulty="medium" core=false
-# `x` and `y` hold N samples. The loss of sample `i` is `loss_fn(model(x[i : i + 1]), y[i : i + 1])`, a single number.
-# Return a dict that has the gradients of these N losses.
+# `x` and `y` hold N samples, and need no gradient. The loss of sample `i` is
+# `loss_fn(model(x[i : i + 1]), y[i : i + 1])`, a tensor of the shape `()`. Return a dict that has the gradients of
+# these N losses.
 #
-# - Its keys are the names in `model.named_parameters()` of the parameters that require a gradient.
+# - Its keys are the names in `model.named_parameters()` of the parameters that require a gradient. There is at
+#   least one.
 # - Each value has the shape `(N, *parameter.shape)`, and its row `i` is the gradient for sample `i`. An unused
 #   parameter gets zeros. The values do not require a gradient themselves.
-# - The model's `forward` runs only once, so do not loop over the samples.
-# - The model comes in evaluation mode, and may have buffers and tied weights. Leave it unchanged, with every `.grad`.
+# - The model's `forward` runs only once, not once for each sample.
+# - The model comes in evaluation mode, and may have buffers. Leave it unchanged, with every `.grad`.
+# - Two layers may share a weight. No layer is registered twice, and `vmap` can run them all.
 #
 # Example: a model with one weight of 1, `x = [[1.], [2.]]`, `y = [[0.], [0.]]` and `F.mse_loss` give
 # `{"weight": [[[2.]], [[8.]]]}`.

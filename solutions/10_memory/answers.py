@@ -154,6 +154,13 @@ def reads_the_loop_variable(blocks, x, allowed, every):
     return x
 
 
+@answers.wrong("run_checkpointed", "input-changed")
+def empties_the_list(blocks, x, allowed, every):
+    x = binds_with_partial(blocks, x, allowed, every)
+    del blocks[:]
+    return x
+
+
 @answers.wrong("run_checkpointed", "input-flag-changed")
 def switches_the_flag_on(blocks, x, allowed, every):
     return is_reentrant_with_care(blocks, x.requires_grad_(), allowed, every)
@@ -177,7 +184,7 @@ def drops_the_padding_first(head, features, targets, size):
 class GradientsInForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx, rows, wanted, size, weight, bias):
-        real = (wanted != PAD) / (wanted != PAD).sum()
+        real = (wanted != PAD).to(rows.dtype) / (wanted != PAD).sum()
         loss, for_rows, for_weight, for_bias = 0, [], 0, 0
         for part, picks, shares in zip(rows.split(size), wanted.split(size), real.split(size), strict=True):
             scores = F.linear(part, weight, bias).log_softmax(-1)
@@ -218,6 +225,11 @@ def checkpoints_the_whole(head, features, targets, size):
 @answers.wrong("chunked_loss", "chunk-too-large")
 def takes_size_positions_of_every_row(head, features, targets, size):
     return drops_the_padding_first(head, features, targets, size * len(features))
+
+
+@answers.wrong("chunked_loss", "chunk-too-large")
+def rounds_the_number_of_chunks_down(head, features, targets, size):
+    return drops_the_padding_first(head, features, targets, -(-targets.numel() // max(1, targets.numel() // size)))
 
 
 @answers.wrong("chunked_loss", "gradients-left")
@@ -303,6 +315,7 @@ answers.wrong("swish", "gradients-miscounted-for-arguments")(swish_with(lambda *
 answers.wrong("swish", "gradient-does-not-fit-argument")(swish_with(lambda ctx, g, *_: (g, g.sum())))
 answers.wrong("swish", "tensor-kept-after-backward")(swish_with(unsummed, lambda ctx, *t: setattr(ctx, "inputs", t)))
 answers.wrong("swish", "too-much-saved")(swish_with(unsummed, lambda ctx, x, b: ctx.save_for_backward(x, b, b * x)))
+answers.wrong("swish", "too-much-saved")(swish_with(unsummed, lambda ctx, x, b: ctx.save_for_backward(x.clone(), b)))
 answers.wrong("swish", "no-function")(lambda x, beta: x * torch.sigmoid(beta * x))
 
 
@@ -368,6 +381,7 @@ def records_the_clamp(x, step, limit):
 
 
 answers.right("quantise")(lambda x, step, limit: Quantise.apply(x, step, limit))
+answers.wrong("quantise", "precision-lost")(lambda x, *rest: Quantise.apply(x.float(), *rest).to(x.dtype))
 answers.wrong("quantise", "tensor-kept-after-backward")(lambda *given: MaskOnCtx.apply(*given))
 answers.wrong("quantise", "calls-interfere")(lambda *given: InputOnTheClass.apply(*given))
 answers.wrong("quantise", "right-only-for-a-sum")(lambda *given: ReturnsTheMask.apply(*given))
@@ -455,7 +469,7 @@ def carrying(carry, end=lambda length, window: length):
     def train(model, optimizer, loss_fn, x, y, window):
         state, losses = None, []
         for start in range(0, end(x.shape[1], window), window):
-            model.zero_grad(set_to_none=False)
+            model.zero_grad()
             output, state = model(x[:, start : start + window].contiguous(), state=state)
             loss = loss_fn(output, y[:, start : start + window])
             loss.backward()
@@ -486,6 +500,9 @@ answers.wrong("train_truncated", "state-reset")(carrying(lambda state: None))
 answers.wrong("train_truncated", "state-altered")(carrying(first_part_only))
 answers.wrong("train_truncated", "state-has-other-form")(carrying(lambda state: state.detach()))
 answers.wrong("train_truncated", "state-has-other-form")(carrying(lambda state: tuple(s.detach() for s in state)))
+answers.wrong("train_truncated", "state-has-other-form")(
+    carrying(lambda state: tuple(map(copied, state)) if len(state) == 2 else copied(state))
+)
 answers.wrong("train_truncated", "windows-cut-along-batch")(lambda model, _, __, x, y, window: model(x[:window], None))
 answers.wrong("train_truncated", None)(
     lambda model, optimizer, loss_fn, *rest: carrying(copied)(model, optimizer, lambda *two: -loss_fn(*two), *rest)

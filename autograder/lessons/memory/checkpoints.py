@@ -22,7 +22,7 @@ from autograder.checking import (
     fail,
     new_exercise,
 )
-from autograder.checking.mistakes import GRAPH_CUT
+from autograder.checking.mistakes import GRAPH_CUT, INPUT_CHANGED
 from autograder.checking.verdict import CaseFailed
 from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import network
@@ -212,7 +212,10 @@ def _stack(
 
     def run(x: Tensor) -> object:
         log.clear()
-        return answer(list(blocks) if count % 2 else blocks, x, allowed, every)
+        given, before = list(blocks) if len(blocks) % 2 else blocks, list(blocks)
+        output = answer(given, x, allowed, every)
+        expect(list(given) == before, "`blocks` has changed.", INPUT_CHANGED.because("Take slices, and pop nothing."))
+        return output
 
     return _Trial(blocks, x, run, plain), log
 
@@ -253,6 +256,13 @@ def groups(answer: Answer, draw: Draw) -> None:
         orders[given], expected[given] = log[count:], _groups_backwards(count, every)
     # All at once: different ways to group the blocks can agree on one of them.
     expect_close(orders, expected, "the order of the blocks in the backward pass")
+
+
+@run_checkpointed.case("a block may come several times")
+def shared_block(answer: Answer, draw: Draw) -> None:
+    trial, _ = _stack(answer, draw, 2, 2, hidden=2)
+    trial.model.add_module("2", trial.model.get_submodule("0"))
+    trial.check()
 
 
 @run_checkpointed.case("only the input of each group is kept")

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -38,8 +39,8 @@ ALL_LOGITS_MADE = Mistake(
 CHUNK_TOO_LARGE = Mistake(
     "chunk-too-large",
     "A chunk has the logits of more than `size` tokens.",
-    "`size` counts tokens. Merge the batch axis and the length axis first, and use `split`: the number that `chunk` "
-    "takes is the number of pieces.",
+    "`size` counts tokens. Merge the batch axis and the length axis first, and use `split(size)`. `chunk` takes a "
+    "number of pieces, and if you round that number down, the pieces are too large.",
 )
 LOGITS_KEPT = Mistake(
     "chunk-logits-kept",
@@ -140,6 +141,14 @@ def only_padding(answer: Answer, draw: Draw) -> None:
         _expect_loss(answer, head, features, targets, 4)
 
 
+@chunked_loss.case("the logits may be float64, and far from 0")
+def large_logits(answer: Answer, draw: Draw) -> None:
+    head, features, targets = _problem(draw, 2, 3)
+    device = draw.device_for(torch.float64)
+    head, features = head.to(device).double(), 5000 * features.detach().to(device).double()
+    _expect_loss(answer, head, features.requires_grad_(), targets.to(device), 6)
+
+
 @chunked_loss.case("the features or the head may need no gradient")
 def frozen_parts(answer: Answer, draw: Draw) -> None:
     head, features, targets = _problem(draw, 1, draw.choice([4, 6]))
@@ -149,15 +158,19 @@ def frozen_parts(answer: Answer, draw: Draw) -> None:
 
 def _expect_small_chunks(answer: Answer, draw: Draw, needs_gradient: bool) -> None:
     # A chunk's logits are larger than the features and the head, so the largest tensor shows the size of a chunk.
+    # `size` is less than the batch and the length, and leaves one token over.
     size, words = 5, 200
-    head, features, targets = _problem(draw, 6, 10, words)
+    head, features, targets = _problem(draw, 6, 11, words)
+    head.requires_grad_(not needs_gradient)
     with Meter(only_floats=True) as meter:
         loss = expect_type(answer(head, features.requires_grad_(needs_gradient), targets, size), Tensor)
         kept = meter.kept()
         expect(loss.requires_grad and loss.numel() == 1, "The result is not one number that requires a gradient.")
         loss.backward()
     tokens, whole = max((one.values for one in meter.allocations), default=0) // words, 4 * targets.numel() * words
-    evidence = f"`size` was {size}, and one tensor was as large as the logits of {tokens} of the 60 tokens."
+    evidence = (
+        f"`size` was {size}, and one tensor was as large as the logits of {tokens} of the {targets.numel()} tokens."
+    )
     expect(tokens <= size, evidence, ALL_LOGITS_MADE if tokens >= targets.numel() else CHUNK_TOO_LARGE)
     given = f"All the logits have {whole:,} bytes, and those of one chunk have {4 * size * words:,}."
     expect(kept < whole / 4, f"{given} You keep {kept:,} bytes for the backward pass.", LOGITS_KEPT)

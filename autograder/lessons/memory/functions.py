@@ -33,7 +33,7 @@ GRAD_OUTPUT_IGNORED = Mistake(
 )
 BROADCAST_NOT_SUMMED = Mistake(
     "broadcast-not-summed",
-    "Your `Function` is right only when `beta` has the shape of `x`.",
+    "Your `Function` goes wrong for a `beta` that is broadcast.",
     "A value that was broadcast gets the sum of the gradients of all its uses, not their mean. Any axis may have been "
     "broadcast. `sum_to_size` finds them all.",
 )
@@ -223,6 +223,12 @@ def keeps_the_inputs(answer: Answer, draw: Draw) -> None:
     x = draw.normal(draw.size(8, 12), draw.size(16, 24))
     beta = draw.normal(x.shape[1])
     _expect_frugal(answer, [x, beta], x.nbytes + beta.nbytes, TOO_MUCH_SAVED)
+    x, beta = x.contiguous().requires_grad_(), beta.requires_grad_()
+    with Meter() as meter:
+        output = expect_type(answer(x, beta), Tensor)
+        copied = meter.kept() - output.untyped_storage().nbytes()
+    copies = TOO_MUCH_SAVED.because("Save `x` and `beta` themselves. A copy takes their memory a second time.")
+    expect(copied <= _SMALL, f"Besides the inputs and the result, {copied} bytes stay after the call.", copies)
 
 
 @swish.case("each call has its own backward pass")
@@ -242,14 +248,15 @@ def _levels(draw: Draw, step: float, *shape: int, most: int, dtype: torch.dtype 
 def _expect_quantised(answer: Answer, x: Tensor, step: float, limit: float, *, ones: bool = False) -> None:
     levels = [number * step for number in range(-round(limit / step), round(limit / step) + 1)]
     values = x.flatten().tolist()
-    expected = x.new_tensor([min(levels, key=lambda level: abs(level - value)) for value in values]).reshape(x.shape)
+    places = [sum(value > level + step / 2 for level in levels[:-1]) for value in values]
+    expected = x.new_tensor([levels[place] for place in places]).reshape(x.shape)
     passes = x.new_tensor([-limit <= value <= limit for value in values]).reshape(x.shape)
     given = f"`step` was {step:g} and `limit` was {limit:g}." + (f" `x` was {x.tolist()}." if len(values) < 7 else "")
     leaf = x.detach().clone().requires_grad_()
     computed = leaf.clone()
     with expect_unchanged(x=computed):
         output = expect_type(answer(computed, step, limit), Tensor)
-    expect_close(output, expected, given=given)
+    _expect_digits(output, expected, "the result", given)
     gradient = _gradients(output, {"x": leaf}, ones=ones)["x"]
     right = _gradients(leaf * passes, {"x": leaf}, ones=ones)["x"]
     after_a_sum = partial(_expect_quantised, answer, x, step, limit, ones=True)
@@ -263,11 +270,30 @@ def in_range(answer: Answer, draw: Draw) -> None:
     _expect_quantised(answer, _levels(draw, step, 3, 4, most=3), step, 4 * step)
 
 
+@quantise.case("`x` may be empty, or need no gradient")
+def nothing_to_do(answer: Answer, draw: Draw) -> None:
+    x = torch.tensor([[0.5, -1.0]], device=draw.device)
+    expect_close(answer(x.clone(), 0.5, 1.0), x)
+    _expect_quantised(answer, x[:0], 0.5, 1.0)
+
+
 @quantise.case("out of range, values are clamped and the gradient is 0")
 def out_of_range(answer: Answer, draw: Draw) -> None:
     x = _levels(draw, 0.3, 2, 3, 4, most=5, dtype=torch.float64)
     _expect_quantised(answer, x, 0.3, 0.6)
     _expect_quantised(answer, x.new_tensor([140.1, -150.2, 170.0]), 0.5, 160.0)  # More levels than a byte can count.
+
+
+@quantise.case("`limit / step` may be a little below or above a whole number")
+def inexact_limit(answer: Answer, draw: Draw) -> None:
+    x = torch.tensor([3.0, -3.0, 0.28], device=draw.device)
+    _expect_quantised(answer, x, 0.1, 0.3)
+    _expect_quantised(answer, x, 0.3, 2.1)
+
+
+@quantise.case("very large values get the last level")
+def far_out(answer: Answer, draw: Draw) -> None:
+    _expect_quantised(answer, torch.tensor([1e9, -1e9, 3e38, -3e38], device=draw.device), 0.5, 1.0)
 
 
 @quantise.case("the gradient passes at the limit itself, and not just beyond it")
@@ -276,6 +302,8 @@ def at_the_limit(answer: Answer, draw: Draw) -> None:
     x = torch.tensor([limit, -limit, limit + 0.25, -limit - 0.25, limit - 0.25, 0], device=draw.device)
     _expect_quantised(answer, x, 2.0, limit)
     _expect_quantised(answer, x[4], 2.0, limit)
+    exact = x[:2].to(draw.device_for(torch.float64)).double()
+    _expect_quantised(answer, exact * (1 + 1e-12), 2.0, limit)
 
 
 @quantise.case("one byte is kept for each value, and the backward pass frees it")

@@ -61,7 +61,7 @@ training_bytes.mistake(
 )
 training_bytes.mistake(
     "only-optimized-gradients",
-    "Only the gradients of the optimizer's parameters are counted.",
+    "You count the gradients of the optimizer's parameters, not those of the model's.",
     "`backward()` also fills the `.grad` of a parameter that no optimizer holds. Go through the model's parameters.",
     but({GRADIENTS: 'p.grad for group in optimizer.param_groups for p in group["params"]'}),
 )
@@ -76,6 +76,7 @@ training_bytes.mistake(
         'state.get(key) for state in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq", "step")',
         'v for p in optimizer.param_groups[0]["params"] for v in optimizer.state.get(p, {}).values()',
         "optimizer.state.values()",
+        "v for p in model.parameters() for v in optimizer.state.get(p, {}).values()",
     ),
 )
 training_bytes.mistake(
@@ -265,6 +266,12 @@ run_checkpointed.mistake(
     but({"0, len(blocks),": "0, len(blocks) // every * every,"}),
 )
 run_checkpointed.mistake(
+    "repeated-block-skipped",
+    "A block that comes several times runs only once.",
+    "`children()` lists each module once. Take slices of `blocks` itself.",
+    but({LOOP: f"blocks = list(nn.ModuleList(blocks).children())\n{LOOP}"}),
+)
+run_checkpointed.mistake(
     "checkpoints-nested",
     "Blocks run more than one more time in the backward pass.",
     "A checkpoint inside another one computes its part yet again. Inside a group, call the blocks directly.",
@@ -382,6 +389,14 @@ chunked_loss.mistake(
     shared.VALUES_RIGHT_GRADIENT_WRONG,
     but({"total = total +": "total = torch.as_tensor(total).detach() +"}),
 )
+chunked_loss.mistake(
+    shared.EXP_OVERFLOWS.because("`cross_entropy` and `log_softmax` are safe. The logarithm of a softmax is not."),
+    *each(
+        "F.cross_entropy(head(rows),",
+        "F.nll_loss(head(rows).softmax(-1).log(),",
+        "F.nll_loss(head(rows) - head(rows).exp().sum(-1, True).log(),",
+    ),
+)
 chunked_loss.mistake(GRAPH_CUT, but({"head(rows)": "head(rows.detach())"}))
 chunked_loss.mistake(shared.LOSS_NOT_SCALAR, but({"total = 0": "total = features.new_zeros(1)"}))
 chunked_loss.mistake(
@@ -437,6 +452,12 @@ swish.mistake(
     "It is learned, so `backward` must return its gradient as the second value.",
     *each(FOR_BETA, "None", "torch.zeros_like(beta)"),
 )
+swish.mistake(
+    "beta-gradient-summed-whole",
+    "Every value of `beta` gets the sum of the gradients of all of them.",
+    "Sum only over the axes along which `beta` was broadcast. `sum_to_size` finds them.",
+    but({".sum_to_size(beta.shape)": ".sum().expand_as(beta)"}),
+)
 swish.mistake(shared.PRECISION_LOST, but({"gate = torch.sigmoid(beta * x)": "gate = torch.sigmoid(beta * x).float()"}))
 swish.mistake(
     shared.CALLS_INTERFERE,
@@ -489,6 +510,24 @@ quantise.mistake(
     *each(
         ".clamp(-limit, limit)", "", ".clamp(max=limit)", ".clamp(min=-limit)", ".clamp(-limit * step, limit * step)"
     ),
+)
+quantise.mistake(
+    "last-level-miscounted",
+    "Your last level is one step away from `limit`.",
+    "`limit / step` is not exact: `int(0.3 / 0.1)` is 2. Use `round`, or clamp before you divide.",
+    *each(
+        "(values.clamp(-limit, limit) / step)",
+        *(
+            f"(values / step).clamp(-{top}, {top})"
+            for top in ("int(limit / step)", "(limit // step)", "-(-limit // step)")
+        ),
+    ),
+)
+quantise.mistake(
+    "level-lost-in-large-value",
+    "A very large value does not get the last level.",
+    "In `x + (rounded - x)`, a large `x` swallows `rounded`. Subtract first: `x - x.detach()` is exactly 0.",
+    but({"return rounded +": "return values + (rounded - values) +"}),
 )
 quantise.mistake(INPUT_CHANGED, but({".clamp(": ".clamp_("}))
 quantise.mistake(
@@ -558,6 +597,12 @@ train_truncated.mistake(
     but({CLEAR: "", STEP: f"{STEP}\n{CLEAR}"}),
     but({CLEAR: "", "state, losses = None, []": f"state, losses = None, []\n{CLEAR}"}),
 )
+train_truncated.mistake(
+    shared.ZEROS_NOT_NONE.because(
+        "An optimizer skips `None`, but not zeros, so weight decay moves a frozen parameter. Leave `set_to_none` on."
+    ),
+    but({CLEAR: "optimizer.zero_grad(set_to_none=False)"}),
+)
 train_truncated.mistake(shared.NO_UPDATE, but({STEP: ""}))
 train_truncated.mistake(
     shared.UPDATES_MISCOUNTED.because("Here each window is a batch. Step after every window, not once at the end."),
@@ -590,6 +635,12 @@ train_truncated.mistake(
     "You made `window` pieces, not pieces of `window` positions.",
     "`chunk` takes a number of pieces, and `split` takes their size.",
     but({"x.split": "x.chunk", "y.split": "y.chunk"}),
+)
+train_truncated.mistake(
+    "windows-evened-out",
+    "A window before the last one has fewer than `window` positions.",
+    "`chunk` and `tensor_split` choose the sizes themselves. `split` takes the size that you give it.",
+    but({f"{one}.split(window": f"{one}.chunk(-(-x.shape[1] // window)" for one in "xy"}),
 )
 train_truncated.mistake(
     "window-losses-combined",

@@ -91,14 +91,14 @@ def _expect_gradients(answer: Answer, model: nn.Module, loss_fn: Loss, x: Tensor
         return loss_fn(output, target)
 
     handle = next(child for name, child in model.named_children() if name != "spare").register_forward_pre_hook(starts)
-    old = {name: None if weight.grad is None else weight.grad.clone() for name, weight in trained.items()}
+    old = {name: None if weight.grad is None else weight.grad.clone() for name, weight in model.named_parameters()}
     with expect_same_modes(model), expect_same_parameters(model), expect_unchanged(model=model, x=x, y=y):
         result = expect_type(answer(model, watched, x, y), dict)
     handle.remove()
     once = RAN_AGAIN.because("`vmap` calls a function once for all the samples.")
     expect(len(runs) <= 1, f"There were {len(x)} samples, and the model ran {len(runs)} times.", once)
     with expect_unchanged(GRADIENTS_LEFT, gradients=old):
-        old.update({name: weight.grad for name, weight in trained.items()})
+        old.update({name: weight.grad for name, weight in model.named_parameters()})
     extra = [name for name in result if name in model.state_dict() and name not in expected]
     expect(not extra, f"These keys should not be there: {extra}.", OTHER_KEYS)
     expect_close(result, expected)
@@ -127,4 +127,5 @@ def any_model(answer: Answer, draw: Draw) -> None:
     count, inputs, outputs = draw.size(7, 8), *draw.sizes(2)
     model, x, y = network(draw, inputs, outputs), draw.normal(count, inputs), draw.normal(count, outputs)
     _lopsided(model(3 + x), y).backward()  # This also gives BatchNorm statistics of its own.
+    model.head.bias.grad = torch.ones_like(model.head.bias)  # From before it was frozen.
     _expect_gradients(answer, model, _lopsided, x, y)

@@ -90,18 +90,30 @@ def partly_trained(answer: Answer, draw: Draw) -> None:
     _expect_bytes(answer, model, optimizer, given, total, 4 * (a + b + c), 4 * (a + b))
 
 
+@training_bytes.case("a parameter from outside the model counts only with its state")
+def outside_the_model(answer: Answer, draw: Draw) -> None:
+    a, b = draw.sizes(2, 3, 12)
+    model, other = nn.ParameterList([draw.normal(a)]), _holding(draw.normal(b))
+    both = nn.ModuleList([model, other])
+    optimizer = SGD(both.parameters(), momentum=0.9)
+    _give_gradients(both)
+    optimizer.step()
+    given = f"SGD with momentum has stepped the model's {a} values, and a parameter of {b} that is not in the model."
+    _expect_bytes(answer, model, optimizer, given, 4 * a, 4 * a, 4 * (a + b))
+
+
 @training_bytes.case("buffers count, in every dtype, and values that are not tensors do not")
 def buffers_and_dtypes(answer: Answer, draw: Draw) -> None:
     a, b, c, d = draw.sizes(4, 5, 14)
     model = _holding(draw.normal(a, dtype=torch.float16))
     (weight,) = model.parameters()
     inner = model.get_submodule("0")
-    inner.register_buffer("average", draw.normal(b))
+    model.register_buffer("average", draw.normal(b))
     inner.register_buffer("counts", draw.integers(c, below=9))
     inner.register_buffer("mask", draw.normal(d) > 0, persistent=False)
     _give_gradients(model)
     optimizer = SGD([weight], lr=0.1)
-    optimizer.state[weight] = {"codes": draw.integers(a, below=9).byte(), "updates": 3, "last": None}
+    optimizer.state[weight] = {"codes": draw.integers(a, below=9).byte(), "updates": 3, "rate": 0.5, "last": None}
     given = (
         f"The parameter has {a} float16 values, and its state has {a} uint8 values. The buffers have {b} float32, "
         f"{c} int64 and {d} bool values. The last is not in `state_dict()`."

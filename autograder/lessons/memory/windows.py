@@ -45,8 +45,9 @@ STATE_ALTERED = Mistake(
 )
 STATE_FORM = Mistake(
     "state-has-other-form",
-    "Your code handles only one of the two forms of a state.",
-    "A tuple has no `detach`, and a loop over one tensor goes through its rows. Ask `torch.is_tensor` which you have.",
+    "Your code takes one form of a state for the other.",
+    "A tuple has no `detach`, and a loop over one tensor goes through its rows. Ask `torch.is_tensor` which you have: "
+    "`len` cannot tell.",
 )
 CUT_ALONG_BATCH = Mistake(
     "windows-cut-along-batch",
@@ -85,9 +86,9 @@ def _parts(state: object) -> list:
 class _Recurrent(nn.Module):
     """While `windows` is set, each call must bring the next of them, and the state that the last call returned."""
 
-    def __init__(self, kind: type[nn.GRU | nn.LSTM], inputs: int, hidden: int, outputs: int) -> None:
+    def __init__(self, kind: type[nn.GRU | nn.LSTM], inputs: int, hidden: int, outputs: int, layers: int) -> None:
         super().__init__()
-        self.rnn, self.head = kind(inputs, hidden, batch_first=True), nn.Linear(hidden, outputs)
+        self.rnn, self.head = kind(inputs, hidden, layers, batch_first=True), nn.Linear(hidden, outputs)
         self.watch([])
 
     def watch(self, windows: list[Tensor]) -> None:
@@ -148,16 +149,25 @@ def _by_hand(
 
 
 def _expect_training(
-    answer: Answer, draw: Draw, kind: type[nn.GRU | nn.LSTM], length: int, window: int, *, calls: int = 1
+    answer: Answer,
+    draw: Draw,
+    kind: type[nn.GRU | nn.LSTM],
+    length: int,
+    window: int,
+    *,
+    calls: int = 1,
+    layers: int = 1,
 ) -> None:
     batch, (inputs, hidden, outputs) = draw.size(5, 7), draw.sizes(3, 2, 4)
-    model = _Recurrent(kind, inputs, hidden, outputs)
+    model = _Recurrent(kind, inputs, hidden, outputs, layers)
     model.head.bias.requires_grad_(not draw.awkward)
     twin = draw.module(copy.deepcopy(model))
     model = draw.module(model)
     scale = 50 if kind is nn.LSTM else 1  # Large gradients, so that clipping shows.
     loss_fn = partial(_loss, scale=scale)
-    optimizer, twins = (optimizer_for(draw, one.parameters(), 0.5 / scale, momentum=0.5) for one in (model, twin))
+    optimizer, twins = (
+        optimizer_for(draw, one.parameters(), 0.5 / scale, momentum=0.5, weight_decay=0.05) for one in (model, twin)
+    )
     places = [[place for place in range(length) if place // window == n] for n in range((length - 1) // window + 1)]
     given = f"The length was {length}, and `window` was {window}."
     for call in range(calls):
@@ -165,8 +175,9 @@ def _expect_training(
         if kind is nn.LSTM:
             y = y[..., 0]  # One target for each position, as with token ids.
         if call:
-            given += " The model came with old gradients."
-            model.head.weight.grad = torch.ones_like(model.head.weight)
+            given += " The model came with old gradients, also for the frozen `head.bias`."
+            for weight in model.head.parameters():
+                weight.grad = torch.ones_like(weight)
         expected = _by_hand(twin, twins, loss_fn, x, y, places)
         model.watch([x[:, place] for place in places])
         with expect_unchanged(x=x, y=y):
@@ -184,9 +195,10 @@ def one_tensor(answer: Answer, draw: Draw) -> None:
     _expect_training(answer, draw, nn.GRU, 6, 2)
 
 
-@train_truncated.case("the state may be a tuple")
+@train_truncated.case("the state may be a tuple, or one tensor for two layers")
 def two_tensors(answer: Answer, draw: Draw) -> None:
     _expect_training(answer, draw, nn.LSTM, 2, 1)
+    _expect_training(answer, draw, nn.GRU, 2, 1, layers=2)
 
 
 @train_truncated.case("the last window may be shorter, and may be the only one")
