@@ -475,6 +475,7 @@ quantise.mistake(
     "Make the mask from `x` itself, with both limits. After clamping, every value is in range, and rounding brings "
     "some back into it.",
     but({THROUGH: "(x - values)"}),
+    but({f"rounded + {THROUGH}": "x + (rounded - x).detach()"}),
     *each(INSIDE, "values <= limit", "values >= -limit", "((values / step).round() * step).abs() <= limit + step / 4"),
 )
 quantise.mistake(
