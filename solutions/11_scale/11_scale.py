@@ -7,7 +7,7 @@
 # You need no GPU. The demonstrations start two real processes on your CPU, which talk only to each other. The checks
 # simulate several processes inside this one, also on the CPU, and report at once where real ones would hang. In both,
 # you write ordinary `torch.distributed` code. The processes are already connected, so do not call `init_process_group`
-# or `new_group`.
+# or `new_group`. All the usual collectives work, and so do those for Python objects, such as `all_gather_object`.
 
 # %% setup=true
 import contextlib
@@ -126,6 +126,7 @@ _ = on_two_ranks(add_what_there_is)
 
 # %% [markdown] exercise="average_gradients" points=3 minutes=15 difficulty="medium" core=true
 # Every rank calls your function after `backward()`, with its own copy of a plain model. There are two or more ranks.
+# The parameters are all float32 or all float64. A frozen one has no gradient, and no gradient is sparse.
 #
 # - Leave in each `.grad`, on every rank, the mean of that parameter's gradients over all the ranks.
 # - A rank may have `None` for a parameter that its batch did not use. That counts as zeros in the mean.
@@ -193,11 +194,12 @@ plot_events({
 
 # %% [markdown] exercise="accumulate_ddp" points=3 minutes=12 difficulty="medium" core=false
 # `model` is wrapped in DDP, and has no gradients yet. Every rank calls your function with its own `micro_batches`, a
-# list of one or more `(x, y)` pairs. All the ranks have equally many, and all have the same size. The loss of one is
-# `loss_fn(model(x), y)`. The model has no BatchNorm and no unused parameter.
+# list of one or more `(x, y)` pairs. All the ranks have equally many pairs, and every pair has the same number of
+# samples. The loss of one is `loss_fn(model(x), y)`. The model has no buffers. Some parameters may be frozen, and all
+# the others get a gradient.
 #
 # - Leave in each `.grad` the mean gradient over all the micro-batches of all the ranks.
-# - Exchange the gradients only once.
+# - Exchange the gradients only once, through DDP or with your own collectives.
 # - To save memory, run forward and backward on each micro-batch before you start the next.
 # - Nothing else about the model changes, and neither does `micro_batches`. Return nothing.
 #
@@ -250,12 +252,13 @@ for label, wanted in [("counted:", targets), ("ignored:", targets.masked_fill(is
 
 # %% [markdown] exercise="collate" points=2 minutes=10 difficulty="easy" core=true
 # Make one batch for a language model. `rows` is a list of one or more int64 tensors on the CPU. Each has one axis and
-# at least two token ids. Return `(inputs, targets)`, two int64 tensors of shape `(len(rows), width)`.
+# at least two token ids. Return `(inputs, targets)`, two int64 tensors of shape `(len(rows), width)`, with
+# the rows in the order of the list.
 #
 # - A row's inputs are its ids without the last. Its targets are its ids without the first.
 # - Fill the inputs up at the end with `pad`, and the targets with −100. `pad` may also be a real token in the rows.
-# - `width` is the smallest multiple of `multiple` that has room for the longest input. (The section on compiling shows
-#   why that helps.)
+# - `width` is the smallest multiple of `multiple` that has room for the longest input. `multiple` is 1 or more. (The
+#   section on compiling shows why it helps.)
 # - Leave `rows` unchanged.
 #
 # Example: the rows `[5, 6, 7, 1]` and `[8, 1]`, with `pad=1` and `multiple=2`, give the inputs
@@ -316,11 +319,11 @@ _ = on_two_ranks(gradient_of_four_tokens)
 # %% [markdown] exercise="backward_by_token" points=4 minutes=20 difficulty="hard" core=true
 # `model` is a language model wrapped in DDP, with no gradients yet. Every rank calls your function with its own
 # `micro_batches`, a list of `(inputs, targets)` pairs of shape (B, T). `model(inputs)` gives logits of shape (B, T, V).
-# The targets are already shifted. A *real* token is a place whose target is not −100.
+# The targets are already shifted. A *real* token is a place whose target is not −100. No parameter is frozen or unused.
 #
 # - The loss is the mean cross-entropy over all the real tokens, in all the micro-batches of all the ranks. Leave its
 #   gradient in each `.grad`.
-# - Return that loss as a Python `float`, not rounded, on every rank.
+# - Return that loss as a Python `float` on every rank. The precision of float32 is enough.
 # - All the ranks have equally many micro-batches, but B and T vary. A micro-batch, or a whole rank, may have no real
 #   token. There is at least one somewhere.
 # - Nothing else about the model changes, and neither does `micro_batches`. You need not use `no_sync`.
@@ -373,13 +376,15 @@ plot_shards({"without set_epoch": sampled(False), "with set_epoch": sampled(True
 # same number of batches. The sampler repeats samples to get there. With `drop_last=True` it leaves some out instead.
 
 # %% [markdown] exercise="shard" points=3 minutes=12 difficulty="medium" core=true
-# Return the indices of the samples that `rank` trains on in `epoch`, as a list of ints. The dataset has `size` samples.
-# All five arguments are ints, and none is negative. There is no process group here.
+# Return the indices of the samples that `rank` trains on in `epoch`, as a list of Python ints. The dataset has `size`
+# samples. All five arguments are ints, and none is negative. `rank` is below `world_size`, and `seed` and `epoch` are
+# below 1000. There is no process group here.
 #
 # - Each of the `world_size` ranks gets `size // world_size` indices, and no index is given out twice.
 # - Each `epoch` shuffles all the samples anew. That changes the order, which samples a rank gets, and which are left
-#   out. Another `seed` does the same.
-# - The same arguments always give the same list. Do not change the global generators of `torch`, `random` or NumPy.
+#   out. Another `seed` does the same. Seed 1 in epoch 0 may equal seed 0 in epoch 1, as in `DistributedSampler`.
+# - The same arguments always give the same list, in any process.
+# - Do not change the global generators of `torch`, `random` or NumPy.
 #
 # Example: with `size=7` and `world_size=2`, the ranks might get `[4, 5, 2]` and `[0, 3, 6]`, and in the next epoch
 # `[1, 6, 0]` and `[5, 4, 2]`. Any fair shuffle passes.
@@ -414,10 +419,11 @@ for ranks in [1, 2, 4, 8]:
 
 # %% [markdown] exercise="evaluate" points=3 minutes=12 difficulty="medium" core=false
 # Each of two or more ranks calls your function with the same list `samples`, which is not empty. `score(sample)` gives
-# two Python numbers for one sample: the **sum** of its tokens' losses, and the number of its tokens.
+# two Python numbers for one sample: the **sum** of its tokens' losses, and the number of its tokens (1 or more).
 #
-# - Return the mean loss of a token over all the samples, as a Python `float`, not rounded, on every rank.
-# - Call `score` exactly once for each sample, on just one of the ranks.
+# - Return the mean loss of a token over all the samples, as a Python `float`, on every rank. The precision of float32
+#   is enough.
+# - Call `score` exactly once for each sample, on just one of the ranks. One that is in the list twice counts as two.
 # - Share the work: no rank scores all the samples, unless there are fewer samples than ranks.
 # - Leave `samples` unchanged.
 #
@@ -482,13 +488,17 @@ def show_base_seed():
 
 _ = on_two_ranks(show_base_seed)
 
+# %% [markdown]
+# So a seed must be made from more than one number. NumPy takes a list for that: `np.random.default_rng([1, 2])` and
+# `np.random.default_rng([2, 1])` draw unrelated numbers, though the sums are equal.
+
 # %% [markdown] exercise="seed_worker" points=2 minutes=10 difficulty="medium" core=false
 # Your function is used as `worker_init_fn=functools.partial(seed_worker, rank=rank)`. The worker's dataset has a NumPy
 # `Generator` in its attribute `rng`. Give it a new `Generator`, or a new state. Return nothing.
 #
 # - No two workers draw the same numbers from it, whether they belong to one rank or to different ranks. All the ranks
-#   have the same base seed, and equally many workers.
-# - Each epoch draws new numbers.
+#   have the same base seed, and equally many workers. There are at most 32 ranks, each with at most 32 workers.
+# - Each epoch draws new numbers. The loader does not use `persistent_workers`, so each epoch calls your function again.
 # - A second run of the program, with the same `torch.manual_seed`, draws the same numbers as the first.
 #
 # Example: 2 ranks with 2 workers each draw 12 different streams of numbers in 3 epochs.
@@ -542,18 +552,19 @@ print("gloo's usual timeout:", dist.default_pg_timeout)
 # `Timed out waiting 1800000ms for recv operation to complete`.
 #
 # Whatever changes which collectives come next must be decided by all the ranks together. That goes for skipping a
-# batch, and also for stopping early.
+# batch, and also for stopping early. If all the ranks leave out a `backward()` together, nobody waits.
 
 # %% [markdown] exercise="step_together" points=4 minutes=18 difficulty="hard" core=true
 # Write a training step for a DDP model. Every rank calls it once for each batch, with its own `x` and `y`. The loss is
 # `loss_fn(model(x), y)`. At the first call there are no gradients. The model has no buffers. Some parameters may be
-# frozen, and all the others get a gradient.
+# frozen. All the others get a gradient, and are in `optimizer`. No finite value is so large that a sum or a norm
+# overflows.
 #
 # - If the loss or a gradient is not finite on **any** rank, every rank returns `False`. The weights and the optimizer's
 #   state stay as they were, and later calls are not affected. A loss can be bad while its gradients are finite, and
 #   the other way round.
 # - Otherwise every rank makes one plain update from this call's batches alone, and returns `True`.
-# - The result is a Python `bool`. The model stays in the mode that it is in.
+# - The result is a Python `bool`. The model stays in the mode that it is in. You need not leave `.grad` empty.
 #
 # Example: the batches of rank 0 are *good, good, good* and those of rank 1 are *good, bad, good*. Both ranks return
 # `True, False, True`, and their weights stay equal.
@@ -619,7 +630,8 @@ with fresh_compiler():
 
 # %% [markdown]
 # The next function has all three kinds of break. It takes the mean of the real tokens' losses. If that is above
-# `limit`, it scales it down, so that one very bad batch cannot give a very large gradient.
+# `limit`, it scales it down, so that one very bad batch cannot give a very large gradient. `.item()` gives a
+# Python number, so to autograd the factor is a constant.
 
 
 # %%
@@ -643,7 +655,7 @@ print("result:", capped.item(), " gradient:", losses.grad)
 # - It gives the same result, a tensor of shape `()`, and the same gradient. With no real place, the result is 0, and
 #   its gradient, if it has one, is zeros.
 # - `losses` is a float32 tensor of any shape, and `real` is a bool tensor of that shape. The real places hold finite
-#   values of 0 or more. The others may hold anything, even NaN. `limit` is a Python float above 0.
+#   values of 0 or more. The others may hold anything, even NaN. `limit` is a Python float of 0.1 or more.
 # - It works on the device of its inputs, and leaves them unchanged.
 #
 # Example: the inputs of the cell above give `tensor(2.)`, with the gradient `[0.25, 0.25, 0.]`.
@@ -707,14 +719,20 @@ plot_compiles({
 # Two runs stop at 8 graphs, and that is no good news. PyTorch has reached its `recompile_limit`. It logs a warning,
 # which `fresh_compiler` hides, and from then on a call that fits none of the graphs runs as plain Python.
 # `TORCH_LOGS=recompiles` shows which guard failed.
+#
+# A number that changes belongs in a tensor. Prefer `self.calls = self.calls + 1` to `+=` for it. PyTorch's default
+# backend may keep that tensor for the backward pass, even where plain code does not. If a second call changes it in
+# place first, `backward()` raises "modified by an inplace operation". Our backend does not show this. On an
+# `nn.Buffer`, `+=` can also break the graph.
 
 # %% [markdown] exercise="FadeIn" points=3 minutes=12 difficulty="medium" core=false
 # Write a module that fades a new branch of a network in. `FadeIn(steps)` takes an int of 1 or more. It counts its
 # calls in training mode, and returns `x * min(count / steps, 1)` as a new tensor. `x` is float32, and has at least
 # one axis.
 #
-# - A call in training mode counts itself, so the first has `count = 1`. A call in evaluation mode only uses the count.
-# - Gradients flow back to `x`, also if there are several calls before one `backward()`.
+# - A call in training mode counts itself, also under `no_grad`, so the first has `count = 1`. A call in evaluation mode
+#   only uses the count, which starts at 0.
+# - Gradients flow back to `x`. Without compiling, that also works for several calls before one `backward()`.
 # - The count is in `state_dict()`, so that a resumed run goes on where it was. The module has nothing to train.
 # - Under plain `torch.compile`, training calls with one shape give one graph in all, and no graph break.
 #
@@ -733,7 +751,7 @@ class FadeIn(nn.Module):
     def forward(self, x):
         ### BEGIN SOLUTION
         if self.training:
-            self.count.add_(1)
+            self.count = self.count + 1
         return x * (self.count / self.steps).clamp(max=1)
         ### END SOLUTION
 
@@ -772,7 +790,7 @@ print("with strict=False, the weight is", plain.weight.item())
 # copy the tensors.
 #
 # - The whole model may be wrapped in DDP, by `torch.compile`, in both in either order, or in neither.
-# - Layers inside it, at any depth, may have been replaced by `torch.compile(layer)`.
+# - Layers inside it, at any depth, may have been replaced by `torch.compile(layer)`, also inside a compiled layer.
 # - The model's own layers may have any names, even `module`. Only `_orig_mod` is never a part of one.
 # - `model` stays as it is, with its wrappers.
 #

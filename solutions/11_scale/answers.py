@@ -163,8 +163,8 @@ def takes_a_block(size, rank, world_size, seed, epoch):
 
 @answers.right("shard")
 def uses_numpy(size, rank, world_size, seed, epoch):
-    order = np.random.default_rng([seed, epoch]).permutation(size)
-    return list(order[size % world_size :].reshape(world_size, size // world_size)[rank])
+    order = np.random.default_rng(abs(hash((seed, epoch)))).permutation(size)
+    return order[size % world_size :].reshape(world_size, size // world_size)[rank].tolist()
 
 
 @answers.wrong("shard", None)
@@ -294,6 +294,19 @@ class AssignsTheBuffer(nn.Module):
     def forward(self, x):
         self.seen = torch.clamp(self.seen + self.training, max=self.steps)
         return x * self.seen / self.steps
+
+
+@answers.right("FadeIn")
+class CountsInPlace(nn.Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = steps
+        self.register_buffer("seen", torch.tensor(0))
+
+    def forward(self, x):
+        if self.training:
+            self.seen += 1
+        return x * (self.seen / self.steps).clamp(max=1)
 
 
 @answers.right("FadeIn")

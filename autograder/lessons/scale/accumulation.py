@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_same_modes, expect_unchanged, new_exercise
+from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons.awkward import network
 from autograder.lessons.mistakes import FORWARD_OUTSIDE
-from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, DIVIDED_BY_RANKS_AGAIN, OWN_GRADIENTS
+from autograder.lessons.scale.mistakes import DIVIDED_BY_RANKS_AGAIN, OWN_GRADIENTS
 from autograder.lessons.scale.replicas import (
     Gradients,
     expect_gradients,
@@ -46,6 +47,7 @@ NOT_A_CONTEXT = Mistake(
     "`with` got a function, not the result of calling it.",
     "Write `model.no_sync()` and `contextlib.nullcontext()` with their parentheses.",
 )
+NONE_USED = GRADIENT_IS_NONE.because("The `.grad` of a frozen parameter is None, and so is what a collective returns.")
 
 accumulate_ddp = new_exercise(
     "accumulate_ddp",
@@ -55,7 +57,10 @@ accumulate_ddp = new_exercise(
         "For all but the last, put the forward pass and `backward()` inside `with model.no_sync():`. "
         "`contextlib.nullcontext()` is a `with` block that does nothing.",
     ],
-    {**COLLECTIVE_ERRORS, NOT_A_CONTEXT: "'(method|type|ABCMeta)' object does not support the context manager"},
+    {
+        NONE_USED: "unsupported operand.*'NoneType'|'NoneType' object has no attribute|torch.Tensor.*NoneType",
+        NOT_A_CONTEXT: "'(method|type|ABCMeta)' object does not support the context manager",
+    },
     kind=OnTheCpu,
 )
 
@@ -86,16 +91,18 @@ def _loss(output: Tensor, target: Tensor) -> Tensor:
     return F.mse_loss(output, 2 * target)  # No built-in, and the order of the arguments matters.
 
 
-def _check(answer: Answer, draw: Draw, size: int, counts: list[int]) -> None:
-    """One call for each of `counts`, which is its number of micro-batches."""
+def _check(answer: Answer, draw: Draw, size: int, orders: list[list[int]], training: bool = True) -> None:
+    """One call for each of `orders`, which numbers its micro-batches. Equal numbers are the same object."""
     inputs, outputs = draw.sizes(2, high=4)
     samples = draw.choice([5, 7])  # No product of the numbers of ranks and of micro-batches.
-    model = network(draw, inputs, outputs, without=["unused", "batch_norm"])
+    model = network(draw, inputs, outputs, without=["unused", "batch_norm"]).train(training)
     models = replicas(model, size)
-    calls = [
-        [[(draw.normal(samples, inputs), draw.normal(samples, outputs)) for _ in range(count)] for _ in models]
-        for count in counts
-    ]
+
+    def micro_batches(order: list[int]) -> list[tuple[Tensor, Tensor]]:
+        pairs = [(draw.normal(samples, inputs), draw.normal(samples, outputs)) for _ in set(order)]
+        return [pairs[number] for number in order]
+
+    calls = [[micro_batches(order) for _ in models] for order in orders]
 
     def work(rank: int) -> list[tuple[object, Gradients, int, _Passes]]:
         ddp, seen = wrapped(models[rank]), []
@@ -132,9 +139,14 @@ def _check(answer: Answer, draw: Draw, size: int, counts: list[int]) -> None:
 
 @accumulate_ddp.case("two ranks with three micro-batches each get the mean gradient, with one exchange")
 def three_micro_batches(answer: Answer, draw: Draw) -> None:
-    _check(answer, draw, 2, [3])
+    _check(answer, draw, 2, [[0, 1, 2]])
 
 
 @accumulate_ddp.case("three ranks make two calls, with two micro-batches and then with one")
 def two_calls(answer: Answer, draw: Draw) -> None:
-    _check(answer, draw, 3, [2, 1])
+    _check(answer, draw, 3, [[0, 1], [0]])
+
+
+@accumulate_ddp.case("the model may be in evaluation mode, and a micro-batch may be in the list twice")
+def repeated(answer: Answer, draw: Draw) -> None:
+    _check(answer, draw, 2, [[0, 1, 0]], training=False)

@@ -5,9 +5,19 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_same_parameters, expect_unchanged, new_exercise
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    expect,
+    expect_same_modes,
+    expect_same_parameters,
+    expect_unchanged,
+    new_exercise,
+)
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons.awkward import network
+from autograder.lessons.mistakes import DTYPES_DO_NOT_MATCH
 from autograder.lessons.scale.mistakes import (
     COLLECTIVE_ERRORS,
     COLLECTIVE_NEEDS_TENSOR,
@@ -52,6 +62,9 @@ average_gradients = new_exercise(
         **COLLECTIVE_ERRORS,
         COLLECTIVE_NEEDS_TENSOR: r"Expected parameter `tensor` of type torch\.Tensor(?!.*NoneType)",
         GRADIENT_IS_NONE: r"type torch\.Tensor.*NoneType|NoneType' object has no attribute '(?!item)|not NoneType",
+        DTYPES_DO_NOT_MATCH.because("A gradient has its parameter's dtype. `torch.zeros_like` keeps that."): (
+            "assign a gradient with dtype|assigned grad has data of a different type"
+        ),
     },
     kind=OnTheCpu,
 )
@@ -63,7 +76,7 @@ def _check(answer: Answer, draw: Draw, model: nn.Module, size: int, factor: Call
     for rank, one in enumerate(models):
         for place, parameter in enumerate(p for p in one.parameters() if p.requires_grad):
             if (times := factor(rank, place)) is not None:
-                parameter.grad = times * draw.normal(*parameter.shape).contiguous()
+                parameter.grad = times * draw.normal(*parameter.shape, dtype=parameter.dtype).contiguous()
         for buffer in one.buffers():
             buffer += rank
     own = [held_gradients(one) for one in models]
@@ -71,8 +84,9 @@ def _check(answer: Answer, draw: Draw, model: nn.Module, size: int, factor: Call
     total = {name: torch.stack([one[name] for one in own if name in one]).sum(0) for name in names}
 
     def work(rank: int) -> object:
-        with expect_unchanged(model=models[rank]), expect_same_parameters(models[rank]):
-            return answer(models[rank])
+        one = models[rank]
+        with expect_unchanged(model=one), expect_same_parameters(one), expect_same_modes(one):
+            return answer(one)
 
     results = on_ranks(size, work, _SKIPS)
     found = [held_gradients(one) for one in models]
@@ -111,6 +125,12 @@ def unused_somewhere(answer: Answer, draw: Draw) -> None:
     _check(answer, draw, model, 3, lambda rank, place: 1 if rank in users[place] else None)
 
 
-@average_gradients.case("one rank may have no gradients at all")
+@average_gradients.case("one rank, or every rank, may have no gradients at all")
 def idle_rank(answer: Answer, draw: Draw) -> None:
     _check(answer, draw, nn.Linear(draw.size(), draw.size()), 2, lambda rank, place: rank or None)
+    _check(answer, draw, nn.Linear(1, 2).eval(), 2, lambda rank, place: None)
+
+
+@average_gradients.case("the model may be in float64")
+def float64(answer: Answer, draw: Draw) -> None:
+    _check(answer, draw, nn.Linear(2, 3).double(), 2, lambda rank, place: rank or place or None)

@@ -67,7 +67,7 @@ def above(answer: Answer, draw: Draw) -> None:
 @capped_mean.case("the places that are not real may hold NaN or infinity")
 def bad_padding(answer: Answer, draw: Draw) -> None:
     losses, real = _inputs(draw, draw.size(6, 9))
-    for filling in (math.nan, math.inf):
+    for filling in (math.nan, math.inf, -math.inf):
         _check(answer, losses.masked_fill(~real, filling), real, 5.0)
 
 
@@ -77,6 +77,15 @@ def edges(answer: Answer, draw: Draw) -> None:
     _check(answer, losses, torch.zeros_like(real), 5.0)
     _check(answer, losses, losses == losses.max(), 5.0)
     _check(answer, 0 * losses, real, 5.0)
+
+
+@capped_mean.case("it works for any shape, for large losses, and exactly at the limit")
+def extremes(answer: Answer, draw: Draw) -> None:
+    losses, real = _inputs(draw, 2, 3, 4)
+    _check(answer, losses * 1e5, real, 1e6)
+    _check(answer, losses[:0], real[:0], 0.1)
+    _check(answer, losses.new_tensor(0.25), real.new_tensor(True), 0.1)
+    _check(answer, torch.full_like(losses, 2), real, 2.0)
 
 
 @capped_mean.case("it compiles with no graph break")

@@ -6,7 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_type, new_exercise
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    expect,
+    expect_close,
+    expect_same_modes,
+    expect_type,
+    expect_unchanged,
+    new_exercise,
+)
 from autograder.lessons.awkward import network
 from autograder.lessons.oracles import state_of
 from autograder.lessons.scale.simulation import OnTheCpu, on_ranks, wrapped
@@ -38,6 +48,12 @@ UNWRAPPED = Mistake(
     "Your function changed the model that it was given.",
     "Training goes on after a checkpoint, and needs its wrappers. Change the keys, not the modules.",
 )
+UNSAVED_BUFFER = Mistake(
+    "unsaved-buffer-included",
+    "Your result has a buffer that `state_dict()` leaves out.",
+    "`named_buffers()` also lists those with `persistent=False`, and `named_parameters()` gives a tied weight only "
+    "one of its names. Start from `state_dict()`.",
+)
 
 portable_state = new_exercise(
     "portable_state",
@@ -56,9 +72,10 @@ def _compiled(module: nn.Module) -> Any:
 
 
 def _inside(model: Any) -> nn.Module:
-    """Compiles one of the model's children, and a child of another."""
-    model.head = _compiled(model.head)
+    """Compiles the model's children, and a child of one of them."""
     model.body[0] = _compiled(model.body[0])
+    for name, child in list(model.named_children()):
+        setattr(model, name, _compiled(child))
     return model
 
 
@@ -89,12 +106,15 @@ def _check(answer: Answer, build: Callable[[], nn.Module], *wrappings: str) -> N
     def work(rank: int) -> None:
         for label in wrappings:
             plain = build()
+            plain.register_buffer("not_saved", torch.ones(1), persistent=False)
             expected, model = state_of(plain), _WRAPPINGS[label](plain)
             before = list(model.named_modules())
-            result = expect_type(answer(model), Mapping)  # type: ignore[type-abstract]
+            with expect_unchanged(weights=list(model.parameters())), expect_same_modes(model):
+                result = expect_type(answer(model), Mapping)  # type: ignore[type-abstract]
             given = f"The argument is {label}."
             expect(list(model.named_modules()) == before, f"{given} It now has other submodules.", UNWRAPPED)
             missing = [key for key in expected if key not in result]
+            expect("not_saved" not in result, f"{given} Your result has the key 'not_saved'.", UNSAVED_BUFFER)
             for key in result:
                 evidence = f"{given} Your result has the key {key!r}, which the plain model does not have."
                 expect(key in expected, evidence, _mistake(str(key), missing))
@@ -126,5 +146,5 @@ def compiled_layers(answer: Answer, draw: Draw) -> None:
 
 @portable_state.case("the model's own layers may be called `module`")
 def own_names(answer: Answer, draw: Draw) -> None:
-    _check(answer, lambda: _named_like_a_wrapper(draw), *list(_WRAPPINGS)[:5])
+    _check(answer, lambda: _named_like_a_wrapper(draw), *list(_WRAPPINGS)[:6])
     _check(answer, lambda: nn.ModuleDict({"module": nn.Linear(1, 2)}), "model")

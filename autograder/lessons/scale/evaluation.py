@@ -11,7 +11,7 @@ from autograder.checking.compare import describe
 from autograder.checking.expectations import otherwise
 from autograder.checking.raised import explain
 from autograder.checking.verdict import CaseFailed
-from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS, RESULTS_ROUNDED
+from autograder.lessons.mistakes import RESULTS_ROUNDED
 from autograder.lessons.scale.mistakes import (
     COLLECTIVE_ERRORS,
     ONLY_RANK_ZERO,
@@ -19,7 +19,7 @@ from autograder.lessons.scale.mistakes import (
     RANKS_WEIGHED_EQUALLY,
     RESULT_OF_ONE_RANK,
 )
-from autograder.lessons.scale.replicas import rounded
+from autograder.lessons.scale.replicas import expect_python_number, rounded
 from autograder.lessons.scale.simulation import OnTheCpu, on_ranks
 
 SCORED_TWICE = Mistake(
@@ -62,7 +62,9 @@ evaluate = new_exercise(
 )
 
 
-def _check(answer: Answer, draw: Draw, count: int, size: int) -> None:
+def _check(answer: Answer, draw: Draw, count: int, size: int, repeats: int = 0) -> None:
+    """After `count` different samples, the list has its first one `repeats` times more."""
+    places = [*range(count), *[0] * repeats]
     lengths = draw.shuffled(range(1, count + 1))
     samples = [torch.full((length,), place) for place, length in enumerate(lengths)]
     losses = [length * (draw.number(0, 0.5) + length / 7) for length in lengths]
@@ -75,22 +77,22 @@ def _check(answer: Answer, draw: Draw, count: int, size: int) -> None:
             scored[rank].append(place := int(sample[0]))
             return losses[place], lengths[place]
 
-        with expect_unchanged(samples=(own := list(samples))):
+        with expect_unchanged(samples=(own := [samples[place] for place in places])):
             return answer(score, own)
 
     results = on_ranks(size, work, _UNEQUAL)
-    given, times = f"There are {count} samples and {size} ranks.", Counter(sum(scored, []))
+    given, times = f"There are {len(places)} samples and {size} ranks.", Counter(sum(scored, []))
     for rank, own in enumerate(scored):
-        expect(len(set(own)) < count or count < size, f"{given} Rank {rank} scores them all.", NOT_SHARED)
-    for place in range(count):
-        evidence = f"{given} Sample {place} is scored {times[place]} times."
-        expect(times[place] < 2, evidence, SCORED_TWICE)
-        expect(times[place], evidence, NEVER_SCORED)
-    right = sum(losses) / sum(lengths)
+        has_all = Counter(own) >= Counter(places)
+        expect(not has_all or len(places) < size, f"{given} Rank {rank} scores them all.", NOT_SHARED)
+    for place, wanted in Counter(places).items():
+        evidence = f"{given} Sample {place} is scored {times[place]} times; it should be {wanted}."
+        expect(times[place] <= wanted, evidence, SCORED_TWICE)
+        expect(times[place] == wanted, evidence, NEVER_SCORED)
+    right = sum(losses[place] for place in places) / sum(lengths[place] for place in places)
     means = [sum(losses[i] for i in own) / max(1, sum(lengths[i] for i in own)) for own in scored]
     for rank, result in enumerate(results):
-        evidence = f"Rank {rank} returns {describe(result)}; it should be a Python float."
-        expect(not isinstance(result, Tensor), evidence, NOT_PYTHON_NUMBERS.because("`.item()` gives one."))
+        expect_python_number(result, rank)
         mistakes: dict[Mistake, object] = {RESULTS_ROUNDED: rounded(right)}
         if count > size:
             mistakes |= {RESULT_OF_ONE_RANK: means[rank], RANKS_WEIGHED_EQUALLY: sum(means) / size}
@@ -102,17 +104,20 @@ def _check(answer: Answer, draw: Draw, count: int, size: int) -> None:
 @evaluate.case("two ranks share the samples, and both return the mean loss of a token")
 def even(answer: Answer, draw: Draw) -> None:
     _check(answer, draw, 6, 2)
+    _check(answer, draw, 2, 2)
 
 
 @evaluate.case("each sample counts once when the samples do not divide evenly")
 def uneven(answer: Answer, draw: Draw) -> None:
     _check(answer, draw, 8, 3)
+    _check(answer, draw, 2, 2, repeats=1)
 
 
 @evaluate.case("there may be fewer samples than ranks")
 def few(answer: Answer, draw: Draw) -> None:
     try:
         _check(answer, draw, 2, 4)
+        _check(answer, draw, 1, 2)
     except (ZeroDivisionError, ValueError, IndexError) as error:
         _check(answer, draw, 4, 4)  # If this passes, the empty ranks were the cause.
         raise CaseFailed(replace(explain(error, evaluate), mistake=EMPTY_RANK)) from None

@@ -60,6 +60,7 @@ average_gradients.mistake(
     "The loss is the mean over all the ranks. One whose batch did not use the parameter adds a gradient of 0 to it.",
     but({WORLD: "users"}),
 )
+average_gradients.mistake(shared.DTYPES_DO_NOT_MATCH, but({"zeros_like(parameter)": "zeros(parameter.shape)"}))
 average_gradients.mistake(TWO_ASSUMED, but({WORLD: "2"}))
 average_gradients.mistake(
     "rank-zero-gradient-copied",
@@ -94,7 +95,11 @@ average_gradients.mistake(
 
 BLOCK, MEAN = "contextlib.nullcontext() if is_last else model.no_sync()", " / len(micro_batches)"
 BACKWARD = "loss.backward()"
-accumulate_ddp.mistake(accumulation.SYNCS_TOO_OFTEN, but({BLOCK: "contextlib.nullcontext()"}))
+accumulate_ddp.mistake(
+    accumulation.SYNCS_TOO_OFTEN,
+    but({BLOCK: "contextlib.nullcontext()"}),
+    but({"count == len(micro_batches)": "x is micro_batches[-1][0]"}),
+)
 accumulate_ddp.mistake(
     accumulation.FORWARD_OUTSIDE, but({BLOCK: "contextlib.nullcontext()", BACKWARD: f"with {BLOCK}: {BACKWARD}"})
 )
@@ -163,6 +168,7 @@ collate.mistake(
     "The inputs are not filled up with `pad`.",
     "0 may be a real token, and an embedding has no row for -100.",
     *each("), pad)", "), 0)", "), -100)"),
+    but({RETURN: f"inputs[:, longest:] = 0\n{RETURN}"}),
 )
 collate.mistake(
     "last-token-in-inputs",
@@ -257,7 +263,8 @@ backward_by_token.mistake(
     "real-tokens-miscounted",
     "The divisor is not the number of real tokens.",
     "Count the places whose target is not -100. `numel()` counts the padding too, `len()` counts rows, and 0 is a "
-    "real token.",
+    "real token. A rank that has none must add 0 to the count, not 1.",
+    but({COUNT: f"count = count.clamp(min=1)\n{COUNT}"}),
     *each(
         REAL,
         "torch.tensor(targets.numel())",
@@ -321,7 +328,7 @@ shard.mistake(
 shard.mistake(sharding.SAME_LEFT_OUT, but({"randperm(size,": "randperm(size - size % world_size,"}))
 shard.mistake(sharding.KEEPS_ITS_SAMPLES, but({PART: "order[(order % world_size == rank) & (order < used)]"}))
 shard.mistake(sharding.NOT_SHUFFLED, but({"randperm(size, generator=generator)": "arange(size).roll(seed + epoch)"}))
-shard.mistake(sharding.NOT_REPEATABLE, but({", generator=generator": ""}))
+shard.mistake(sharding.NOT_REPEATABLE, but({", generator=generator": ""}), but({SEED: f"hash(str({SEED}))"}))
 shard.mistake(sharding.GLOBAL_GENERATOR, but({"torch.Generator()": "torch.default_generator"}))
 
 MINE, SCORE = f"samples[dist.get_rank() :: {WORLD}]", "totals += torch.tensor(score(sample))"
@@ -368,12 +375,19 @@ seed_worker.mistake(workers.SAME_IN_WORKERS, but({SEEDS: "[info.seed - worker_id
 seed_worker.mistake(workers.SAME_IN_EPOCHS, but({SEEDS: "[worker_id, rank]"}))
 seed_worker.mistake(workers.SAME_IN_RANKS, but({SEEDS: "info.seed"}))
 seed_worker.mistake(workers.SEEDS_COLLIDE, *each(SEEDS, "info.seed + rank", "info.seed + worker_id + rank"))
-seed_worker.mistake(workers.NOT_REPEATABLE, but({SEEDS: ""}))
+seed_worker.mistake(workers.NOT_REPEATABLE, *each(SEEDS, "", f"abs(hash(str({SEEDS})))"))
 
 AGREE, TESTED, CLEAR = "dist.all_reduce(good, op=dist.ReduceOp.MIN)", "[loss, *gradients]", "optimizer.zero_grad()"
 step_together.mistake(OUT_OF_STEP, but({BACKWARD: f"if not loss.isfinite(): return False\n{BACKWARD}"}))
 step_together.mistake(skipping.DISAGREE, but({AGREE: ""}))
-step_together.mistake(skipping.BAD_LOSS_ACCEPTED, but({TESTED: "gradients"}), but({"MIN": "MAX"}))
+step_together.mistake(
+    skipping.BAD_LOSS_ACCEPTED,
+    but({TESTED: "gradients"}),
+    but({"MIN": "MAX"}),
+    but(
+        {AGREE: "dist.all_reduce(bad := 1 - good)\ngood = bad != 1 and all(one.isfinite().all() for one in gradients)"}
+    ),
+)
 step_together.mistake(skipping.BAD_GRADIENT_ACCEPTED, but({TESTED: "[loss]"}))
 step_together.mistake(
     skipping.SKIP_LEAVES_TRACES, but({"if good:": "if not good: optimizer.zero_grad(False)\nif True:"})
@@ -454,7 +468,6 @@ fade_in.mistake(
     but(
         {
             BUFFER: "self.count = 0",
-            ".add_(1)": " += 1",
             FADED: "min(self.count / self.steps, 1)",
             "def forward": f"{EXTRA_STATE}\ndef forward",
         }
@@ -467,6 +480,12 @@ fade_in.mistake(
     "A call in evaluation mode is counted too.",
     "Then each validation run moves the schedule on. `self.training` says which mode the module is in.",
     but({"if self.training": "if True"}),
+)
+fade_in.mistake(
+    "counted-only-with-gradients",
+    "A training call under `no_grad` is not counted.",
+    "The mode of a module and `no_grad` are separate switches. Only `self.training` decides here.",
+    but({"if self.training": "if self.training and torch.is_grad_enabled()"}),
 )
 fade_in.mistake(
     "no-fade-in-evaluation",
@@ -499,7 +518,13 @@ portable_state.mistake(
     *each('getattr(model, "_orig_mod", model)', "model"),
     *each("isinstance(model, DDP)", "False"),
 )
-portable_state.mistake(checkpoints.COMPILED_NAME_KEPT, but({STRIP: 'key.removeprefix("_orig_mod.")'}))
+portable_state.mistake(
+    checkpoints.COMPILED_NAME_KEPT, *each(STRIP, 'key.removeprefix("_orig_mod.")', 'key.replace("_orig_mod.", "", 1)')
+)
+portable_state.mistake(
+    checkpoints.UNSAVED_BUFFER,
+    but({"model.state_dict().items()": "[*model.named_parameters(), *model.named_buffers()]"}),
+)
 portable_state.mistake(
     checkpoints.OWN_NAME_LOST,
     but({STRIP: f'{STRIP}.replace("module.", "")'}),

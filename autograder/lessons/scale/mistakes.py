@@ -18,7 +18,7 @@ NOT_WAITED_FOR = Mistake(
 COLLECTIVE_RESULT_USED = Mistake(
     "collective-result-used",
     "Your code computes with `None`.",
-    "`dist.all_reduce(tensor)` returns None. It writes its result into `tensor`.",
+    "`dist.all_reduce(tensor)` returns None. It writes its result into `tensor`. A `.grad` can be None too.",
 )
 COLLECTIVE_NEEDS_TENSOR = Mistake(
     "collective-needs-a-tensor",

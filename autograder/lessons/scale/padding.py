@@ -44,7 +44,7 @@ def plain(answer: Answer, draw: Draw) -> None:
 
 @collate.case("the width is rounded up to a multiple, and only if it is not one")
 def rounded(answer: Answer, draw: Draw) -> None:
-    for lengths, multiple in [([4, 2, 6], 4), ([7, 5], 3), ([2], 5)]:
+    for lengths, multiple in [([4, 2, 6], 4), ([7, 5], 3), ([2], 5), ([3, 3], 2)]:
         _check(answer, _rows(draw, lengths), 0, multiple)
 
 
@@ -54,3 +54,4 @@ def pad_is_a_token(answer: Answer, draw: Draw) -> None:
     rows[0][-1] = rows[1][2] = pad
     rows[2][1] = 0
     _check(answer, rows, pad, 1)
+    _check(answer, [row + 100_000 for row in rows], pad + 100_000, 4)

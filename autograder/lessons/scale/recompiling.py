@@ -5,7 +5,17 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_type, expect_unchanged, new_exercise
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    expect,
+    expect_close,
+    expect_type,
+    expect_unchanged,
+    new_exercise,
+    shares_memory,
+)
 from autograder.checking.mistakes import GRAPH_CUT
 from autograder.lessons.mistakes import OUTPUT_CHANGED_IN_PLACE
 from autograder.lessons.scale.compiling import CountGraphs, expect_no_graph_break
@@ -52,6 +62,7 @@ def _expect_factor(module: nn.Module, x: Tensor, factor: float, given: str, **op
     with expect_unchanged(x=x):
         result = module(x)
     expect_close(result, x * factor, given=given, **options)  # type: ignore[arg-type]
+    expect(not shares_memory(result, x), f"{given} The result is not a new tensor: it shares its memory with `x`.")
 
 
 def _train(module: nn.Module, x: Tensor, steps: int, calls: range) -> None:
@@ -64,6 +75,7 @@ def grows(answer: Answer, draw: Draw) -> None:
     x = draw.normal(*draw.sizes(2))
     for steps in (draw.integer(3, 5), 1):
         _train(_built(answer, draw, steps), x, steps, range(1, steps + 3))
+    _train(_built(answer, draw, 70_001), x * 1e5, 70_001, range(1, 3))
 
 
 @fade_in.case("in evaluation mode the factor is used, and the call is not counted")
@@ -72,7 +84,17 @@ def evaluation(answer: Answer, draw: Draw) -> None:
     _train(module, x, 5, range(1, 3))
     for _ in range(2):
         _expect_factor(module.eval(), x, 2 / 5, "This is evaluation mode, after 2 training calls, and `steps` is 5.")
-    _train(module.train(), x, 5, range(3, 4))
+    _train(module.train(), x, 5, range(3, 7))
+    _expect_factor(module.eval(), x, 1, "This is evaluation mode, after 6 training calls, and `steps` is 5.")
+    _expect_factor(_built(answer, draw, 5).eval(), x, 0, "This is evaluation mode, before any training call.")
+
+
+@fade_in.case("a call in training mode counts also under `no_grad`")
+def without_gradients(answer: Answer, draw: Draw) -> None:
+    module, x = _built(answer, draw, 3), draw.normal(1)
+    with torch.no_grad():
+        _train(module, x, 3, range(1, 2))
+    _train(module, x, 3, range(2, 3))
 
 
 @fade_in.case("gradients flow back to `x`, also through two calls, and the module has nothing to train")
@@ -83,6 +105,7 @@ def gradients(answer: Answer, draw: Draw) -> None:
     first, second = (expect_type(module(x.clone()), Tensor) for _ in range(2))
     expect(first.requires_grad, "The result does not require a gradient.", GRAPH_CUT)
     expect_close(torch.autograd.grad(first.sum() + second.sum(), x)[0], torch.full_like(x, 3 / 4), "the gradient")
+    expect(module.eval()(x.clone()).requires_grad, "In evaluation mode, the result has no gradient.", GRAPH_CUT)
 
 
 @fade_in.case("a new module goes on from a loaded `state_dict()`")
@@ -98,8 +121,7 @@ def resumes(answer: Answer, draw: Draw) -> None:
 @fade_in.case("it compiles once, with no graph break")
 def compiles_once(answer: Answer, draw: Draw) -> None:
     x, module, backend = draw.normal(*draw.sizes(2)), _built(answer, draw, 3), CountGraphs()
-    for plain_case in (grows, evaluation):  # Wrong values are easier to read without the compiler.
-        plain_case(answer, draw)
+    _train(_built(answer, draw, 3), x, 3, range(1, 5))  # Wrong values are easier to read without the compiler.
     with expect_no_graph_break():
         compiled = torch.compile(module, backend=backend)
         for call in range(1, 5):

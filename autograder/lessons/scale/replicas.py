@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from autograder.checking import Mistake, OneOf, expect, expect_close, matches
+from autograder.checking.compare import describe
 from autograder.checking.expectations import otherwise
-from autograder.lessons.mistakes import RESULT_NOT_WANTED
+from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS, RESULT_NOT_WANTED
 
 Gradients = dict[str, Tensor]
 
@@ -45,6 +47,12 @@ def expect_gradients(
 
 def expect_nothing_returned(results: Sequence[object]) -> None:
     expect(all(result is None for result in results), "The result should be None.", RESULT_NOT_WANTED)
+
+
+def expect_python_number(result: object, rank: int) -> None:
+    is_wrapped = isinstance(result, Tensor | np.ndarray | np.number) and not isinstance(result, float)
+    evidence = f"Rank {rank} returns {describe(result)}; it should be a Python float."
+    expect(not is_wrapped, evidence, NOT_PYTHON_NUMBERS.because("`.item()` gives one."))
 
 
 def rounded(number: float) -> OneOf:

@@ -4,7 +4,6 @@ import pickle
 import random
 from collections import Counter
 from itertools import combinations, pairwise
-from numbers import Integral
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ import torch
 from autograder.checking import Answer, Draw, Mistake, expect, expect_type, new_exercise
 from autograder.checking.compare import describe
 from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS, SAME_EVERY_EPOCH
-from autograder.lessons.scale.simulation import OnTheCpu
+from autograder.lessons.scale.simulation import OnTheCpu, as_another_process
 
 UNEQUAL = Mistake(
     "shards-unequal",
@@ -45,7 +44,7 @@ NOT_REPEATABLE = Mistake(
     "shuffle-not-repeatable",
     "The same arguments give different orders.",
     "Each process has its own global generator, so the ranks would shuffle differently. Shuffle with a new generator "
-    "that you seed from the arguments.",
+    "that you seed from the arguments. The `hash` of a string differs between processes too.",
 )
 GLOBAL_GENERATOR = Mistake(
     "global-generator-changed",
@@ -99,9 +98,9 @@ def _indices(answer: Answer, size: int, *arguments: int) -> list[int]:
     expect_type(result, list)
     for index in result:
         evidence = f"The list holds {describe(index)}; it should hold only ints."
-        expect(isinstance(index, Integral), evidence, _NOT_INTS)
+        expect(isinstance(index, int), evidence, _NOT_INTS)
         expect(0 <= index < size, f"With `size={size}`, the list holds the index {index}.")
-    return [int(index) for index in result]
+    return list(result)
 
 
 def _shards(answer: Answer, size: int, world_size: int, seed: int, epoch: int) -> list[list[int]]:
@@ -110,8 +109,9 @@ def _shards(answer: Answer, size: int, world_size: int, seed: int, epoch: int) -
 
 def _expect_a_split(answer: Answer, size: int, world_size: int, seed: int, epoch: int) -> None:
     shards, given = _shards(answer, size, world_size, seed, epoch), f"With {size} samples and {world_size} ranks"
-    is_repeatable = shards == _shards(answer, size, world_size, seed, epoch)
-    expect(is_repeatable, f"{given}, a second call gives another list.", NOT_REPEATABLE)
+    with as_another_process(answer):
+        is_repeatable = shards == _shards(answer, size, world_size, seed, epoch)
+    expect(is_repeatable, f"{given}, another process gets another list.", NOT_REPEATABLE)
     lengths, counts = [len(one) for one in shards], Counter(index for one in shards for index in one)
     evidence = f"{given}, the lists have the lengths {lengths}; each should have {size // world_size}."
     expect(len(set(lengths)) == 1, evidence, UNEQUAL)
@@ -134,6 +134,7 @@ def splits(answer: Answer, draw: Draw) -> None:
 def remainder(answer: Answer, draw: Draw) -> None:
     for size, world_size in [(3 * draw.integer(10, 15) + 2, 3), (21, 4), (7, 1), (2, 3), (0, 2)]:
         _expect_a_split(answer, size, world_size, draw.integer(1, 99), draw.integer(0, 9))
+    _expect_a_split(answer, 2, 2, 999, 999)
 
 
 def _is_like(first: list[int], second: list[int]) -> bool:
@@ -141,28 +142,36 @@ def _is_like(first: list[int], second: list[int]) -> bool:
     return len(set(pairwise(first)) & set(pairwise(second))) > len(first) / 2
 
 
+def _expect_new_shuffles(answer: Answer, world_size: int, pairs: list[tuple[int, int]]) -> None:
+    """The `pairs` of a seed and an epoch differ in just one of the two."""
+    size, by_epoch = 122, pairs[0][0] == pairs[1][0]
+    runs = [_shards(answer, size, world_size, *pair) for pair in pairs]
+    for rank, orders in enumerate(zip(*runs, strict=True)):
+        for order in orders:
+            steps = {second - first for first, second in pairwise(order)}
+            expect(order, f"With {size} samples and `world_size={world_size}`, rank {rank} gets none.")
+            is_regular = len(steps) < len(order) / 4 or order == sorted(order)
+            expect(not is_regular, f"Rank {rank}'s list starts with {order[:6]}.", NOT_SHUFFLED)
+        keeps = KEEPS_ITS_SAMPLES if by_epoch and len(set(map(frozenset, orders))) == 1 else None
+        for (early, first), (late, second) in combinations(zip(pairs, orders, strict=True), 2):
+            both = f"With `world_size={world_size}`, the `(seed, epoch)` pairs {early} and {late} give rank {rank}"
+            expect(first != second, f"{both} the same list.", SAME_EVERY_EPOCH if by_epoch else SEED_IGNORED)
+            expect(set(first) != set(second) or world_size == 1, f"{both} the same samples.", keeps)
+            expect(not _is_like(first, second), f"{both} lists in which most samples have the same neighbours.")
+    # Four fair shuffles all leave the same two samples out less than once in 10 ** 11 runs.
+    unseen = sorted(set(range(size)).difference(*(own for shards in runs for own in shards)))
+    evidence = f"With {size} samples, no rank gets {unseen} for any of the `(seed, epoch)` pairs {pairs}."
+    expect(not unseen or len(unseen) != size % world_size, evidence, SAME_LEFT_OUT if by_epoch else None)
+
+
 @shard.case("each epoch and each seed has its own shuffle of all the samples")
 def reshuffles(answer: Answer, draw: Draw) -> None:
-    size, seed = 122, draw.integer(2, 99)
+    seed = draw.integer(4, 99)
     for one in (0, seed):
-        epochs = [_shards(answer, size, 3, one, epoch) for epoch in range(4)]
-        for order in (shards[0] for shards in epochs):
-            steps = {second - first for first, second in pairwise(order)}
-            expect(order, f"With {size} samples and 3 ranks, rank 0 gets none.")
-            is_regular = len(steps) < len(order) / 4 or order == sorted(order)
-            expect(not is_regular, f"Rank 0's list starts with {order[:6]}.", NOT_SHUFFLED)
-        for (early, first), (late, second) in combinations(enumerate(shards[0] for shards in epochs), 2):
-            both = f"With `seed={one}`, the epochs {early} and {late} give rank 0"
-            expect(first != second, f"{both} the same list.", SAME_EVERY_EPOCH)
-            expect(set(first) != set(second), f"{both} the same samples.", KEEPS_ITS_SAMPLES)
-            expect(not _is_like(first, second), f"{both} lists in which most samples have the same neighbours.")
-        # Four fair shuffles all leave the same two samples out less than once in 10 ** 11 runs.
-        unseen = sorted(set(range(size)).difference(*(own for shards in epochs for own in shards)))
-        evidence = f"With {size} samples and 3 ranks, no rank gets {unseen} in four epochs."
-        expect(len(unseen) != size % 3, evidence, SAME_LEFT_OUT)
+        _expect_new_shuffles(answer, 3, [(one, epoch) for epoch in range(4)])
     for epoch in (0, 1):
-        first, second = (_indices(answer, size, 0, 3, one, epoch) for one in (seed, seed + 1))
-        expect(first != second, f"In epoch {epoch}, the seeds {seed} and {seed + 1} give the same list.", SEED_IGNORED)
+        _expect_new_shuffles(answer, 3, [(one, epoch) for one in (0, 1, seed, seed + 1)])
+    _expect_new_shuffles(answer, 1, [(seed, 0), (seed, 1)])
 
 
 @shard.case("the global random generators play no part")

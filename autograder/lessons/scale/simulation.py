@@ -1,5 +1,7 @@
 """Calls an answer on several simulated ranks. It needs no processes and no sockets, so it works in the grader."""
 
+import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -72,6 +74,24 @@ def on_ranks(size: int, work: Callable[[int], T], out_of_step: Mistake = OUT_OF_
     return [results[rank] for rank in range(size)]
 
 
+@contextmanager
+def as_another_process(answer: Answer) -> Iterator[None]:
+    """The answer sees another process id and a later time, and `hash` gives other numbers for text."""
+
+    def salted(value: object) -> int:
+        if isinstance(value, tuple):
+            return hash(tuple(salted(part) if isinstance(part, tuple | str | bytes) else part for part in value))
+        return hash((value, 1)) if isinstance(value, str | bytes) else hash(value)
+
+    names, now, process = getattr(answer, "__globals__", {}), time.time, os.getpid()
+    with ExitStack() as undo:
+        undo.enter_context(patch.object(os, "getpid", lambda: process + 1))
+        undo.enter_context(patch.object(time, "time", lambda: now() + 61))
+        if names.setdefault("hash", salted) is salted:  # Not in `builtins`, where it would break libraries' dicts.
+            undo.callback(names.pop, "hash")
+        yield
+
+
 def values_sent() -> int:
     """How many values the rank that calls this has put into collectives, other than broadcasts."""
     group = dist.group.WORLD
@@ -81,4 +101,4 @@ def values_sent() -> int:
 
 def wrapped(model: nn.Module) -> DistributedDataParallel:
     """The real class. The ranks of a check start from equal weights, so it need not copy them."""
-    return DistributedDataParallel(model, init_sync=False)
+    return DistributedDataParallel(model, init_sync=False).train(model.training)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -28,7 +27,7 @@ DISAGREE = Mistake(
 )
 BAD_LOSS_ACCEPTED = Mistake(
     "one-ranks-bad-loss-accepted",
-    "Every rank makes the update, although one rank's loss is not finite.",
+    "Every rank makes the update, although a rank's loss is not finite.",
     "A loss can be NaN or infinite while its gradient is finite. Test it with `isfinite`, and combine the ranks' "
     "answers so that one bad rank is enough: the minimum of “good”, or the maximum of “bad”.",
 )
@@ -84,8 +83,9 @@ _FAULTS: dict[str, tuple[Callable[[list[nn.Parameter]], Tensor | float], Mistake
     "a loss of minus infinity with finite gradients": (lambda held: -math.inf, BAD_LOSS_ACCEPTED),
     "a finite loss with a NaN gradient": (lambda held: 0 * _steep(held[0]), BAD_GRADIENT_ACCEPTED),
     "a finite loss with an infinite gradient": (lambda held: _steep(held[-1]), BAD_GRADIENT_ACCEPTED),
+    "a finite loss with a gradient of minus infinity": (lambda held: -_steep(held[1]), BAD_GRADIENT_ACCEPTED),
 }
-Step = tuple[int, str] | None  # The rank that has a fault, and which.
+Step = tuple[list[int], str] | None  # The ranks that have a fault, and which.
 
 
 def _loss(output: Tensor, target: Tensor) -> Tensor:
@@ -111,17 +111,17 @@ def _is_finite(tensors: dict[str, Tensor]) -> bool:
     return all(tensor.isfinite().all() for tensor in tensors.values())
 
 
-def _expect_skipped(results: list[bool], step: tuple[int, str], is_unchanged: list[bool]) -> None:
-    given = f"Rank {step[0]} has {step[1]}. The ranks return {results}."
+def _expect_skipped(results: list[bool], step: tuple[list[int], str], is_unchanged: list[bool]) -> None:
+    given = f"There is {step[1]} on rank {' and on rank '.join(map(str, step[0]))}. The ranks return {results}."
     expect(not all(is_unchanged) or not any(results), f"{given} None made an update.", UPDATE_MISREPORTED)
     expect(len(set(is_unchanged)) == 1, given, DISAGREE)
     expect(not all(results), given, _FAULTS[step[1]][1])
     expect(all(is_unchanged), given, SKIP_LEAVES_TRACES if not any(results) else None)
 
 
-def _check(answer: Answer, draw: Draw, size: int, steps: list[Step]) -> None:
+def _check(answer: Answer, draw: Draw, size: int, steps: list[Step], training: bool = True) -> None:
     inputs, outputs, samples = draw.sizes(3)
-    model = network(draw, inputs, outputs, without=["unused", "batch_norm", "tied"])
+    model = network(draw, inputs, outputs, without=["unused", "batch_norm", "tied"]).train(training)
     models = replicas(model, size)
     optimizer, *optimizers = (optimizer_for(draw, one.parameters(), 0.1, momentum=0.9) for one in [model, *models])
     data = [[(draw.normal(samples, inputs), draw.normal(samples, outputs)) for _ in models] for _ in steps]
@@ -132,16 +132,16 @@ def _check(answer: Answer, draw: Draw, size: int, steps: list[Step]) -> None:
         for step, batches in zip(steps, data, strict=True):
 
             def loss_fn(output: Tensor, target: Tensor, step: Step = step) -> Tensor:
-                return _loss(output, target) + (_FAULTS[step[1]][0](held) if step and step[0] == rank else 0)
+                return _loss(output, target) + (_FAULTS[step[1]][0](held) if step and rank in step[0] else 0)
 
             before = _state(held, own)
             with expect_same_modes(ddp):
                 result = answer(ddp, own, loss_fn, *batches[rank])
             evidence = f"Rank {rank} returns {describe(result)}; it should return True or False."
             mistake = RESULT_IS_TENSOR if isinstance(result, Tensor) else UPDATE_MISREPORTED if result is None else None
-            expect(isinstance(result, bool | np.bool_), evidence, mistake)
+            expect(isinstance(result, bool), evidence, mistake)
             is_spoiled = bool(step) and not _is_finite(held_gradients(ddp))
-            seen.append(_Call(bool(result), weights(ddp.module), _state(held, own) == before, is_spoiled))
+            seen.append(_Call(result, weights(ddp.module), _state(held, own) == before, is_spoiled))
         return seen
 
     calls = list(zip(*on_ranks(size, work, _ONE_LEAVES), strict=True))
@@ -168,10 +168,15 @@ def _check(answer: Answer, draw: Draw, size: int, steps: list[Step]) -> None:
 
 @step_together.case("good batches give plain updates, and a NaN on one rank is skipped by both")
 def nan_batch(answer: Answer, draw: Draw) -> None:
-    _check(answer, draw, 2, [None, None, (1, "a NaN loss and a NaN gradient"), None])
+    _check(answer, draw, 2, [None, None, ([1], "a NaN loss and a NaN gradient"), None])
 
 
 @step_together.case("all of three ranks skip when only a loss, or only a gradient, is not finite")
 def other_faults(answer: Answer, draw: Draw) -> None:
     faults = list(_FAULTS)[1:]
-    _check(answer, draw, 3, [*zip([2, 0, 1, 0, 2], faults, strict=True), None])
+    _check(answer, draw, 3, [*zip([[2], [0], [1], [0], [2], [1]], faults, strict=True), None])
+
+
+@step_together.case("several ranks may have a bad batch at once, and the model may be in evaluation mode")
+def several(answer: Answer, draw: Draw) -> None:
+    _check(answer, draw, 2, [([0, 1], "a NaN loss with finite gradients"), None], training=False)

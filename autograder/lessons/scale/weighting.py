@@ -4,12 +4,18 @@ import torch
 from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, expect_close, expect_same_modes, expect_unchanged, new_exercise
-from autograder.checking.compare import describe
-from autograder.checking.expectations import expect, otherwise
+from autograder.checking.expectations import otherwise
 from autograder.lessons.awkward import SteadyDropout
-from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS, RESULTS_ROUNDED, SUM_NOT_MEAN
+from autograder.lessons.mistakes import RESULTS_ROUNDED, SUM_NOT_MEAN
 from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, ONLY_RANK_ZERO
-from autograder.lessons.scale.replicas import expect_gradients, gradients_of, held_gradients, replicas, rounded
+from autograder.lessons.scale.replicas import (
+    expect_gradients,
+    expect_python_number,
+    gradients_of,
+    held_gradients,
+    replicas,
+    rounded,
+)
 from autograder.lessons.scale.simulation import OnTheCpu, on_ranks, wrapped
 
 backward_by_token = new_exercise(
@@ -28,6 +34,13 @@ _VOCABULARY = 7
 LOSS_IS_SUM = SUM_NOT_MEAN.because("The gradient is right. Divide the loss that you return by the same count.")
 
 
+class _Context(nn.Module):
+    """Each place sees those before it, so an input counts even where its target is ignored."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.cumsum(-2).tanh()
+
+
 def _micro_batch(draw: Draw, lengths: list[int]) -> tuple[Tensor, Tensor]:
     """In an awkward case the places that count are anywhere in a row, as when a prompt is left out of the loss."""
     shape = len(lengths), max(lengths) + draw.integer(1, 2)
@@ -40,14 +53,14 @@ def _micro_batch(draw: Draw, lengths: list[int]) -> tuple[Tensor, Tensor]:
     return inputs, targets
 
 
-def _check(answer: Answer, draw: Draw, lengths: list[list[list[int]]]) -> None:
+def _check(answer: Answer, draw: Draw, lengths: list[list[list[int]]], training: bool = True) -> None:
     """`lengths` has the number of real tokens for each rank, micro-batch and row."""
     table, head = nn.Embedding(_VOCABULARY, 3), nn.Linear(3, _VOCABULARY)
-    model = nn.Sequential(table, head)
+    model = nn.Sequential(table, _Context(), head)
     if draw.awkward:
         head.weight = table.weight
         model.insert(1, SteadyDropout(0.25))
-    models = replicas(model, len(lengths))
+    models = replicas(model.train(training), len(lengths))
     batches = [[_micro_batch(draw, rows) for rows in own] for own in lengths]
 
     def work(rank: int) -> object:
@@ -56,15 +69,14 @@ def _check(answer: Answer, draw: Draw, lengths: list[list[list[int]]]) -> None:
             return answer(ddp, batches[rank])
 
     results = on_ranks(len(models), work)
-    # The model reads each token alone, so all the real ones fit into one row.
-    ids, labels = (torch.cat([one[part][one[1] >= 0] for own in batches for one in own]) for part in (0, 1))
-    loss = -model(ids).log_softmax(-1)[range(len(ids)), labels].mean()
+    logits = torch.cat([model(inputs)[targets >= 0] for own in batches for inputs, targets in own])
+    labels = torch.cat([targets[targets >= 0] for own in batches for _, targets in own])
+    loss = -logits.log_softmax(-1)[range(len(labels)), labels].mean()
     expect_gradients([held_gradients(one) for one in models], gradients_of(loss, model))
     for rank, result in enumerate(results):
         with otherwise(ONLY_RANK_ZERO if rank else None):
-            evidence = f"Rank {rank} returns {describe(result)}; it should be a Python float."
-            expect(not isinstance(result, Tensor), evidence, NOT_PYTHON_NUMBERS.because("`.item()` gives one."))
-            mistakes = {RESULTS_ROUNDED: rounded(loss.item()), LOSS_IS_SUM: loss.item() * len(ids)}
+            expect_python_number(result, rank)
+            mistakes = {RESULTS_ROUNDED: rounded(loss.item()), LOSS_IS_SUM: loss.item() * len(labels)}
             expect_close(result, loss.item(), f"the result of rank {rank}", mistakes=mistakes, tolerance=1e-5)
 
 
@@ -80,4 +92,4 @@ def three_ranks(answer: Answer, draw: Draw) -> None:
 
 @backward_by_token.case("a micro-batch, or a whole rank, may have no real token")
 def no_tokens(answer: Answer, draw: Draw) -> None:
-    _check(answer, draw, [[[0, 0], [0]], [[2, 3], [0, 0]]])
+    _check(answer, draw, [[[0, 0], [0]], [[2, 3], [0, 0]]], training=False)

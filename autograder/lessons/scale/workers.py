@@ -1,7 +1,5 @@
 """seed_worker: every worker of every rank draws its own noise."""
 
-import itertools
-import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +12,7 @@ from torch.utils.data._utils import worker
 from autograder.checking import Answer, Draw, Mistake, expect, expect_type, new_exercise
 from autograder.lessons.scale.dice import Dice
 from autograder.lessons.scale.replicas import expect_nothing_returned
-from autograder.lessons.scale.simulation import OnTheCpu
+from autograder.lessons.scale.simulation import OnTheCpu, as_another_process
 
 NOT_RESEEDED = Mistake(
     "dataset-generator-untouched",
@@ -47,7 +45,8 @@ SEEDS_COLLIDE = Mistake(
 NOT_REPEATABLE = Mistake(
     "worker-noise-not-repeatable",
     "A second run of the same program draws other numbers.",
-    "With no seed, or one from the clock or the process, a run cannot be repeated. Start from the worker's seed.",
+    "With no seed, or one from the clock, the process or the `hash` of a string, a run cannot be repeated. Start "
+    "from the worker's seed.",
 )
 SEED_TOO_LARGE = Mistake(
     "seed-too-large",
@@ -113,22 +112,32 @@ def workers_and_epochs(answer: Answer, draw: Draw) -> None:
         expect(noise != _noise(answer, first, 0, rank), evidence, SAME_IN_WORKERS)
         evidence = f"Worker 1 of rank {rank} draws the same in two epochs."
         expect(noise != _noise(answer, second, 1, rank), evidence, SAME_IN_EPOCHS)
+    third = first + 160_000 * (2 * draw.integer(2**40, 2**42) + 1)  # The last 8 bits and the last 4 digits stay.
+    evidence = f"Two epochs with the base seeds {first} and {third} draw the same. Use more of the seed's digits."
+    expect(noise != _noise(answer, third, 1, 0), evidence)
+
+
+def _expect_all_differ(answer: Answer, base_seed: int, workers: int, places: list[tuple[int, int]]) -> None:
+    owners: dict[bytes, tuple[int, int]] = {}
+    for rank, worker_id in places:
+        other_rank, other_id = owners.setdefault(_noise(answer, base_seed, worker_id, rank, workers), (rank, worker_id))
+        mistake = SAME_IN_WORKERS if other_rank == rank else SAME_IN_RANKS if other_id == worker_id else SEEDS_COLLIDE
+        evidence = f"Worker {other_id} of rank {other_rank} and worker {worker_id} of rank {rank} draw the same."
+        expect((other_rank, other_id) == (rank, worker_id), evidence, mistake)
 
 
 @seed_worker.case("no two workers of any ranks draw the same numbers")
 def ranks(answer: Answer, draw: Draw) -> None:
-    base_seed, owners = _base_seed(draw), dict[bytes, tuple[int, int]]()
-    for rank, worker_id in [*itertools.product(range(2), range(12)), *itertools.product(range(2, 5), range(2))]:
-        other_rank, other_id = owners.setdefault(_noise(answer, base_seed, worker_id, rank, 12), (rank, worker_id))
-        mistake = SAME_IN_WORKERS if other_rank == rank else SAME_IN_RANKS if other_id == worker_id else SEEDS_COLLIDE
-        evidence = f"Worker {other_id} of rank {other_rank} and worker {worker_id} of rank {rank} draw the same."
-        expect((other_rank, other_id) == (rank, worker_id), evidence, mistake)
+    base_seed = _base_seed(draw)
+    _expect_all_differ(answer, base_seed, 2, [(rank, worker_id) for rank in range(4) for worker_id in range(2)])
+    edges = [place for number in range(1, 32) for place in [(0, number), (number, 0)]]
+    _expect_all_differ(answer, base_seed, 32, [(0, 0), *edges, (1, 1), (1, 11), (11, 1), (1, 31)])
 
 
 @seed_worker.case("a second run with the same seed draws the same numbers")
 def repeatable(answer: Answer, draw: Draw) -> None:
     base_seed = _base_seed(draw)
     noise = _noise(answer, base_seed, 1, 2)
-    with patch("os.getpid", return_value=os.getpid() + 1):  # The second run has other processes.
+    with as_another_process(answer):
         again = _noise(answer, base_seed, 1, 2)
     expect(noise == again, "Worker 1 of rank 2 draws other numbers, from the same seed.", NOT_REPEATABLE)
