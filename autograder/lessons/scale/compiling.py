@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 
+from autograder.checking import Mistake
 from autograder.checking.verdict import CaseFailed, Finding
 from autograder.lessons.scale.mistakes import GRAPH_BREAK
 from autograder.paths import NOT_THE_LEARNER
@@ -41,7 +42,7 @@ def fresh_compiler() -> Iterator[None]:
 
 
 @contextmanager
-def expect_no_graph_break() -> Iterator[None]:
+def expect_no_graph_break(mistake: Mistake = GRAPH_BREAK) -> Iterator[None]:
     """The first break ends the case. `fullgraph=True` is no test for that: it captures more than plain compiling."""
     import torch._dynamo  # It takes seconds, and most of the lesson's checks do without it.
 
@@ -60,4 +61,4 @@ def expect_no_graph_break() -> Iterator[None]:
             ]
             code = tuple(f"line {one.lineno}, in {one.name}: {one.line}" for one in own[-3:])
             reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise CaseFailed(Finding(f"The compiler says: {reason}.", GRAPH_BREAK, code=code)) from None
+            raise CaseFailed(Finding(f"The compiler says: {reason}.", mistake, code=code)) from None

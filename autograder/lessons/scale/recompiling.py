@@ -19,6 +19,7 @@ from autograder.checking import (
 from autograder.checking.mistakes import GRAPH_CUT
 from autograder.lessons.mistakes import OUTPUT_CHANGED_IN_PLACE
 from autograder.lessons.scale.compiling import CountGraphs, expect_no_graph_break
+from autograder.lessons.scale.mistakes import GRAPH_BREAK
 
 RECOMPILES = Mistake(
     "recompiles-each-call",
@@ -40,6 +41,10 @@ COUNT_NOT_SAVED = Mistake(
 COUNT_CHANGED_IN_GRAPH = OUTPUT_CHANGED_IN_PLACE.because(
     "`x * self.count` keeps the count for `backward()`, and the next call changes it. Compute the factor as a new "
     "tensor first, and multiply `x` by that."
+)
+_BREAKS = GRAPH_BREAK.because(
+    "While it traces, the compiler knows no values. So the count must not become a Python number or decide an `if`, as "
+    "it does in `min`. Use `clamp`. On an `nn.Buffer`, `+=` can break the graph too: assign the sum instead."
 )
 
 fade_in = new_exercise(
@@ -122,7 +127,7 @@ def resumes(answer: Answer, draw: Draw) -> None:
 def compiles_once(answer: Answer, draw: Draw) -> None:
     x, module, backend = draw.normal(*draw.sizes(2)), _built(answer, draw, 3), CountGraphs()
     _train(_built(answer, draw, 3), x, 3, range(1, 5))  # Wrong values are easier to read without the compiler.
-    with expect_no_graph_break():
+    with expect_no_graph_break(_BREAKS):
         compiled = torch.compile(module, backend=backend)
         for call in range(1, 5):
             _train(compiled, x, 3, range(call, call + 1))  # type: ignore[arg-type]

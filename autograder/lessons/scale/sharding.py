@@ -64,7 +64,7 @@ SEED_IGNORED = Mistake(
 )
 KEEPS_ITS_SAMPLES = Mistake(
     "rank-keeps-its-samples",
-    "A rank gets the same samples in every epoch, only in another order.",
+    "A rank's samples come from the same part of the dataset in every epoch.",
     "Shuffle all the indices first, and cut the rank's part from that order.",
 )
 SAME_LEFT_OUT = Mistake(
@@ -152,11 +152,13 @@ def _expect_new_shuffles(answer: Answer, world_size: int, pairs: list[tuple[int,
             expect(order, f"With {size} samples and `world_size={world_size}`, rank {rank} gets none.")
             is_regular = len(steps) < len(order) / 4 or order == sorted(order)
             expect(not is_regular, f"Rank {rank}'s list starts with {order[:6]}.", NOT_SHUFFLED)
-        keeps = KEEPS_ITS_SAMPLES if by_epoch and len(set(map(frozenset, orders))) == 1 else None
+        reached = len(set().union(*orders))
+        keeps = by_epoch and world_size > 1 and reached <= size // world_size + size % world_size
         for (early, first), (late, second) in combinations(zip(pairs, orders, strict=True), 2):
             both = f"With `world_size={world_size}`, the `(seed, epoch)` pairs {early} and {late} give rank {rank}"
             expect(first != second, f"{both} the same list.", SAME_EVERY_EPOCH if by_epoch else SEED_IGNORED)
-            expect(set(first) != set(second) or world_size == 1, f"{both} the same samples.", keeps)
+            expect(not keeps, f"In all the epochs, rank {rank} gets {reached} of {size} samples.", KEEPS_ITS_SAMPLES)
+            expect(set(first) != set(second) or world_size == 1, f"{both} the same samples.")
             expect(not _is_like(first, second), f"{both} lists in which most samples have the same neighbours.")
     # Four fair shuffles all leave the same two samples out less than once in 10 ** 11 runs.
     unseen = sorted(set(range(size)).difference(*(own for shards in runs for own in shards)))
