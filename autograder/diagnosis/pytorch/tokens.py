@@ -28,6 +28,7 @@ def _is_shifted(ids: Tensor, targets: Tensor, shift: int, ignored: int) -> bool:
 
 def _padding(targets: Tensor, ignored: int) -> int | None:
     """An id that fills the ends of the rows to different lengths, and stands nowhere else."""
+    targets = targets[:, (targets != ignored).any(0)]  # A model that shifts the labels adds an ignored column.
     last = int(targets[:, -1].mode().values)
     tails = (targets == last).flip(1).cumprod(1).sum(1)
     is_filler = tails.sum() == (targets == last).sum() and tails.max() - tails.min() >= 2

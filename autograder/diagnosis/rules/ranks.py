@@ -31,7 +31,7 @@ def forward_outside_no_sync(log: Log) -> Iterator[Finding]:
 def same_order(log: Log) -> Iterator[Finding]:
     mistake = SAME_EVERY_EPOCH.because("Call `sampler.set_epoch(epoch)` before each epoch.")
     for order, seen in log.of(SameOrder):
-        evidence = f"A `DistributedSampler` that shuffles gave the order of epoch {order.epoch} {seen.count + 1} times."
+        evidence = f"A `DistributedSampler` that shuffles ran {seen.count + 1} times with its `epoch` at {order.epoch}."
         yield Finding(mistake, order.place, evidence, "11_scale/shard", "you want the same batches each time")
 
 

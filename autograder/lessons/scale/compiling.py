@@ -1,6 +1,7 @@
 """Runs code through `torch.compile` and counts the graphs. It generates no code, so it needs no C++ compiler."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -34,7 +35,7 @@ class CountGraphs:
 @contextmanager
 def fresh_compiler() -> Iterator[None]:
     """The compiler forgets what it has compiled, and writes no warnings to stderr."""
-    with ExitStack() as undo:
+    with warnings.catch_warnings(action="ignore"), ExitStack() as undo:
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)
         torch.compiler.reset()
