@@ -109,6 +109,7 @@ figures.plot_padded_row()
 #
 # - A row gets the score that it would get alone, with no padding. An empty continuation gives 0.
 # - A real token may have any id, also the one that the padding has.
+# - The score must be right also for logits that are far from 0, and for a probability that rounds to 0 (lesson 3).
 # - Run the model once, on the whole batch, and in the mode that it comes in. It takes `attention_mask=` and
 #   `position_ids=`, both of shape (B, T). No position may be negative, not even that of padding.
 # - Gradients must flow back into the model. Leave the inputs unchanged.
@@ -247,7 +248,7 @@ if solved("12_language_model", "score_continuations", "preference_loss"):
 # That is called the *logit lens*.
 #
 # A forward hook (lesson 5) can get them, but there is a trap. In new versions of `transformers` a block returns the
-# hidden states, and in older ones, such as 4.57, a tuple that starts with them. The stand-in can do both.
+# hidden states, and in older ones, such as 4.57, a tuple that holds them. The stand-in can do both.
 #
 # **Predict:** a hook that was written for tuples reads `output[0]`. What happens when it meets a tensor?
 
@@ -280,7 +281,7 @@ if gpt2:
 # `ids` has the shape (B, T), with no padding. The model comes in evaluation mode, and has L blocks. Return a tensor of
 # shape (L, B, T, V). Its entry `i` holds the logits that the model would give if block `i` were its last block.
 #
-# - A block may return a tensor, or a tuple that starts with that tensor.
+# - A block may return a tensor, or a tuple with that tensor as its only item.
 # - The result does not require a gradient.
 # - Leave the model and `ids` as you found them. No hook of yours stays, even if the model raises an error, and other
 #   people's hooks do stay.
@@ -330,8 +331,9 @@ if gpt2 and solved("12_language_model", "logit_lens"):
 # (B, T, V), from a run with one change. In the **output** of `model.transformer.h[block]`, the vector at `position` is
 # the one that the same row of `source` has there.
 #
-# - `block` counts from 0. `position` is an `int`, and −1 means the last one.
-# - The model comes in evaluation mode. A block may return a tensor, or a tuple that starts with that tensor, and the
+# - `block` counts from 0. `position` does too, or it is −1, which means the last one.
+# - The result may require a gradient, but it need not.
+# - The model comes in evaluation mode. A block may return a tensor, or a tuple with that tensor as its only item. The
 #   model needs the same kind back from a hook.
 # - Leave the model and the ids as you found them. No hook of yours stays, even if the model raises an error, and other
 #   people's hooks do stay.
@@ -404,7 +406,7 @@ if gpt2 and solved("12_language_model", "patch_activation"):
 # - `direction` has the shape (D,). Add it, as it is, to the output of `model.transformer.h[block]`.
 # - In every pass, add it at the **last token of the prompt and at every token after it**, and nowhere else.
 # - Write the loop yourself, and give the model the whole sequence each time. The stand-in has no `generate`.
-# - The model comes in evaluation mode. A block may return a tensor, or a tuple that starts with that tensor, and the
+# - The model comes in evaluation mode. A block may return a tensor, or a tuple with that tensor as its only item. The
 #   model needs the same kind back from a hook.
 # - Leave the model and the inputs as you found them. No hook of yours stays, even if the model raises an error, and
 #   other people's hooks do stay.
@@ -485,7 +487,14 @@ if gpt2:
 # %% [markdown]
 # In spite of its name, a `Conv1D` is a linear layer. But its weight has the shape **(inputs, outputs)**, and that of
 # an `nn.Linear` has (outputs, inputs). The stand-in has a `Conv1D` class of its own. So to tell the two kinds apart in
-# both models, ask whether a layer is an `nn.Linear`.
+# both models, ask `isinstance(layer, nn.Linear)`. That is also true for a subclass.
+#
+# `get_submodule` finds a layer by its dotted name, and `set_submodule` puts another module in its place:
+
+# %%
+tiny = TinyGPT2(vocabulary=20)
+tiny.set_submodule("transformer.h.0.mlp", nn.Identity())
+print(tiny.transformer.h[0].mlp)
 
 # %% [markdown] exercise="add_lora" points=4 minutes=18 difficulty="medium" core=true
 # Write the module `LoRA` and the function `add_lora`. A `LoRA` wraps `base`, an `nn.Linear` or a `Conv1D`, and has:
@@ -493,16 +502,20 @@ if gpt2:
 # | Attribute | Value |
 # |---|---|
 # | `base` | The layer itself, not a copy. |
-# | `A` | A parameter of shape (rank, inputs). Random, with a standard deviation within a factor of 2 of 1/√inputs. |
+# | `A` | A parameter of shape (rank, inputs). Each of its values is drawn at random, anew for each adapter. |
 # | `B` | A parameter of shape (outputs, rank). It starts as zeros. |
 # | `scale` | The number `alpha / rank`. |
+#
+# Draw `A` from a distribution whose standard deviation is within a factor of 2 of 1/√inputs. `rank` is at most the
+# number of inputs.
 #
 # `A` and `B` have the dtype and the device of the layer's weight. For one input vector `x`, the module gives `base(x)`
 # plus `scale` times the product B·A·x. An input may have any number of axes, with the features last. Gradients must
 # reach `A`, `B` and the input.
 #
-# `add_lora` changes `model` in place. It replaces each layer in `names`, a list of dotted names, by a `LoRA` of its
-# own. Afterwards the `A`s and `B`s require a gradient, and no other parameter of the model does.
+# `add_lora` changes `model`, which has no adapters yet, in place. `names` is a list with the dotted names of one or
+# more different layers. Replace each by a `LoRA` of its own. Afterwards the `A`s and `B`s require a gradient, and no
+# other parameter of the model does.
 #
 # Example: after `add_lora(model, ["transformer.h.0.attn.c_attn"], rank=8, alpha=16)` the model gives the same logits
 # as before, and two of its parameters train.
@@ -564,13 +577,14 @@ if gpt2:
 
 # %% [markdown] exercise="merge_lora" points=3 minutes=12 difficulty="medium" core=true
 # `names` lists the places of all the adapters in `model`. Change the model in place: add each adapter's correction to
-# the weight of its `base`, and put `base` back in the adapter's place.
+# the weight of its `base`, and put `base` itself back in the adapter's place.
 #
 # - The model must give the same output as before, apart from rounding.
-# - Every other tensor keeps its values, also one that is tied to a merged weight.
+# - Every other tensor of the original model keeps its values, also one that is tied to a merged weight. Any two layers
+#   may be tied, not only the head and the embeddings.
 # - All the weights of the original model come frozen, and they stay so.
 # - The checks bring their own adapters, so do not test for your class `LoRA`. They have `base`, `A`, `B` and `scale`,
-#   as above. Each may have its own rank and scale.
+#   as above. Each has its own `base`, and may have its own rank and scale.
 #
 # Example: for an `nn.Linear` with the weight `[[1., 1.]]`, `A = [[1., 2.]]`, `B = [[3.]]` and `scale = 2`, the new
 # weight is `[[7., 13.]]`. For a `Conv1D` it is `[[7.], [13.]]`.
@@ -613,11 +627,12 @@ print("a group that names no decay gets", group["weight_decay"])
 # GPT-2 calls its norms `ln_1` and `ln_2`, so the list misses their gains. And to name no decay is not to have none.
 
 # %% [markdown] exercise="adamw_groups" points=2 minutes=6 difficulty="easy" core=true
-# Return a list of parameter groups for `torch.optim.AdamW(groups, lr=...)`. Each is a dict with the keys `"params"`
-# and `"weight_decay"`. A group may be empty.
+# Return a list of parameter groups for `torch.optim.AdamW(groups, lr=...)`. Each is a dict with just two keys,
+# `"params"` and `"weight_decay"`. A group may be empty.
 #
-# - Biases and the parameters of a LayerNorm get a decay of 0. Every other parameter is a matrix, and gets `decay`.
-#   That includes embeddings and adapters.
+# - Biases and the parameters of a LayerNorm get a decay of 0. Here each of them has one axis, and each layer calls its
+#   bias `bias`.
+# - Every other parameter is a matrix, and gets `decay`. That includes embeddings and adapters.
 # - Each parameter that trains is there exactly once, even if it is tied. Frozen ones are left out.
 # - The layers may have any names. Leave the model unchanged.
 #
@@ -663,20 +678,24 @@ if gpt2:
 # with the same number of rows can have very different numbers of them (lesson 11).
 #
 # Last, a long run gets killed. Lesson 3 saved the whole model. Now nearly all of it is frozen, so a checkpoint needs
-# only the part that trains. `load_state_dict(..., strict=False)` accepts such a part.
+# only the part that trains. `load_state_dict(..., strict=False)` accepts such a part. Take care with a tied
+# weight: `state_dict()` lists it under both of its names, and `named_parameters()` only under the first.
 
-# %% [markdown] exercise="fine_tune" points=5 minutes=25 difficulty="hard" core=true
-# `groups` is a list of groups, and a group is a list of micro-batches `(ids, labels)`, both of shape (B, T). The labels
-# are **not** shifted. Any padding is on the right, so the model needs no mask. `optimizer` holds exactly the parameters
-# that train, and the loss gives each a gradient. The model comes with no gradients, in evaluation mode.
+# %% [markdown] exercise="fine_tune" points=5 minutes=35 difficulty="hard" core=true
+# `groups` is a list of one or more groups. A group is a list of micro-batches `(ids, labels)`, both of shape (B, T).
+# The labels are **not** shifted. Any padding is on the right, so the model needs no mask. `optimizer` holds exactly the
+# parameters that train, and the loss gives each a gradient. The model has no buffers. It comes with no gradients, in
+# evaluation mode, and may end in either mode.
 #
 # 1. **Update.** Take the groups in order, in training mode. Each gives one update, from the mean cross-entropy of
 #    **all its scored tokens**, with no clipping. A group has at least one such token, but a micro-batch may have none.
-# 2. **Skip.** If any gradient of a group is not finite, make no step, and go on with the next group.
+# 2. **Skip.** If any gradient of a group is not finite, make no step, and go on with the next group. Finite gradients
+#    are never so large that their sum or their norm overflows.
 # 3. **Resume.** After every group, also a skipped one, write one file at `path`, a `Path`, with `torch.save`. It must
 #    not hold the frozen weights. If the run is killed, the function is called again with the same `groups` and `path`,
 #    and with a model and an optimizer that are built anew. It must then run only the unfinished groups, and end with
-#    the same weights and the same result. You need not save the state of the random generator.
+#    the weights and the result of a run that was not killed. Only the random choices of dropout may differ, so you
+#    need not save the state of the random generator.
 #
 # Return a list with one Python `float` for each group, also for those of earlier starts: its loss from before the
 # update, or `math.nan` if it was skipped. Leave `groups` unchanged.

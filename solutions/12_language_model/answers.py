@@ -95,7 +95,7 @@ def calls_the_blocks(model, ids):
     x = inner.wte(ids) + inner.wpe(torch.arange(ids.shape[1], device=ids.device))
     for block in inner.h:
         x = states_of(block(x))
-        found.append(inner.ln_f(x) @ inner.wte.weight.T)
+        found.append(model.lm_head(inner.ln_f(x)))
     return torch.stack(found).detach()
 
 
@@ -251,12 +251,24 @@ def writes_into_a_copy(model, names):
 
 
 @answers.right("merge_lora")
-def gives_the_embeddings_the_copy(model, names):
-    model.transformer.wte.weight = nn.Parameter(model.transformer.wte.weight.clone(), requires_grad=False)
+def ends_every_tie_first(model, names):
+    for module in model.modules():
+        if hasattr(module, "weight"):
+            module.weight = nn.Parameter(module.weight.clone(), requires_grad=False)
     for name in names:
         adapter = model.get_submodule(name)
         order = "oi" if isinstance(adapter.base, nn.Linear) else "io"
         adapter.base.weight.data += adapter.scale * torch.einsum(f"or,ri->{order}", adapter.B.data, adapter.A.data)
+        model.set_submodule(name, adapter.base)
+
+
+@answers.wrong("merge_lora", "merge-changes-tied-weight")
+def unties_only_the_head(model, names):
+    model.transformer.wte.weight = nn.Parameter(model.transformer.wte.weight.clone(), requires_grad=False)
+    for name in names:
+        adapter = model.get_submodule(name)
+        change = (adapter.scale * adapter.B @ adapter.A).detach()
+        adapter.base.weight += change if isinstance(adapter.base, nn.Linear) else change.T
         model.set_submodule(name, adapter.base)
 
 
@@ -278,7 +290,7 @@ def asks_for_the_class(model, decay):
     groups = {True: [], False: []}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            groups[parameter in norms or name.endswith(".bias")].append(parameter)
+            groups[parameter in norms or name.split(".")[-1] == "bias"].append(parameter)
     return [{"params": held, "weight_decay": 0 if is_spared else decay} for is_spared, held in groups.items()]
 
 
@@ -346,6 +358,11 @@ def divides_the_gradients_last(model, optimizer, groups, path):
         state = {name: value for name, value in model.state_dict().items() if name in names}
         torch.save(saved | {"model": state, "optimizer": optimizer.state_dict()}, str(path))
     return saved["losses"]
+
+
+@answers.wrong("fine_tune", "input-changed")
+def empties_the_list(model, optimizer, groups, path):
+    return uses_the_models_loss(model, optimizer, [groups.pop(0) for _ in range(len(groups))], path)
 
 
 answers.equivalent(

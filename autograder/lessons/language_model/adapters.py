@@ -1,5 +1,6 @@
 """Low-rank adapters around chosen layers."""
 
+import itertools
 import math
 from typing import Any
 
@@ -20,9 +21,10 @@ from autograder.checking import (
 )
 from autograder.checking.mistakes import WRONG_DTYPE
 from autograder.lessons import mistakes as shared
-from autograder.lessons.language_model.common import TOLERANCE, gpt2, tokens
+from autograder.lessons.language_model.common import TOLERANCE, Projection, gpt2, tokens
 from autograder.lessons.language_model.stand_in import Conv1D
 from autograder.lessons.mistakes import STARTS_DEAD
+from autograder.lessons.parameters.mistakes import NAME_WITHOUT_DOT
 
 ADAPTER_NOT_IN_PLACE = Mistake(
     "adapter-not-in-place",
@@ -93,12 +95,17 @@ GRADIENT_BLOCKED = Mistake(
     "Earlier adapters get their gradient through `base`, although it is frozen. Use no `no_grad`, `detach` or `.data`.",
 )
 
+NAME_ERRORS = {
+    shared.DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can't contain \"\.\"",
+    NAME_WITHOUT_DOT: r"not enough values to unpack \(expected 2, got 1\)",
+}
+
 add_lora = new_exercise(
     "add_lora",
     errors={
         FACTORS_MISORDERED: "shapes cannot be multiplied|Expected size for first two dimensions of batch2",
         ONE_KIND_OF_LAYER: r"has no attribute '(in_features|out_features|nx|nf)'",
-        shared.DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can't contain \"\.\"",
+        **NAME_ERRORS,
     },
     hints=[
         "Read the two sizes from the shape of `base.weight`. Which comes first depends on whether `base` is an "
@@ -153,9 +160,10 @@ def _adapted(answer: Answer, model: nn.Module, names: list[str], rank: int, alph
         else:
             advice = "Only `A` and `B` train. Freeze the whole model, also the layers that get no adapter."
             expect(not parameter.requires_grad, f"`{name}` trains.", shared.STILL_REQUIRES_GRAD.because(advice))
-    for adapter, name in zip(adapters[1:], names[1:], strict=True):
-        is_shared = shares_memory(adapter.A, adapters[0].A) or shares_memory(adapter.B, adapters[0].B)
-        expect(not is_shared, f"`{name}` uses a matrix of `{names[0]}`.", shared.MEMORY_SHARED)
+    for (first, one), (second, other) in itertools.combinations(zip(names, adapters, strict=True), 2):
+        is_shared = shares_memory(one.A, other.A) or shares_memory(one.B, other.B)
+        expect(not is_shared, f"`{second}` uses a matrix of `{first}`.", shared.MEMORY_SHARED)
+        expect(not one.A.equal(other.A), f"`{second}.A` equals `{first}.A`. Draw each one anew.")
     return adapters
 
 
@@ -163,7 +171,7 @@ def _expect_output(adapter: Any, draw: Draw, scale: float, *leading: int) -> Non
     with torch.no_grad():
         for matrix in (adapter.A, adapter.B):
             matrix.copy_(draw.normal(*matrix.shape))
-    x = draw.normal(*leading, adapter.A.shape[1]).contiguous().requires_grad_()
+    x = draw.normal(*leading, adapter.A.shape[1]).to(adapter.A).requires_grad_()
     plain, change = adapter.base(x), torch.einsum("or,ri,...i->...o", adapter.B, adapter.A, x)
     result, wanted = expect_type(adapter(x), Tensor, "the adapter's output"), plain + scale * change
     slips = {
@@ -198,24 +206,28 @@ def several_layers(answer: Answer, draw: Draw) -> None:
     before, alpha = model(ids).logits, draw.number(0.5, 2.5)
     names = ["transformer.h.1.attn.c_proj", "lm_head", "transformer.h.0.attn.c_proj", "transformer.h.0.mlp.c_proj"]
     adapters = _adapted(answer, model, names, 3, alpha)
-    for adapter in adapters:
-        _expect_output(adapter, draw, alpha / 3, 5)
+    for adapter, leading in zip(adapters, [(5,), (2, 5), (), (2, 1, 4)], strict=True):
+        _expect_output(adapter, draw, alpha / 3, *leading)
         nn.init.zeros_(adapter.B)
     expect_close(model(ids).logits, before, "the logits while each `B` is zero", tolerance=TOLERANCE)
 
 
 @add_lora.case("`A` is random, with a standard deviation near 1/√inputs")
 def spread(answer: Answer, draw: Draw) -> None:
-    for inputs, outputs, rank in ((768, 3, 4), (16, 200, 100)):
-        (adapter,) = _adapted(answer, draw.module(nn.Sequential(Conv1D(outputs, inputs))), ["0"], rank, 4)
+    for layer, rank in ((Conv1D(3, 1536), 4), (nn.Linear(32, 400), 32)):
+        (adapter,) = _adapted(answer, draw.module(nn.Sequential(layer)), ["0"], rank, 4)
+        inputs = adapter.A.shape[1]
+        expect(not adapter.A[0].equal(adapter.A[1]), "Two rows of `A` are equal. Draw each value by itself.")
         found, wanted = adapter.A.std().item(), inputs**-0.5
         seen = f"With {inputs} inputs, the standard deviation of `A` is {found:.2g}; it should be near {wanted:.2g}."
         expect(0.45 < found / wanted < 2.2, seen, A_BADLY_DRAWN)
 
 
-@add_lora.case("`A` and `B` get the dtype and the device of their layer")
+@add_lora.case("`A` and `B` get the dtype and the device of their layer, which may be of a subclass")
 def follows_the_layer(answer: Answer, draw: Draw) -> None:
-    _adapted(answer, nn.Sequential(nn.Linear(3, 5)).to(draw.device_for(torch.float64), torch.float64), ["0"], 1, 2)
+    in_float64 = nn.Sequential(Projection(3, 5)).to(draw.device_for(torch.float64), torch.float64)
+    (adapter,) = _adapted(answer, in_float64, ["0"], 1, 2)
+    _expect_output(adapter, draw, 2, 1)
 
     def call(device: torch.device) -> list[nn.Parameter]:
         model = nn.Sequential(nn.Linear(3, 5)).to(device)

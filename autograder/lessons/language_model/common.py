@@ -55,6 +55,10 @@ MODEL_ERRORS = {
 }
 
 
+class Projection(nn.Linear):
+    """An `nn.Linear` whose class has another name."""
+
+
 def gpt2(draw: Draw, depth: int = 2, *, tuples: bool = False, dropout: bool = True) -> TinyGPT2:
     """In evaluation mode, with weights so large that every part matters. Within a case, each call gives a twin."""
     model = TinyGPT2(VOCABULARY, WIDTH, depth, tuples=tuples, dropout=dropout)
@@ -84,9 +88,10 @@ def stream(model: TinyGPT2, ids: Tensor, edit: Callable[[int, Tensor], Tensor]) 
 
 @contextmanager
 def left_as_found(model: TinyGPT2, **inputs: object) -> Iterator[None]:
-    """Each block has a hook of someone else's, which must stay."""
-    for block in model.transformer.h:
-        block.register_forward_hook(lambda *_: None)
+    """Wherever an answer may put a hook, there is one of someone else's, which must stay."""
+    for module in (*model.transformer.h, model.transformer.ln_f):
+        module.register_forward_pre_hook(lambda *_: None)
+        module.register_forward_hook(lambda *_: None)
     with (
         expect_no_hooks_left(model),
         expect_same_modes(model),
@@ -124,7 +129,7 @@ def expect_no_hooks_after_error(model: TinyGPT2, call: Callable[[], object], fai
 
     model.get_submodule("transformer.h.0.mlp").register_forward_pre_hook(run_out_of_memory)
     try:
-        with expect_no_hooks_left(model), suppress(torch.OutOfMemoryError):
+        with left_as_found(model), suppress(torch.OutOfMemoryError):
             call()
     except CaseFailed as failure:
         if failure.finding.mistake == HOOKS_LEFT and len(passes) == failing_pass:

@@ -5,7 +5,18 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import AdamW
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_same_parameters, expect_type, fail, new_exercise
+from autograder.checking import (
+    Answer,
+    Draw,
+    Mistake,
+    expect,
+    expect_same_modes,
+    expect_same_parameters,
+    expect_type,
+    expect_unchanged,
+    fail,
+    new_exercise,
+)
 from autograder.lessons.language_model.common import gpt2
 from autograder.lessons.language_model.merging import with_adapters
 
@@ -58,10 +69,11 @@ adamw_groups = new_exercise(
 def _decays(groups: Any, names: dict[Tensor, str]) -> dict[str, float]:
     found: dict[str, float] = {}
     listed = []
-    for group in groups if isinstance(groups, tuple) else expect_type(groups, list):
+    for group in expect_type(groups, list):
         expect("params" in expect_type(group, dict, "a group"), 'A group has no key "params".')
         expect(not isinstance(group["params"], set), 'Its "params" is a set.', UNORDERED)
         expect("weight_decay" in group, f"A group has only the keys {list(group)}.", DEFAULT_DECAY)
+        expect(len(group) == 2, f"A group has the keys {list(group)}; it should have just two.")
         items = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
         listed.append(group | {"params": items})
         for item in items:
@@ -78,7 +90,7 @@ def _decays(groups: Any, names: dict[Tensor, str]) -> dict[str, float]:
 
 
 def _expect_groups(answer: Answer, model: nn.Module, decay: float) -> None:
-    with expect_same_parameters(model):
+    with expect_same_parameters(model), expect_same_modes(model), expect_unchanged(model=model):
         found = _decays(answer(model, decay), {parameter: name for name, parameter in model.named_parameters()})
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
@@ -111,3 +123,16 @@ def adapters(answer: Answer, draw: Draw) -> None:
 def other_names(answer: Answer, draw: Draw) -> None:
     layers = {"body": nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4)), "unbiased_normal": nn.Linear(4, 1, bias=False)}
     _expect_groups(answer, draw.module(nn.ModuleDict(layers)), draw.number(0.11, 0.3))
+
+
+class _Rescale(nn.LayerNorm):
+    pass
+
+
+@adamw_groups.case("norms may be tied or of a subclass, the model may be one layer, and `decay` may be 0")
+def unusual_models(answer: Answer, draw: Draw) -> None:
+    first, second = _Rescale(4), _Rescale(4, bias=False)
+    second.weight = first.weight
+    _expect_groups(answer, draw.module(nn.Sequential(first, second)), draw.number(0.11, 0.3))
+    for decay in (draw.number(0.11, 0.3), 0.0):
+        _expect_groups(answer, draw.module(nn.Linear(3, 1)), decay)

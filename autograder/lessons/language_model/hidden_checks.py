@@ -22,6 +22,7 @@ from autograder.lessons.language_model import (
 )
 from autograder.lessons.language_model.clinic import MEASURED_WITH_DROPOUT
 from autograder.lessons.language_model.common import NOT_SHIFTED, TENSOR_BLOCKS_ONLY, TUPLE_BLOCKS_ONLY
+from autograder.lessons.nan_recovery.softmax import LOG_OF_SOFTMAX
 
 PADDING_NUMBERED = Mistake(
     "padding-has-positions",
@@ -127,6 +128,14 @@ score_continuations.mistake(
     "A cross-entropy is minus a log-probability. A score is never above 0.",
     but({"return (": "return -("}),
 )
+score_continuations.mistake(
+    LOG_OF_SOFTMAX.because("An epsilon only hides that. `log_softmax` never forms the probability, so it stays exact."),
+    *each("log_softmax(dim=2)", "softmax(2).log()", *(f"softmax(2).add(1e-{digits}).log()" for digits in (8, 9, 12))),
+)
+score_continuations.mistake(
+    shared.EXP_OVERFLOWS,
+    but({"logits[:, :-1].log_softmax(dim=2)": "(logits - logits.exp().sum(2, keepdim=True).log())[:, :-1]"}),
+)
 score_continuations.mistake(shared.NO_LOGARITHM, but({"log_softmax": "softmax"}))
 score_continuations.mistake(
     shared.RAN_IN_OTHER_MODE.because("A caller that trains on these scores wants dropout to stay on."),
@@ -196,7 +205,13 @@ LAST_STATE_NORMED = Mistake(
 )
 logit_lens.mistake(TENSOR_BLOCKS_ONLY, but({EITHER: "output"}))
 logit_lens.mistake(TUPLE_BLOCKS_ONLY, but({EITHER: "output[0]"}))
-logit_lens.mistake(BLOCK_INPUT, but({EITHER: "args[0]"}))
+logit_lens.mistake(BLOCK_INPUT, but({EITHER: "args[0]"}), but({"model(ids)": f"states[:-1] = {HIDDEN_STATES}[:-2]"}))
+logit_lens.mistake(
+    "lens-without-the-head",
+    "You use the table of token embeddings in place of `lm_head`.",
+    "In GPT-2 the two share their weight, but a model may have a head of its own. Call `model.lm_head`.",
+    but({f"model.lm_head({NORMED})": f"{NORMED} @ model.transformer.wte.weight.T"}),
+)
 logit_lens.mistake(LAST_STATE_NORMED, but({"model(ids)": f"states = {HIDDEN_STATES}[1:]"}))
 logit_lens.mistake(
     "final-norm-left-out",
@@ -350,7 +365,7 @@ add_lora.mistake(shared.DOTTED_ATTRIBUTE, but({"model.set_submodule(": "setattr(
 
 IS_CONV, NEW_WEIGHT = "not isinstance(base, nn.Linear)", "nn.Parameter(base.weight + change, requires_grad=False)"
 merge_lora.mistake(merging.MERGED_TRANSPOSED, *each(IS_CONV, "change.shape != base.weight.shape", "False", "True"))
-merge_lora.mistake(merging.TIED_TABLE_CHANGED, but({f"base.weight = {NEW_WEIGHT}": "base.weight.data += change"}))
+merge_lora.mistake(merging.TIED_WEIGHT_CHANGED, but({f"base.weight = {NEW_WEIGHT}": "base.weight.data += change"}))
 merge_lora.mistake(merging.ADAPTER_STAYS, but({"model.set_submodule(name, base)": ""}))
 merge_lora.mistake(adapters.SCALE_NOT_APPLIED, but({"adapter.scale * ": ""}))
 
@@ -368,15 +383,17 @@ adamw_groups.mistake(
 COUNT, CLEAR = "sum((labels[:, 1:] != -100).sum() for _, labels in group)", "optimizer.zero_grad()"
 SUMMED, STEP = ', reduction="sum") / count', "optimizer.step()"
 OWN_COUNT, LOAD = "(labels[:, 1:] != -100).sum()", 'model.load_state_dict(saved["trained"], strict=False)'
+ALL_LABELS = "(labels != -100).sum()"
 fine_tune.mistake(NOT_SHIFTED, but({"logits[:, :-1]": "logits[:, 1:]"}))
 fine_tune.mistake(targets.WRONG_TARGET, but({"logits[:, :-1]": "logits[:, :-2]", "1:].flatten": "2:].flatten"}))
 fine_tune.mistake(tuning.UNEQUAL_TOKENS, but({SUMMED: ") / len(group)"}))
 fine_tune.mistake(tuning.UNLABELLED_TRAINED, but({"labels[:, 1:].flatten": "ids[:, 1:].flatten"}))
 fine_tune.mistake(
     "unscored-tokens-counted",
-    "You divide by a count that includes tokens which are not scored.",
+    "Your count of the tokens includes some that are not scored.",
     "A label of -100 is not scored, and neither is any label in column 0.",
-    *each(OWN_COUNT, "(labels != -100).sum()", "labels[:, 1:].numel()"),
+    *each(OWN_COUNT, ALL_LABELS, "labels[:, 1:].numel()"),
+    but({OWN_COUNT: ALL_LABELS, SUMMED: f") * {ALL_LABELS} / count"}),
 )
 fine_tune.mistake(
     tuning.EMPTY_GIVES_NAN,

@@ -1,12 +1,14 @@
 """The logit lens: what the model would predict after each block."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_type, new_exercise
 from autograder.lessons.language_model.common import (
     MODEL_ERRORS,
     TOLERANCE,
+    VOCABULARY,
+    WIDTH,
     expect_no_hooks_after_error,
     gpt2,
     left_as_found,
@@ -65,9 +67,12 @@ def each_block(answer: Answer, draw: Draw) -> None:
     on_both_kinds(logit_lens, lambda tuples: _expect_lens(answer, gpt2(draw, 3, tuples=tuples), ids))
 
 
-@logit_lens.case("another model, with one row of one token, gives its own logits")
+@logit_lens.case("a model may have one block or a head of its own, and `ids` may be one token")
 def one_token(answer: Answer, draw: Draw) -> None:
-    _expect_lens(answer, gpt2(draw), tokens(draw, 1, 1))
+    _expect_lens(answer, gpt2(draw, 1), tokens(draw, 1, 1))
+    model = gpt2(draw)
+    model.lm_head = draw.module(nn.Linear(WIDTH, VOCABULARY))
+    _expect_lens(answer, model, tokens(draw, 1, 2))
 
 
 @logit_lens.case("no hook stays if the model raises an error")

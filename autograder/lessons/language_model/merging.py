@@ -1,5 +1,6 @@
 """Adapters folded into the weights of their layers."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, matches, new_exercise
 from autograder.checking.mistakes import REQUIRES_GRAD_CHANGED, WRITE_WAS_RECORDED
 from autograder.lessons import mistakes as shared
-from autograder.lessons.language_model.adapters import FACTORS_MISORDERED, SCALE_NOT_APPLIED
-from autograder.lessons.language_model.common import TOLERANCE, gpt2
+from autograder.lessons.language_model.adapters import FACTORS_MISORDERED, NAME_ERRORS, SCALE_NOT_APPLIED
+from autograder.lessons.language_model.common import TOLERANCE, Projection, gpt2
 from autograder.lessons.language_model.stand_in import Conv1D, TinyGPT2
 from autograder.lessons.oracles import state_of
 
@@ -35,10 +36,10 @@ WEIGHT_OVERWRITTEN = Mistake(
 CORRECTION_SUBTRACTED = Mistake(
     "correction-subtracted", "The correction was subtracted from the weight.", "The adapter adds it, and so must you."
 )
-TIED_TABLE_CHANGED = Mistake(
+TIED_WEIGHT_CHANGED = Mistake(
     "merge-changes-tied-weight",
-    "Merging into the head also changed the table of token embeddings.",
-    "The two share one `Parameter`, but the adapter corrected only the head. Give the head a new `nn.Parameter`. "
+    "Merging into one layer also changed a layer that is tied to it.",
+    "The two share one `Parameter`, but the adapter corrected only its `base`. Give that a new `nn.Parameter`. "
     "A write in place, or to `.data`, reaches both.",
 )
 
@@ -50,7 +51,7 @@ merge_lora = new_exercise(
             "The correction requires a gradient, so `+=` made the weight a computed result. Make a new `nn.Parameter`."
         ): "Cannot assign non-leaf Tensor",
         shared.NOT_A_PARAMETER: "cannot assign .* as parameter",
-        shared.DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can't contain \"\.\"",
+        **NAME_ERRORS,
         FACTORS_MISORDERED.because(_LAYOUTS): "shapes cannot be multiplied",
     },
     hints=[
@@ -69,7 +70,8 @@ class LoRA(nn.Module):
         super().__init__()
         inputs, outputs = (base.nx, base.nf) if isinstance(base, Conv1D) else (base.in_features, base.out_features)
         self.base, self.scale = base, draw.choice([0.25, 0.5, 1.5, 2.5]) + rank / 100
-        self.A, self.B = nn.Parameter(0.3 * draw.normal(rank, inputs)), nn.Parameter(0.3 * draw.normal(outputs, rank))
+        self.A = nn.Parameter(0.3 * draw.normal(rank, inputs).to(base.weight))
+        self.B = nn.Parameter(0.3 * draw.normal(outputs, rank).to(base.weight))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.base(x) + x @ (self.scale * self.B @ self.A).T
@@ -77,25 +79,25 @@ class LoRA(nn.Module):
 
 def with_adapters(draw: Draw, model: TinyGPT2, names: list[str]) -> TinyGPT2:
     model.requires_grad_(False)
-    for rank, name in enumerate(names, start=2):
+    for name, rank in zip(names, itertools.cycle((2, 1, 3))):
         model.set_submodule(name, LoRA(draw, model.get_submodule(name), rank).train(model.training))
     return model
 
 
 def _measured_weight(adapter: Any) -> Tensor:
     """Each row of an identity matrix reads out what one input adds to the outputs."""
-    probes = torch.eye(adapter.A.shape[1], device=adapter.A.device)
+    probes = torch.eye(adapter.A.shape[1]).to(adapter.A)
     responses = (adapter(probes) - adapter(0 * probes)).detach()
     return responses if isinstance(adapter.base, Conv1D) else responses.T
 
 
-def _expect_layer(layer: Any, adapter: Any, name: str, old: Tensor, wanted: Tensor) -> None:
+def _expect_layer(layer: Any, base: nn.Module, scale: float, name: str, old: Tensor, wanted: Tensor) -> None:
     expect(not isinstance(layer, LoRA), f"`{name}` is still a `LoRA`.", ADAPTER_STAYS)
-    expect(type(layer) is type(adapter.base), f"`{name}` is a {type(layer).__name__}; it should be its `base`.")
+    expect(layer is base, f"`{name}` should be the adapter's `base` itself, and not a copy or another module.")
     change = wanted - old
     slips = {
         MERGED_TRANSPOSED: lambda: old + change.T,
-        SCALE_NOT_APPLIED: old + change / adapter.scale,
+        SCALE_NOT_APPLIED: old + change / scale,
         NOTHING_MERGED: old,
         WEIGHT_OVERWRITTEN: change,
         CORRECTION_SUBTRACTED: old - change,
@@ -105,19 +107,21 @@ def _expect_layer(layer: Any, adapter: Any, name: str, old: Tensor, wanted: Tens
 
 
 def _expect_merge(answer: Answer, draw: Draw, model: TinyGPT2, names: list[str]) -> None:
-    before = state_of(model)
+    before, bases = state_of(model), {name: model.get_submodule(name) for name in names}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     with_adapters(draw, model, names)
-    adapters = {name: model.get_submodule(name) for name in names}
+    adapters: dict[str, Any] = {name: model.get_submodule(name) for name in names}
     wanted = {f"{name}.weight": _measured_weight(adapter) for name, adapter in adapters.items()}
     answer(model, list(names))
     for name, _ in model.named_modules(remove_duplicate=False):
         expect(name not in model._modules or "." not in name, f"It made a child {name!r}.", shared.DOTTED_ATTRIBUTE)
     for name, adapter in adapters.items():
         key = f"{name}.weight"
-        _expect_layer(model.get_submodule(name), adapter, name, before[key], wanted[key])
-    after, table = state_of(model), "transformer.wte.weight"
-    if "lm_head" in names and table in after:
-        expect(not matches(after[table], after["lm_head.weight"]), f"`{table}` has changed.", TIED_TABLE_CHANGED)
+        _expect_layer(model.get_submodule(name), bases[name], adapter.scale, name, before[key], wanted[key])
+    after = state_of(model)
+    for merged, other in itertools.product(wanted, parameters):
+        if other in after and other not in wanted and parameters[other] is parameters[merged]:
+            expect(not matches(after[other], after[merged]), f"`{other}` has changed.", TIED_WEIGHT_CHANGED)
     expect_close(after, before | wanted, "the model's `state_dict()`", tolerance=TOLERANCE)
     for name, parameter in model.named_parameters():
         advice = "A new `nn.Parameter` trains, unless you pass `requires_grad=False`."
@@ -132,11 +136,14 @@ def square(answer: Answer, draw: Draw) -> None:
 @merge_lora.case("layers of both kinds and of any shape are merged, each with its own rank and scale")
 def both_kinds(answer: Answer, draw: Draw) -> None:
     model = gpt2(draw)
-    model.set_submodule("transformer.h.1.attn.c_proj", draw.module(nn.Linear(8, 8)))
+    model.set_submodule("transformer.h.1.attn.c_proj", draw.module(Projection(8, 8)))
     names = ["transformer.h.1.attn.c_proj", "transformer.h.0.attn.c_attn", "transformer.h.0.mlp.c_proj"]
     _expect_merge(answer, draw, model, names)
 
 
-@merge_lora.case("merging into the tied head leaves the token embeddings as they are")
-def tied_head(answer: Answer, draw: Draw) -> None:
-    _expect_merge(answer, draw, gpt2(draw, 1), ["lm_head"])
+@merge_lora.case("merging into a tied layer leaves the other one as it is, also in float64")
+def tied(answer: Answer, draw: Draw) -> None:
+    model = gpt2(draw).to(draw.device_for(torch.float64), torch.float64)
+    first, second = (model.get_submodule(f"transformer.h.{number}.mlp.c_fc") for number in range(2))
+    second.weight = first.weight
+    _expect_merge(answer, draw, model, ["lm_head", "transformer.h.0.mlp.c_fc"])

@@ -84,7 +84,7 @@ def at_the_start(answer: Answer, draw: Draw) -> None:
 @preference_loss.case("margins in the hundreds give the right loss and gradients")
 def large_margins(answer: Answer, draw: Draw) -> None:
     scores = _scores(draw, 3)
-    scores[0][0] -= 500
-    scores[1][1] -= 400
+    scores[0][0] -= 1600
+    scores[1][1] -= 1500
     _expect_loss(answer, _scores(draw, 4), 0.5)  # One large margin can hide a wrong formula.
-    _expect_gradients(answer, scores, draw.number(0.4, 0.6))
+    _expect_gradients(answer, scores, draw.number(0.5, 0.6))

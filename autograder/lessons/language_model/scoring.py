@@ -1,7 +1,7 @@
 """The log-probability of each continuation in a padded batch."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_type, new_exercise
 from autograder.checking.mistakes import GRAPH_CUT
@@ -70,6 +70,7 @@ def no_padding(answer: Answer, draw: Draw) -> None:
 @score_continuations.case("padding on the right adds nothing, and an empty continuation gives 0")
 def right_padding(answer: Answer, draw: Draw) -> None:
     _expect_scores(answer, draw, gpt2(draw, 1), [(0, 1, 3, 2), (0, 4, 2, 0), (0, 3, 0, 3)])
+    _expect_scores(answer, draw, gpt2(draw, 1), [(0, 1, 1, 0), (0, 1, 0, 1)])
 
 
 @score_continuations.case("with padding on the left, a row gets the score that it gets alone")
@@ -79,13 +80,21 @@ def left_padding(answer: Answer, draw: Draw) -> None:
 
 @score_continuations.case("a real token may have any id, also in a batch of one row")
 def any_id(answer: Answer, draw: Draw) -> None:
-    _expect_scores(answer, draw, gpt2(draw, 1), [(0, 2, 4, 1)], ending=(_PAD, 0, _PAD))
+    _expect_scores(answer, draw, gpt2(draw, 1), [(0, 2, 4, 1)], ending=(_PAD, 0, 1, _PAD, 0, _PAD))
+
+
+@score_continuations.case("a token may be very unlikely, and the logits may be far from 0")
+def extreme_logits(answer: Answer, draw: Draw) -> None:
+    model, is_rare = gpt2(draw, 1), torch.arange(VOCABULARY, device=draw.device) == 0
+    for bias in (-2000.0 * is_rare, torch.full((VOCABULARY,), -800.0, device=draw.device)):
+        model.lm_head.bias = nn.Parameter(bias)
+        _expect_scores(answer, draw, model, [(0, 2, 2, 0)], ending=(0,))
 
 
 @score_continuations.case("a model in training mode runs in that mode, and gets gradients")
 def gradients_flow(answer: Answer, draw: Draw) -> None:
     model = gpt2(draw, 1).train()
-    result, wanted = _expect_scores(answer, draw, model, [(0, 2, 2, 0), (0, 1, 3, 0)])
+    result, wanted = _expect_scores(answer, draw, model, [(1, 2, 2, 0), (0, 1, 3, 1)])
     expect(result.requires_grad, "The result does not require a gradient.", GRAPH_CUT)
     table = model.transformer.wpe.weight
     yours, right = (torch.autograd.grad(one[0] - 2 * one[1], table, allow_unused=True)[0] for one in (result, wanted))

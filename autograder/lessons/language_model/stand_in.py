@@ -104,7 +104,7 @@ class Transformer(nn.Module):
         for block in self.h:
             states.append(x)
             output = block(x, allowed)
-            if not isinstance(output, tuple | list if self.tuples else Tensor):
+            if not isinstance(output, tuple if self.tuples else Tensor):
                 kind = "tuple" if self.tuples else "tensor"
                 raise TypeError(f"This model needs a {kind} from each block, and got a {type(output).__name__}")
             x = output[0] if self.tuples else output

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_type, matches, new_exercise
+from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_close, expect_type, matches, new_exercise
 from autograder.lessons.language_model.common import (
     MODEL_ERRORS,
     TOLERANCE,
@@ -16,6 +16,7 @@ from autograder.lessons.language_model.common import (
     tokens,
 )
 from autograder.lessons.language_model.stand_in import TinyGPT2
+from autograder.lessons.mistakes import SQUEEZED_TOO_MUCH
 
 # A small change to the logits moves few tokens. In this many rows, it moves some.
 _ROWS = 48
@@ -68,7 +69,8 @@ def _expect_tokens(
         again = answer(model, prompt, block, direction, count)
         expect(matches(again, result), "The check called your function twice.", NOT_GREEDY)
     given = f"The prompt had {prompt.shape[1]} tokens, and `block` was {block}."
-    expect_close(result, wanted, given=given)
+    squeezed = OneOf(wanted.squeeze(), wanted.squeeze(0), wanted.squeeze(1))
+    expect_close(result, wanted, mistakes={SQUEEZED_TOO_MUCH: squeezed}, given=given)
 
 
 @steer.case("the new tokens are the steered ones, whether a block returns a tensor or a tuple")

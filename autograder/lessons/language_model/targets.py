@@ -22,8 +22,8 @@ QUESTION_IS_TARGET = Mistake(
 )
 END_IS_NO_TARGET = Mistake(
     "end-is-never-a-target",
-    "The model is never trained to predict `end`.",
-    "So it does not learn where an answer stops.",
+    "The `end` after an answer is not scored.",
+    "That token is how the model learns where an answer stops.",
 )
 ANSWER_IS_NO_TARGET = Mistake(
     "answer-token-is-no-target",

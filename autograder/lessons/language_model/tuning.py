@@ -34,7 +34,7 @@ from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.checking.verdict import CaseFailed
 from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import optimizer_for
-from autograder.lessons.language_model.common import MODEL_ERRORS, NOT_SHIFTED, TOLERANCE, gpt2, tokens
+from autograder.lessons.language_model.common import MODEL_ERRORS, NOT_SHIFTED, TOLERANCE, VOCABULARY, gpt2, tokens
 from autograder.lessons.language_model.merging import with_adapters
 from autograder.lessons.language_model.stand_in import IGNORED, TinyGPT2
 from autograder.lessons.language_model.targets import WRONG_TARGET, targets_in, watch_logits
@@ -45,6 +45,7 @@ Group = list[tuple[Tensor, Tensor]]
 Layouts = tuple[tuple[int, ...], ...]
 
 _STEEPNESS = 128
+_LATER = 10  # Added to the first token of the rows in all but the first micro-batch of a group.
 TUNED_WITHOUT_DROPOUT = shared.TRAINED_IN_EVAL.because(
     "Dropout is off in that mode. `from_pretrained` returns a model in it, and `eval()` lasts until `train()`."
 )
@@ -126,15 +127,21 @@ fine_tune = new_exercise(
 
 
 def _group(draw: Draw, number: int, unlabelled: tuple[int, ...]) -> Group:
-    """One micro-batch for each item, with that many columns of -100. Each row starts with the group's number."""
+    """One micro-batch for each item, with that many columns of -100. A third one keeps its labels in column 0.
+
+    Each row starts with the group's number.
+    """
     group = []
     for place, columns in enumerate(unlabelled):
         ids = tokens(draw, 2 + place % 2, 6 - place)
-        ids[:, 0] = number
+        ids[:, 0] = number + _LATER * (place > 0)
+        ids[-1, -2], ids[-1, -1] = VOCABULARY - 1, 0  # Both are real tokens here.
         labels = ids.clone()
         labels[:, :columns] = IGNORED
         if columns:
             labels[0, -1] = IGNORED
+        if place == 2:
+            labels[:, 0] = ids[:, 0]
         group.append((ids, labels))
     return group
 
@@ -173,7 +180,10 @@ def _by_hand(draw: Draw, groups: list[Group], faults: Mapping[int, str]) -> tupl
 
 @dataclass
 class _Watch:
-    """A hook on the token embeddings. `files` holds what a kill at the start of each group would leave."""
+    """A hook on the token embeddings. `files` holds what a kill at the start of each group would leave.
+
+    Only the first micro-batch of a group has its fault.
+    """
 
     model: TinyGPT2
     path: Path
@@ -182,18 +192,18 @@ class _Watch:
     ran_in_eval: bool = False
 
     def __call__(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        number = int(args[0].flatten()[0])
+        is_later, number = divmod(int(args[0][..., 0].min()), _LATER)
         if number not in self.files:
             self.files[number] = self.path.read_bytes() if self.path.exists() else None
         self.ran_in_eval |= torch.is_grad_enabled() and not module.training
-        if not (fault := self.faults.get(number)):
+        if is_later or not (fault := self.faults.get(number)):
             return output
         if fault == "NaN loss":
             return output * math.nan
-        first, *_, last = _trained(self.model).values()
+        _, middle, last = _trained(self.model).values()
         # Both roots are 0. The slope of the first is infinite, and that of the second is NaN, for one value only.
         if fault == "infinite gradient":
-            return output * (1 + (first - first.detach())[1, 1].sqrt())
+            return output * (1 + (middle - middle.detach())[1, 1].sqrt())
         return output * (1 + (last - last.detach())[1].square().sqrt())
 
 
@@ -240,11 +250,10 @@ class _Job:
                 expect(any(row[place] != token for place, token in predicted.items()), seen, NOT_SHIFTED)
                 fail(seen, WRONG_TARGET.because("Shift by exactly one. If you pass `labels=`, the model does it."))
             expect(all(labels[place + 1] != IGNORED for place in found), seen, UNLABELLED_TRAINED)
-            weights += [target.weight for target in found.values()]
-        low, high = min(weights, default=0), max(weights, default=0)
-        expect(
-            high <= 1.05 * low, f"In one group, the tokens have weights from {low:.3g} to {high:.3g}.", UNEQUAL_TOKENS
-        )
+            weights += [(target.weight, len(found)) for target in found.values()]
+        (low, many), (high, few) = min(weights, default=(0, 0)), max(weights, default=(0, 0))
+        if high > 1.05 * low and few < many:
+            fail(f"In one group, the tokens have weights from {low:.3g} to {high:.3g}.", UNEQUAL_TOKENS)
 
     def expect_updates(self, answer: Answer) -> None:
         try:
@@ -258,17 +267,19 @@ class _Job:
         yours, right = next(pair for pair in zip(result, self.losses, strict=True) if not matches(*pair, TOLERANCE))
         if math.isnan(right):
             return SKIP_HAS_A_LOSS
-        has_empty = any((labels == IGNORED).all() for group in self.groups for _, labels in group)
+        has_empty = any((labels[:, 1:] == IGNORED).all() for group in self.groups for _, labels in group)
         return EMPTY_GIVES_NAN if has_empty and matches(yours, math.nan) else LOSS_MISREPORTED
 
     def expect_run(self, answer: Answer, done: int = 0, file: bytes | None = None) -> dict[int, bytes | None]:
         """Starts a run from `file`, which was saved after `done` groups. Returns the file after each count of them."""
         model, optimizer = _fresh(self.draw)
         start, count = {name: one.detach().clone() for name, one in _trained(model).items()}, len(self.groups)
-        with _checkpoint(file) as path, expect_same_parameters(model), expect_unchanged(groups=self.groups):
+        groups = [list(group) for group in self.groups]
+        with _checkpoint(file) as path, expect_same_parameters(model), expect_unchanged(groups=groups):
             model.transformer.wte.register_forward_hook(watch := _Watch(model, path, self.faults))
-            result = expect_type(answer(model, optimizer, [list(group) for group in self.groups], path), list)
+            result = expect_type(answer(model, optimizer, groups, path), list)
             files = watch.files | {count: path.read_bytes() if path.exists() else None}
+            others = [one.name for one in path.parent.iterdir() if one != path]
         given = f"The run was started again after {done} of its {count} groups." if done else ""
         given += "".join(f" Group {number} had the fault: {fault}." for number, fault in self.faults.items())
         if done:
@@ -283,6 +294,7 @@ class _Job:
         expect(not any(isinstance(one, Tensor) for one in result), "Your list holds a tensor.", NOT_PYTHON_NUMBERS)
         with otherwise(lambda: self._about_losses(result)):
             expect_close(result, self.losses, "the list of losses", tolerance=TOLERANCE, given=given)
+        expect(not others, f"Your code left other files beside `path`: {others}. Write only the one.")
         return files
 
 
@@ -296,20 +308,21 @@ def by_tokens(answer: Answer, draw: Draw) -> None:
     _Job(draw, (0, 3), (4, 1)).expect_updates(answer)
 
 
-@fine_tune.case("a micro-batch with no label adds nothing")
+@fine_tune.case("a micro-batch with no scored token adds nothing")
 def no_label(answer: Answer, draw: Draw) -> None:
-    _Job(draw, (6, 2)).expect_run(answer)
+    _Job(draw, (6, 2, 4)).expect_run(answer)
 
 
 @fine_tune.case("a group with a gradient that is not finite is skipped, also if its loss is finite")
 def skips(answer: Answer, draw: Draw) -> None:
-    _Job(draw, (0,), (0,), (0,), faults={0: "NaN gradient", 2: "infinite gradient"}).expect_run(answer)
+    _Job(draw, (0, 0), (0,), (0,), faults={0: "NaN gradient", 2: "infinite gradient"}).expect_run(answer)
 
 
 @fine_tune.case("a run that is killed and started again ends the same, from a small checkpoint")
 def resumes(answer: Answer, draw: Draw) -> None:
     job = _Job(draw, (0,), (0,), (0,), faults={1: "NaN loss"})
     files = job.expect_run(answer)
+    expect(files.get(1) is not None, "There was none after the first group.", NOT_SAVED)
     for done in (2, 3):
         file = files.get(done)
         expect(file is not None, f"There was none after {done} groups.", NOT_SAVED)
