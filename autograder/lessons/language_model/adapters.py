@@ -24,7 +24,6 @@ from autograder.lessons import mistakes as shared
 from autograder.lessons.language_model.common import TOLERANCE, Projection, gpt2, tokens
 from autograder.lessons.language_model.stand_in import Conv1D
 from autograder.lessons.mistakes import STARTS_DEAD
-from autograder.lessons.parameters.mistakes import NAME_WITHOUT_DOT
 
 ADAPTER_NOT_IN_PLACE = Mistake(
     "adapter-not-in-place",
@@ -95,17 +94,12 @@ GRADIENT_BLOCKED = Mistake(
     "Earlier adapters get their gradient through `base`, although it is frozen. Use no `no_grad`, `detach` or `.data`.",
 )
 
-NAME_ERRORS = {
-    shared.DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can't contain \"\.\"",
-    NAME_WITHOUT_DOT: r"not enough values to unpack \(expected 2, got 1\)",
-}
-
 add_lora = new_exercise(
     "add_lora",
     errors={
         FACTORS_MISORDERED: "shapes cannot be multiplied|Expected size for first two dimensions of batch2",
         ONE_KIND_OF_LAYER: r"has no attribute '(in_features|out_features|nx|nf)'",
-        **NAME_ERRORS,
+        shared.DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can't contain \"\.\"",
     },
     hints=[
         "Read the two sizes from the shape of `base.weight`. Which comes first depends on whether `base` is an "

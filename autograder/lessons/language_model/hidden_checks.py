@@ -22,7 +22,6 @@ from autograder.lessons.language_model import (
 )
 from autograder.lessons.language_model.clinic import MEASURED_WITH_DROPOUT
 from autograder.lessons.language_model.common import NOT_SHIFTED, TENSOR_BLOCKS_ONLY, TUPLE_BLOCKS_ONLY
-from autograder.lessons.nan_recovery.softmax import LOG_OF_SOFTMAX
 
 PADDING_NUMBERED = Mistake(
     "padding-has-positions",
@@ -129,11 +128,11 @@ score_continuations.mistake(
     but({"return (": "return -("}),
 )
 score_continuations.mistake(
-    LOG_OF_SOFTMAX.because("An epsilon only hides that. `log_softmax` never forms the probability, so it stays exact."),
-    *each("log_softmax(dim=2)", "softmax(2).log()", *(f"softmax(2).add(1e-{digits}).log()" for digits in (8, 9, 12))),
-)
-score_continuations.mistake(
-    shared.EXP_OVERFLOWS,
+    shared.EXP_OVERFLOWS.because(
+        "A very small probability rounds to 0, and so does `exp` of a very low logit. The logarithm is then minus "
+        "infinity. `log_softmax` forms neither, so it stays exact."
+    ),
+    but({"log_softmax(dim=2)": "softmax(2).log()"}),
     but({"logits[:, :-1].log_softmax(dim=2)": "(logits - logits.exp().sum(2, keepdim=True).log())[:, :-1]"}),
 )
 score_continuations.mistake(shared.NO_LOGARITHM, but({"log_softmax": "softmax"}))

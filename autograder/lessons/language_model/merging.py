@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, matches, new_exercise
 from autograder.checking.mistakes import REQUIRES_GRAD_CHANGED, WRITE_WAS_RECORDED
 from autograder.lessons import mistakes as shared
-from autograder.lessons.language_model.adapters import FACTORS_MISORDERED, NAME_ERRORS, SCALE_NOT_APPLIED
+from autograder.lessons.language_model.adapters import FACTORS_MISORDERED, SCALE_NOT_APPLIED
 from autograder.lessons.language_model.common import TOLERANCE, Projection, gpt2
 from autograder.lessons.language_model.stand_in import Conv1D, TinyGPT2
 from autograder.lessons.oracles import state_of
@@ -51,7 +51,7 @@ merge_lora = new_exercise(
             "The correction requires a gradient, so `+=` made the weight a computed result. Make a new `nn.Parameter`."
         ): "Cannot assign non-leaf Tensor",
         shared.NOT_A_PARAMETER: "cannot assign .* as parameter",
-        **NAME_ERRORS,
+        shared.DOTTED_ATTRIBUTE: r"has no attribute '\w+\.[\w.]+'|name can't contain \"\.\"",
         FACTORS_MISORDERED.because(_LAYOUTS): "shapes cannot be multiplied",
     },
     hints=[
