@@ -1001,5 +1001,5 @@ if solved("10_memory", "run_checkpointed", "chunked_loss"):
 # [Understanding CUDA memory usage](https://docs.pytorch.org/docs/stable/torch_cuda_memory.html).
 
 # %% [markdown] tags=["navigation"]
-# **Next:** [11. Data, compile and several processes](../11_scale/11_scale.ipynb) ·
+# **Next:** [11. Data, compiling and several processes](../11_scale/11_scale.ipynb) ·
 # [Contents and your progress](../contents.ipynb)

@@ -47,10 +47,10 @@ def _status_line() -> Say:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The libraries' own bars and notes differ from version to version, and go to stderr."""
-    from huggingface_hub import utils as hub
-    from transformers.utils import logging as own
-
     with warnings.catch_warnings(action="ignore"), ExitStack() as undo:
+        from huggingface_hub import utils as hub
+        from transformers.utils import logging as own
+
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)
         if hub.are_progress_bars_disabled():
