@@ -108,5 +108,14 @@ for epoch in range(3):
     train(steps=3)
     rows = list(sampler)""",
     "a run so long that it is only sampled": "train(steps=130); model.eval(); loss().item(); model.train(); train()",
+    "a soft prompt, whose last place predicts the first token": """
+ids, model = torch.randint(9, (4, 12)), nn.Embedding(9, 9)
+prompted = lambda: torch.cat([model.weight[:2].expand(4, 2, 9), model(ids)], 1)[:, 1:-1]
+train(lambda: F.cross_entropy(prompted().mT, ids), torch.optim.Adam(model.parameters()))""",
+    "sorting, where the largest id ends every row": """
+given, model = torch.randint(4, (16, 6)), nn.Embedding(4, 4)
+ids = torch.cat([given, given.sort().values], 1)
+targets = ids[:, 1:].masked_fill(torch.arange(11) < 5, -100)
+train(lambda: F.cross_entropy(model(ids[:, :-1]).mT, targets), torch.optim.Adam(model.parameters()))""",
     "compiled": "fast = torch.compile(model, backend='aot_eager'); train(lambda: loss(fast))",
 }
