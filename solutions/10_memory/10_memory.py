@@ -241,7 +241,8 @@ for label, pack in [("tensor.detach()", lambda tensor: tensor.detach()), ("tenso
 # %% [markdown] exercise="saved_bytes" points=3 minutes=12 difficulty="medium" core=true
 # Return the bytes that autograd saves in the forward pass `model(x)`, as a Python `int`.
 #
-# - Count each saved storage once, and in full, whatever its dtype.
+# - Count each saved storage once, and in full, whatever its dtype. Only what `pack` is given counts, so the 2 in
+#   `x * 2` does not.
 # - Leave out the storages of the model's parameters and buffers. The storage of `x` counts if it is saved.
 # - Run the model once, in the mode that it comes in, on `x` as it is. Do not change any `.grad` or `requires_grad`.
 # - When your function has returned, no tensor of that pass stays in memory.
@@ -319,10 +320,10 @@ for label, forward in [
     print(f"{label:22} kept for backward: {kept / 1e6:2.0f} MB    peak: {meter.peak / 1e6:2.0f} MB")
 
 # %% [markdown]
-# One checkpoint around everything keeps nothing, and gains nothing: in the backward pass, all the activations come back
-# at once. A checkpoint around each layer keeps every layer's input, which here is all that there was to keep. The peak
-# is about **the inputs of all the groups, plus the activations of one group**. A block of our GPT has far more
-# activations than input, so there small groups are best.
+# One checkpoint around everything keeps only its input, `x`, which the meter leaves out. But it gains nothing: in the
+# backward pass, all the activations come back at once. A checkpoint around each layer keeps every layer's input, which
+# here is all that there was to keep. The peak is about **the inputs of all the groups, plus the activations of one
+# group**. A block of our GPT has far more activations than input, so there small groups are best.
 #
 # The second call must compute just what the first one did. There are two traps, and neither gives an error.
 #
@@ -363,9 +364,9 @@ print(f"result: {y.item():.0f}   gradient: {x.grad.item():.0f}")
 # list or an `nn.ModuleList` of one or more modules. The same module may be in it several times.
 #
 # - Take the blocks in order, in groups of `every`. The last group may be shorter. Each group, also the last, is one
-#   checkpoint: only its input is kept, and the backward pass computes its activations again.
+#   checkpoint: only its input and `allowed` are kept, and the backward pass computes its activations again.
 # - After `backward()`, `x` and the parameters have the same gradients as with the plain loop. The blocks may have
-#   dropout, some parameters may be frozen, and `x` may need no gradient.
+#   dropout, any parameters may be frozen, and `x` may need no gradient.
 # - Leave `blocks` and `x` as they are, also `x.requires_grad`.
 #
 # Example: with 5 blocks and `every=2`, the forward pass runs the blocks 0, 1, 2, 3, 4. Then `backward()` runs 4, then 2
@@ -435,7 +436,7 @@ for reduction in ["mean", "sum"]:
 # - Any targets may be `PAD`, but at least one is not. The logits are float32 or float64, and may be far from 0.
 # - The caller may scale your result, and then calls `backward()`. Only that changes a `.grad`, and it gives the same
 #   gradients as the formula does. `features` or `head` may need no gradient.
-# - Leave `features` and `targets` unchanged.
+# - Leave `features` and `targets` unchanged. You may call `head`, or use its weight and bias yourself.
 #
 # Example: one chunk has three real tokens that each have the loss 1. Another has one real token with the loss 5, and
 # two of padding. The result is `tensor(2.)`.
@@ -630,6 +631,9 @@ plt.show()
 #
 # Take care with the formula above when `w` is far beyond the last level. In float32, `w + (1 - w)` is 0 for `w = 1e9`,
 # because the 1 is lost in the subtraction.
+#
+# Also think of what each operation saves. `clamp` saves its whole input. `torch.where` and `masked_fill` save only
+# their mask.
 
 # %% [markdown] exercise="quantise" points=3 minutes=10 difficulty="medium" core=false
 # Clamp `x` to the range from `-limit` to `limit`, and round it to the nearest multiple of `step`. A tie may go either
@@ -637,8 +641,10 @@ plt.show()
 # `limit` are positive Python floats. `limit` is a multiple of `step`, as nearly as floats allow: 0.3 and 0.1 are such a
 # pair, although `0.3 / 0.1` is a little below 3.
 #
-# - The result has the shape and the dtype of `x`. Leave `x` unchanged. It may need no gradient.
-# - Where `-limit <= x <= limit`, the gradient passes through unchanged. Elsewhere it is 0.
+# - The result has the shape and the dtype of `x`, and is right up to the rounding errors of that dtype. Leave `x`
+#   unchanged. It may need no gradient.
+# - Where `x.abs() <= limit`, the gradient passes through unchanged. Elsewhere it is 0. This holds exactly as PyTorch
+#   compares them, also for a value at the limit or next to it.
 # - Keep at most **one byte** for each value of `x` for the backward pass. `x` itself is too large. A `torch.bool`
 #   takes one byte.
 # - The backward pass frees what you kept, even if the result is still in use.
@@ -665,6 +671,9 @@ def quantise(x, step, limit) -> torch.Tensor:
 # block again, this time with a graph, and sends `grad_output` back through that graph. Autograd is off inside
 # `backward` as well, so this needs `with torch.enable_grad():`.
 #
+# Run the block on `x.detach().requires_grad_()`. The saved `x` still points to the graph that made it, and the gradient
+# could go on into that graph. If the same block made `x`, its parameters can get wrong gradients, with no error.
+#
 # You may run a backward pass inside your `backward`. `torch.autograd.grad(output, inputs, grad_output)` returns a
 # gradient for each of the `inputs`, and changes no `.grad`. All the inputs must require a gradient. An unused one is an
 # error, unless you pass `allow_unused=True`:
@@ -675,6 +684,8 @@ grad_output = torch.tensor([1.0, 10.0])
 print(torch.autograd.grad(3 * used, [used, unused], grad_output, allow_unused=True))
 
 # %% [markdown]
+# The result is a tuple. To return `None` and then all its entries, however many, write `return None, *gradients`.
+#
 # With dropout, a second run is a different function. To repeat the first one, put the random generator back to
 # where it was. The set-up cell has two helpers that do this on any device.
 
@@ -697,12 +708,14 @@ print("after set_random_state, it does:    ", torch.equal(F.dropout(ones), first
 # %% [markdown] exercise="recompute" points=4 minutes=25 difficulty="hard" core=false
 # Return `block(x)` as a checkpoint would, without `torch.utils.checkpoint`. `block` is a module that takes one
 # floating-point tensor, and computes another from it. It does not write into its input, and has no layer that changes
-# its own state, such as BatchNorm.
+# its own state, such as BatchNorm. It uses no other tensor that needs a gradient than its input and its parameters,
+# and none of them has a hook.
 #
 # Only `recompute` is checked, so you may change the `Function` or do without it. Its `more` is for any further tensors
 # that you want to give to `apply`.
 #
-# - Keep none of the block's inner activations between the forward and the backward pass.
+# - Keep none of the block's inner activations between the forward and the backward pass. You may keep `x`, and need
+#   not free it.
 # - After `backward()`, every `.grad` is as it would be with `block(x)`, also if `x` needs no gradient. So gradients add
 #   up, and a frozen or unused parameter keeps `None`. The check does not call `torch.autograd.grad` on your result.
 # - The block may have dropout. After each pass, the random generator is where it would be with `block(x)`.
@@ -795,7 +808,8 @@ plt.show()
 # - The state is one tensor, as in `nn.GRU`, or a tuple of two tensors, as in `nn.LSTM`. They may have any shape.
 # - `optimizer` holds the model's parameters, and its `step()` needs no arguments. It may have weight decay.
 # - The model may come with old gradients, which must not count. A frozen parameter must not move, even if it has one.
-# - Leave `x` and `y` unchanged.
+# - Leave `x` and `y` unchanged. The model comes in training mode, and stays in it. At the end, `.grad` may hold
+#   anything.
 # - Return a list with each window's loss, as Python `float`s.
 #
 # Example: a length of 10 and `window=4` give three updates, from the positions 0 to 3, 4 to 7, and 8 to 9.
@@ -865,6 +879,7 @@ print(vmap(grad(squared_output), in_dims=(None, 0))({"weight": torch.ones(1, 2)}
 #   parameter gets zeros. The values do not require a gradient themselves.
 # - The model's `forward` runs only once, not once for each sample.
 # - The model comes in evaluation mode, and may have buffers. Leave it unchanged, with every `.grad`.
+# - The model's output for one sample does not depend on the other samples of a batch.
 # - Two layers may share a weight. No layer is registered twice, and `vmap` can run them all.
 #
 # Example: a model with one weight of 1, `x = [[1.], [2.]]`, `y = [[0.], [0.]]` and `F.mse_loss` give

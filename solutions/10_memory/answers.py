@@ -316,6 +316,7 @@ answers.wrong("swish", "gradient-does-not-fit-argument")(swish_with(lambda ctx, 
 answers.wrong("swish", "tensor-kept-after-backward")(swish_with(unsummed, lambda ctx, *t: setattr(ctx, "inputs", t)))
 answers.wrong("swish", "too-much-saved")(swish_with(unsummed, lambda ctx, x, b: ctx.save_for_backward(x, b, b * x)))
 answers.wrong("swish", "too-much-saved")(swish_with(unsummed, lambda ctx, x, b: ctx.save_for_backward(x.clone(), b)))
+answers.wrong("swish", "too-much-saved")(lambda x, beta: ByAutograd.apply(x.contiguous(), beta))
 answers.wrong("swish", "no-function")(lambda x, beta: x * torch.sigmoid(beta * x))
 
 
@@ -378,6 +379,11 @@ def multiplies_by_the_mask(x, step, limit):
 def records_the_clamp(x, step, limit):
     x = x.clamp(-limit, limit)
     return x + ((x / step).round() * step - x).detach()
+
+
+@answers.wrong("quantise", "range-off-by-rounding")
+def tests_the_range_in_steps(x, step, limit):
+    return Quantise.apply(x / step, 1.0, round(limit / step)) * step
 
 
 answers.right("quantise")(lambda x, step, limit: Quantise.apply(x, step, limit))

@@ -184,6 +184,13 @@ class _Trial:
                 expect(torch.equal(mine, right), evidence, GENERATOR_MOVED)
 
 
+def _only_dropout_trains(trial: _Trial) -> _Trial:
+    """A module's own mode then does not say whether it draws random numbers."""
+    for layer in trial.model.modules():
+        layer.training = isinstance(layer, nn.Dropout)
+    return trial
+
+
 class _Block(nn.Module):
     """Notes its number in `log` each time that it starts."""
 
@@ -245,10 +252,15 @@ def like_the_loop(answer: Answer, draw: Draw) -> None:
 @run_checkpointed.case("each group of `every` blocks runs again as one, also a last, shorter group")
 def groups(answer: Answer, draw: Draw) -> None:
     orders, expected = {}, {}
-    for count, every, needs_gradient in [(5, 3, True), (6, 2, True), (2, 1, False), (1, 3, True)]:
+    for count, every, needs_gradient, frozen in [
+        (5, 3, True, False),
+        (6, 2, True, True),
+        (2, 1, False, False),
+        (1, 3, True, False),
+    ]:
         trial, log = _stack(answer, draw, count, every, hidden=2)
-        trial.model.train(count > 1)
-        given = f"len(blocks)={count}, every={every}, x.requires_grad={needs_gradient}, training={count > 1}"
+        trial.model.train(count > 1).requires_grad_(not frozen)
+        given = f"len(blocks)={count}, {every=}, x.requires_grad={needs_gradient}, training={count > 1}, {frozen=}"
         output = expect_type(trial.run(trial.x.requires_grad_(needs_gradient)), Tensor)
         expect_close(log, list(range(count)), "the order of the blocks in the forward pass", given=f"With `{given}`:")
         expect(output.requires_grad, f"With `{given}`, the result needs no gradient.")
@@ -280,12 +292,12 @@ def keeps_the_inputs(answer: Answer, draw: Draw) -> None:
 
 @run_checkpointed.case("the gradients are right with dropout")
 def with_dropout(answer: Answer, draw: Draw) -> None:
-    _stack(answer, draw, 3, 2, dropout=0.4)[0].check()
+    _only_dropout_trains(_stack(answer, draw, 3, 2, dropout=0.4)[0]).check()
 
 
 @run_checkpointed.case("the parameters get gradients when `x` needs none, and frozen ones do not")
 def after_a_frozen_embedding(answer: Answer, draw: Draw) -> None:
-    trial, _ = _stack(answer, draw, 4, 2)
+    trial, _ = _stack(answer, draw, 4, 2, dropout=0.4)
     trial.model.get_submodule("0").requires_grad_(False)
     trial.model.get_parameter("2.mlp.0.bias").requires_grad_(False)
     replace(trial, needs_gradient=False).check()
@@ -312,8 +324,9 @@ def like_the_block(answer: Answer, draw: Draw) -> None:
 
 @recompute.case("the block's activations are not kept")
 def keeps_no_activation(answer: Answer, draw: Draw) -> None:
-    for needs_gradient in (True, False):
+    for needs_gradient, trains in [(True, True), (False, True), (True, False)]:
         trial = _one_block(answer, draw, hidden=128)
+        trial.model.train(trains).requires_grad_(trains)
         with Meter(only_floats=True) as meter:
             output = expect_type(trial.run(trial.x.requires_grad_(needs_gradient)), Tensor)
             kept = meter.kept()
@@ -329,7 +342,7 @@ def repeats_the_dropout(answer: Answer, draw: Draw) -> None:
 
 @recompute.case("the parameters get gradients when `x` needs none")
 def input_needs_none(answer: Answer, draw: Draw) -> None:
-    replace(_one_block(answer, draw), needs_gradient=False).check()
+    replace(_only_dropout_trains(_one_block(answer, draw, dropout=0.4)), needs_gradient=False).check()
 
 
 @recompute.case("gradients add up, and frozen and unused parameters keep None")
@@ -354,7 +367,10 @@ def several_calls(answer: Answer, draw: Draw) -> None:
         return x
 
     together = nn.Sequential(first, other, first)
-    shared = CALLS_INTERFERE.because("One call is right. Each call must keep its own block and state, on its `ctx`.")
+    shared = CALLS_INTERFERE.because(
+        "One call is right. Each call must keep its own block and state, on its `ctx`. Its second run needs a detached "
+        "`x`, or the inner backward pass goes on into the call before."
+    )
 
     def one_call_for_each_pass() -> None:
         trial.check()

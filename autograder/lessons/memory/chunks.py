@@ -160,8 +160,10 @@ def _expect_small_chunks(answer: Answer, draw: Draw, needs_gradient: bool) -> No
     # A chunk's logits are larger than the features and the head, so the largest tensor shows the size of a chunk.
     # `size` is less than the batch and the length, and leaves one token over.
     size, words = 5, 200
-    head, features, targets = _problem(draw, 6, 11, words)
+    head, features, targets = _problem(draw, 6, 11, words, bias=needs_gradient)
     head.requires_grad_(not needs_gradient)
+    if not needs_gradient:
+        targets[1:, -2:] = PAD
     with Meter(only_floats=True) as meter:
         loss = expect_type(answer(head, features.requires_grad_(needs_gradient), targets, size), Tensor)
         kept = meter.kept()

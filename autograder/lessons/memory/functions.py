@@ -1,9 +1,11 @@
 """Backward passes that the learner writes: a true one, and a straight-through one."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -45,13 +47,20 @@ ONE_INPUT_ONLY = Mistake(
 TOO_MUCH_SAVED = Mistake(
     "too-much-saved",
     "You keep more for the backward pass than the exercise allows.",
-    "Save only the inputs, and compute the sigmoid again in `backward`.",
+    "Save only `x` and `beta` themselves, and compute the sigmoid again in `backward`. `clone()` makes a copy, and "
+    "`contiguous()` may make one too.",
 )
 KEPT_ON_CTX = Mistake(
     "tensor-kept-after-backward",
     "A tensor that you kept for the backward pass is still in memory after it.",
     "An attribute of `ctx` lives as long as the result does, and a global variable lives longer. Autograd frees what "
-    "you give to `ctx.save_for_backward`.",
+    "you give to `ctx.save_for_backward`, and notices if it was changed in place. So save every tensor that way, also "
+    "a small one.",
+)
+RANGE_ROUNDED = Mistake(
+    "range-off-by-rounding",
+    "Your test for the range is wrong for a value within a rounding error of the limit.",
+    "Compare `x` itself with `limit`. A division by `step`, another dtype or a small margin moves the border a little.",
 )
 NO_FUNCTION = Mistake(
     "no-function",
@@ -118,7 +127,7 @@ def _gradients(output: Tensor, inputs: dict[str, Tensor], *, ones: bool = False)
 
 def _expect_frugal(call: Callable[..., object], inputs: list[Tensor], limit: int, too_much: Mistake) -> None:
     """The answer gets copies that only it can keep alive, as it does with the output of an earlier layer."""
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
     with Meter() as meter:
         copies = [leaf.clone() for leaf in leaves]
         storages = [weakref.ref(copy.untyped_storage()) for copy in copies]
@@ -135,7 +144,9 @@ def _expect_frugal(call: Callable[..., object], inputs: list[Tensor], limit: int
     # An input that outlives the graph is held by something else, such as a list that the learner keeps for debugging.
     elsewhere = sum(storage.nbytes() for alive in storages if (storage := alive()) is not None)
     kept, left = kept - elsewhere, left - elsewhere
-    evidence = f"`x` has {inputs[0].numel()} float32 values. You keep {kept} bytes, and the limit is {limit}."
+    evidence = (
+        f"`x` has {inputs[0].numel()} values in {inputs[0].dtype}. You keep {kept} bytes, and the limit is {limit}."
+    )
     expect(kept <= limit + _SMALL, evidence, too_much)
     expect(left <= _SMALL, f"After the backward pass, {left} bytes are still alive.", KEPT_ON_CTX)
 
@@ -174,7 +185,9 @@ def _expect_swish(answer: Answer, x: Tensor, beta: Tensor, needs: str = "x beta"
     right = _gradients(expected, exact, ones=ones)
     given = f"`x` had the shape {tuple(x.shape)}, and `beta` had {tuple(beta.shape)}."
     with expect_unchanged(**inputs):
-        output = expect_type(answer(*inputs.values()), Tensor)
+        with Meter() as meter:
+            output = expect_type(answer(*inputs.values()), Tensor)
+            extra = meter.kept() - output.untyped_storage().nbytes()
         expect(output.isfinite().all(), f"The result is not finite. {given}", NOT_A_NUMBER)
         _expect_digits(output, expected.to(x), "the result", given)
         gradients = _gradients(output, inputs, ones=ones)
@@ -185,6 +198,7 @@ def _expect_swish(answer: Answer, x: Tensor, beta: Tensor, needs: str = "x beta"
         expect(is_finite, f"The gradient for `{name}` is not finite.", NOT_FINITE)
         with nullcontext() if ones else only_here(GRAD_OUTPUT_IGNORED, after_a_sum):
             _expect_digits(gradient, expect_type(right[name], Tensor).to(x), f"the gradient for `{name}`", given)
+    expect(extra <= 0, f"Besides the inputs and the result, {extra} bytes stay after the call. {given}", TOO_MUCH_SAVED)
 
 
 @swish.case("the result and both gradients are right")
@@ -216,19 +230,15 @@ def extremes(answer: Answer, draw: Draw) -> None:
     x, beta = draw.normal(5), draw.uniform(5, low=0.6, high=2)
     x[0], x[1], x[2], beta[3] = 0, 200, -200, 0
     _expect_swish(answer, x, beta)
+    _expect_swish(answer, x[4], beta[4])
 
 
 @swish.case("only `x` and `beta` are kept, and the backward pass frees them")
 def keeps_the_inputs(answer: Answer, draw: Draw) -> None:
     x = draw.normal(draw.size(8, 12), draw.size(16, 24))
-    beta = draw.normal(x.shape[1])
-    _expect_frugal(answer, [x, beta], x.nbytes + beta.nbytes, TOO_MUCH_SAVED)
-    x, beta = x.contiguous().requires_grad_(), beta.requires_grad_()
-    with Meter() as meter:
-        output = expect_type(answer(x, beta), Tensor)
-        copied = meter.kept() - output.untyped_storage().nbytes()
-    copies = TOO_MUCH_SAVED.because("Save `x` and `beta` themselves. A copy takes their memory a second time.")
-    expect(copied <= _SMALL, f"Besides the inputs and the result, {copied} bytes stay after the call.", copies)
+    for needs in ("x", "beta"):
+        beta = draw.normal(x.shape[1]).requires_grad_(needs == "beta")
+        _expect_frugal(answer, [x.requires_grad_(needs == "x"), beta], x.nbytes + beta.nbytes, TOO_MUCH_SAVED)
 
 
 @swish.case("each call has its own backward pass")
@@ -246,11 +256,10 @@ def _levels(draw: Draw, step: float, *shape: int, most: int, dtype: torch.dtype 
 
 
 def _expect_quantised(answer: Answer, x: Tensor, step: float, limit: float, *, ones: bool = False) -> None:
-    levels = [number * step for number in range(-round(limit / step), round(limit / step) + 1)]
-    values = x.flatten().tolist()
-    places = [sum(value > level + step / 2 for level in levels[:-1]) for value in values]
-    expected = x.new_tensor([levels[place] for place in places]).reshape(x.shape)
-    passes = x.new_tensor([-limit <= value <= limit for value in values]).reshape(x.shape)
+    values, border = x.flatten().tolist(), x.new_tensor(limit).item()
+    clamped = (max(-limit, min(value, limit)) for value in values)
+    expected = x.new_tensor([value - math.remainder(value, step) for value in clamped]).reshape(x.shape)
+    passes = x.new_tensor([-border <= value <= border for value in values]).reshape(x.shape)
     given = f"`step` was {step:g} and `limit` was {limit:g}." + (f" `x` was {x.tolist()}." if len(values) < 7 else "")
     leaf = x.detach().clone().requires_grad_()
     computed = leaf.clone()
@@ -281,7 +290,10 @@ def nothing_to_do(answer: Answer, draw: Draw) -> None:
 def out_of_range(answer: Answer, draw: Draw) -> None:
     x = _levels(draw, 0.3, 2, 3, 4, most=5, dtype=torch.float64)
     _expect_quantised(answer, x, 0.3, 0.6)
-    _expect_quantised(answer, x.new_tensor([140.1, -150.2, 170.0]), 0.5, 160.0)  # More levels than a byte can count.
+    _expect_quantised(answer, x.new_tensor([140.1, -150.2, 17000.6, 3e4]), 0.5, 2e4)  # Too many levels for an int16.
+    roughly = partial(_expect_quantised, answer, x.new_tensor([0.149, 0.151]), 0.3, 0.6)
+    with only_here(PRECISION_LOST, roughly):
+        _expect_quantised(answer, x.new_tensor([0.15 - 1e-11, 0.15 + 1e-11]), 0.3, 0.6)
 
 
 @quantise.case("`limit / step` may be a little below or above a whole number")
@@ -302,17 +314,21 @@ def at_the_limit(answer: Answer, draw: Draw) -> None:
     x = torch.tensor([limit, -limit, limit + 0.25, -limit - 0.25, limit - 0.25, 0], device=draw.device)
     _expect_quantised(answer, x, 2.0, limit)
     _expect_quantised(answer, x[4], 2.0, limit)
-    exact = x[:2].to(draw.device_for(torch.float64)).double()
-    _expect_quantised(answer, exact * (1 + 1e-12), 2.0, limit)
+    for dtype, (step, limit) in product([torch.float32, torch.float64], [(0.1, 0.3), (0.7, 4.9)]):
+        border = torch.tensor([limit, -limit], dtype=dtype, device=draw.device_for(dtype))
+        roughly = partial(_expect_quantised, answer, torch.cat([0.999 * border, 1.001 * border]), step, limit)
+        with only_here(RANGE_ROUNDED, roughly):
+            _expect_quantised(answer, torch.cat([border, border.nextafter(2 * border)]), step, limit)
 
 
 @quantise.case("one byte is kept for each value, and the backward pass frees it")
 def keeps_a_mask(answer: Answer, draw: Draw) -> None:
-    x = draw.normal(*draw.sizes(2, 12, 20))
     too_much = TOO_MUCH_SAVED.because(
         "`clamp` saves its whole input, and a mask in float32 is just as large. Keep one mask, as bools."
     )
-    _expect_frugal(lambda x: answer(x, 0.25, 1.0), [x], x.numel(), too_much)
+    for dtype, limit in [(torch.float32, 1.0), (torch.float64, 50.0)]:  # With the second, every value is in range.
+        x = draw.normal(*draw.sizes(2, 12, 20), dtype=dtype).requires_grad_()
+        _expect_frugal(lambda x, limit=limit: answer(x, 0.25, limit), [x], x.numel(), too_much)
 
 
 @quantise.case("each call has its own backward pass")

@@ -98,6 +98,7 @@ NOTE, OWN = "storages[storage.data_ptr()] = storage", "[*model.parameters(), *mo
 SUM = "sum(storage.nbytes() for address, storage in storages.items() if address not in own)"
 OVER_TENSORS = "sum(SIZE for t in storages.values() if t.untyped_storage().data_ptr() not in own)"
 NOTE_TENSOR = "storages[storage.data_ptr()] = tensor.detach()"
+OWN_ADDRESS = "tensor.untyped_storage().data_ptr() for"
 
 saved_bytes.mistake(
     common.STORAGE_COUNTED_AGAIN,
@@ -164,12 +165,14 @@ saved_bytes.mistake(
     "A saved buffer is in your count.",
     "The model holds it anyway. Leave out the storage of everything in `buffers()`, in `state_dict()` or not.",
     *each(OWN, "model.parameters()", "model.state_dict().values()"),
-    but(
-        {
-            "tensor.untyped_storage().data_ptr() for": "tensor.data_ptr() for",
-            NOTE: "storages[tensor.data_ptr()] = storage",
-        }
-    ),
+)
+saved_bytes.mistake(
+    "tensor-address-for-storage",
+    "A weight or a buffer that starts inside a longer storage is in your count.",
+    "`tensor.data_ptr()` is the address of the tensor's first value, and its storage may start earlier. Compare "
+    "`untyped_storage().data_ptr()` on both sides.",
+    but({OWN_ADDRESS: "tensor.data_ptr() for"}),
+    but({OWN_ADDRESS: "tensor.data_ptr() for", NOTE: "storages[tensor.data_ptr()] = storage"}),
 )
 saved_bytes.mistake(
     "input-miscounted",
@@ -237,8 +240,8 @@ run_checkpointed.mistake(
 run_checkpointed.mistake(
     "some-blocks-not-checkpointed",
     "Some blocks run outside any checkpoint.",
-    "Their activations are kept. Every group is a checkpoint here, also the last one, and one whose input needs no "
-    "gradient.",
+    "Their activations are kept. Every group is a checkpoint here, also the last one, a frozen one, and one whose "
+    "input needs no gradient.",
     *each(
         CALL,
         *(
@@ -249,6 +252,7 @@ run_checkpointed.mistake(
                 "start",
                 "x.requires_grad",
                 "blocks[0].training",
+                "any(p.requires_grad for p in blocks[start].parameters())",
             )
         ),
     ),

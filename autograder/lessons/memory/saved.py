@@ -70,7 +70,7 @@ def _expect_count(answer: Answer, model: nn.Module, x: Tensor, given: str, shown
 
 
 class _Gate(nn.Module):
-    """Saves two slices of one storage, a mask, and a view of a buffer."""
+    """Saves two slices of one storage, a mask, and a buffer that starts inside a longer storage."""
 
     scale: Tensor
 
@@ -140,9 +140,11 @@ def slice_of_the_data(answer: Answer, draw: Draw) -> None:
 def frozen(answer: Answer, draw: Draw) -> None:
     rows, inputs, hidden = draw.sizes(3, 3, 9)
     model = draw.module(nn.Sequential(nn.Linear(inputs, hidden), nn.GELU())).requires_grad_(False)
+    model[0].weight = nn.Parameter(draw.normal(hidden + 1, inputs)[1:], requires_grad=False)
     for needs_gradient in (False, True):
         x = draw.normal(rows, inputs).requires_grad_(needs_gradient)
-        _expect_count(answer, model, x, f"The model is frozen, and `x.requires_grad` is {needs_gradient}.")
+        given = f"The model is frozen, its weight is a slice of a tensor, and `x.requires_grad` is {needs_gradient}."
+        _expect_count(answer, model, x, given)
 
 
 @saved_bytes.case("storages are told apart even if an address is used again")

@@ -15,6 +15,7 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
+    expect_same_modes,
     expect_type,
     expect_unchanged,
     matches,
@@ -22,7 +23,7 @@ from autograder.checking import (
 )
 from autograder.checking.compare import describe
 from autograder.lessons.awkward import optimizer_for
-from autograder.lessons.mistakes import EARLIER_CALL_REMEMBERED, NOT_PYTHON_NUMBERS, RAN_AGAIN
+from autograder.lessons.mistakes import EARLIER_CALL_REMEMBERED, NOT_PYTHON_NUMBERS, RAN_AGAIN, RAN_IN_OTHER_MODE
 from autograder.lessons.oracles import parameters_of, weights
 
 State = Tensor | tuple[Tensor, ...] | None
@@ -97,6 +98,7 @@ class _Recurrent(nn.Module):
 
     def forward(self, x: Tensor, state: State = None) -> tuple[Tensor, State]:
         if self.windows:
+            expect(self.training, "The model ran in evaluation mode.", RAN_IN_OTHER_MODE)
             self._expect_window(expect_type(x, Tensor, "the model's input"))
             self._expect_state(state)
         output, state = self.rnn(x, state)
@@ -180,7 +182,7 @@ def _expect_training(
                 weight.grad = torch.ones_like(weight)
         expected = _by_hand(twin, twins, loss_fn, x, y, places)
         model.watch([x[:, place] for place in places])
-        with expect_unchanged(x=x, y=y):
+        with expect_unchanged(x=x, y=y), expect_same_modes(model):
             losses = answer(model, optimizer, loss_fn, x, y, window)
         missing = f"{given} The model ran on {model.calls} of the {len(places)} windows."
         expect(model.calls == len(places), missing, END_LEFT_OUT if 0 < model.calls == len(places) - 1 else None)
