@@ -798,8 +798,8 @@ plt.show()
 # loss can no longer teach the model what it should have remembered in an earlier window.
 
 # %% [markdown] exercise="train_truncated" points=3 minutes=12 difficulty="medium" core=false
-# Train a recurrent model on one batch of long sequences. `x` and `y` have the shape (batch, length, ...). Cut both
-# along the length into windows of `window` positions. The last may be shorter.
+# Train a recurrent model on one batch of long sequences. `x` and `y` have the shape (batch, length, ...), and any
+# dtype. Cut both along the length into windows of `window` positions. The last may be shorter.
 #
 # - For each window, in order, call `output, state = model(x_window, state)` once. Then make one update with
 #   `optimizer`, from `loss_fn(output, y_window)` alone.
@@ -869,7 +869,7 @@ print(vmap(grad(squared_output), in_dims=(None, 0))({"weight": torch.ones(1, 2)}
 # `functional_call` can leave that layer without its own parameters.
 
 # %% [markdown] exercise="per_sample_gradients" points=3 minutes=15 difficulty="medium" core=false
-# `x` and `y` hold N samples, and need no gradient. The loss of sample `i` is
+# `x` and `y` hold N samples, in any dtype, and need no gradient. The loss of sample `i` is
 # `loss_fn(model(x[i : i + 1]), y[i : i + 1])`, a tensor of the shape `()`. Return a dict that has the gradients of
 # these N losses.
 #

@@ -18,6 +18,7 @@ from autograder.checking import (
     expect_unchanged,
     new_exercise,
 )
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRAPH_CUT
 from autograder.lessons.gpt import PAD
 from autograder.lessons.memory.common import (
@@ -29,7 +30,7 @@ from autograder.lessons.memory.common import (
     take_gradients,
 )
 from autograder.lessons.memory.meter import Meter
-from autograder.lessons.mistakes import GRADIENTS_LEFT, RESULT_IS_PYTHON_VALUE
+from autograder.lessons.mistakes import GRADIENTS_LEFT, PRECISION_LOST, RESULT_IS_PYTHON_VALUE
 
 ALL_LOGITS_MADE = Mistake(
     "all-logits-made",
@@ -97,6 +98,9 @@ def _expect_loss(answer: Answer, head: nn.Linear, features: Tensor, targets: Ten
     expect(features.requires_grad == needs_gradient, "`features.requires_grad` has changed.", INPUT_FLAG_CHANGED)
     given = f"There were {targets.numel()} tokens, {int((~real).sum())} of them padding, and `size` was {size}."
     expect_close(loss, expected.detach(), "the loss", given=given)
+    if expected.dtype == torch.float64:
+        with otherwise(PRECISION_LOST):
+            expect_close(loss, expected.detach(), "the loss", given=given, tolerance=1e-12)
 
     def with_a_gradient() -> None:
         _expect_loss(answer, head, features.detach().requires_grad_(), targets, size)

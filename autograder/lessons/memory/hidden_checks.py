@@ -172,6 +172,7 @@ saved_bytes.mistake(
     "`tensor.data_ptr()` is the address of the tensor's first value, and its storage may start earlier. Compare "
     "`untyped_storage().data_ptr()` on both sides.",
     but({OWN_ADDRESS: "tensor.data_ptr() for"}),
+    but({OWN_ADDRESS: "(tensor if isinstance(tensor, nn.Parameter) else tensor.untyped_storage()).data_ptr() for"}),
     but({OWN_ADDRESS: "tensor.data_ptr() for", NOTE: "storages[tensor.data_ptr()] = storage"}),
 )
 saved_bytes.mistake(
@@ -252,6 +253,7 @@ run_checkpointed.mistake(
                 "start",
                 "x.requires_grad",
                 "blocks[0].training",
+                f"len({GROUP}) > 1",
                 "any(p.requires_grad for p in blocks[start].parameters())",
             )
         ),
@@ -539,7 +541,7 @@ quantise.mistake(
     "levels-overflow",
     "The number of steps goes through a type that is too small for it.",
     "An int8 ends at 127, and there may be more levels. Only what you keep for the backward pass must be that small.",
-    but({".round()": ".round().long().to(torch.int8).to(x.dtype)"}),
+    *each(".round()", *(f"<>.long().to(torch.{kind}).to(x.dtype)" for kind in ("int8", "int16"))),
 )
 
 # recompute

@@ -117,9 +117,9 @@ def each_sample(answer: Answer, draw: Draw) -> None:
 def images_and_classes(answer: Answer, draw: Draw) -> None:
     height, width, classes = draw.sizes(3, 3, 6)
     model = draw.module(nn.Sequential(nn.Flatten(), nn.Linear(height * width, classes)))
-    for count in (2, 1):
-        x, y = draw.normal(count, height, width), draw.labels(count, below=classes)
-        _expect_gradients(answer, model, F.cross_entropy, x, y)
+    for count, dtype in [(2, torch.float32), (1, torch.float64)]:
+        x, y = draw.normal(count, height, width, dtype=dtype), draw.labels(count, below=classes)
+        _expect_gradients(answer, model.to(x), F.cross_entropy, x, y.to(x.device))
 
 
 @per_sample_gradients.case("parameters may be frozen, unused or tied, and buffers and old gradients stay as they are")

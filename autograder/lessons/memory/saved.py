@@ -70,17 +70,21 @@ def _expect_count(answer: Answer, model: nn.Module, x: Tensor, given: str, shown
 
 
 class _Gate(nn.Module):
-    """Saves two slices of one storage, a mask, and a buffer that starts inside a longer storage."""
+    """Saves two slices of one storage, a mask, a sum, and its own tensors, of which two start inside a storage."""
 
     scale: Tensor
+    used: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.register_buffer("scale", torch.rand(3 * width)[width:], persistent=False)
+        self.register_buffer("used", torch.arange(width) > 0)
+        self.gain = nn.Parameter(torch.rand(width + 2)[2:])
 
     def forward(self, x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=-1)
-        return (first * second[..., :1]).masked_fill(first < 0, 0) * self.scale[first.shape[-1] :]
+        gated = (first * second[..., :1]).masked_fill(first < 0, 0) * self.scale[first.shape[-1] :]
+        return gated * self.used * self.gain * first.sum()
 
 
 class _OneColumn(nn.Module):
@@ -123,7 +127,10 @@ def saved_twice(answer: Answer, draw: Draw) -> None:
 def views_and_dtypes(answer: Answer, draw: Draw) -> None:
     width = draw.size(3, 9)
     model = draw.module(nn.Sequential(nn.Embedding(5, 2 * width), _Gate(width)))
-    given = "The model saves its int64 input, two slices of one storage, a bool mask and a slice of a buffer."
+    given = (
+        "Among other things, the model saves its int64 input, two slices of one storage, a bool mask, a single number "
+        "and a bool buffer. It also saves a weight and a buffer that are slices of longer tensors."
+    )
     _expect_count(answer, model, draw.integers(*draw.sizes(2, 5, 9), below=5), given)
 
 
@@ -140,11 +147,9 @@ def slice_of_the_data(answer: Answer, draw: Draw) -> None:
 def frozen(answer: Answer, draw: Draw) -> None:
     rows, inputs, hidden = draw.sizes(3, 3, 9)
     model = draw.module(nn.Sequential(nn.Linear(inputs, hidden), nn.GELU())).requires_grad_(False)
-    model[0].weight = nn.Parameter(draw.normal(hidden + 1, inputs)[1:], requires_grad=False)
     for needs_gradient in (False, True):
         x = draw.normal(rows, inputs).requires_grad_(needs_gradient)
-        given = f"The model is frozen, its weight is a slice of a tensor, and `x.requires_grad` is {needs_gradient}."
-        _expect_count(answer, model, x, given)
+        _expect_count(answer, model, x, f"The model is frozen, and `x.requires_grad` is {needs_gradient}.")
 
 
 @saved_bytes.case("storages are told apart even if an address is used again")

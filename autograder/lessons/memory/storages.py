@@ -100,6 +100,8 @@ def outside_the_model(answer: Answer, draw: Draw) -> None:
     optimizer.step()
     given = f"SGD with momentum has stepped the model's {a} values, and a parameter of {b} that is not in the model."
     _expect_bytes(answer, model, optimizer, given, 4 * a, 4 * a, 4 * (a + b))
+    optimizer.zero_grad()
+    _expect_bytes(answer, model, optimizer, f"{given} Then `zero_grad()` was called.", 4 * a, 0, 4 * (a + b))
 
 
 @training_bytes.case("buffers count, in every dtype, and values that are not tensors do not")
@@ -109,16 +111,17 @@ def buffers_and_dtypes(answer: Answer, draw: Draw) -> None:
     (weight,) = model.parameters()
     inner = model.get_submodule("0")
     model.register_buffer("average", draw.normal(b))
+    model.register_buffer("rate", draw.normal())
     inner.register_buffer("counts", draw.integers(c, below=9))
     inner.register_buffer("mask", draw.normal(d) > 0, persistent=False)
     _give_gradients(model)
     optimizer = SGD([weight], lr=0.1)
     optimizer.state[weight] = {"codes": draw.integers(a, below=9).byte(), "updates": 3, "rate": 0.5, "last": None}
     given = (
-        f"The parameter has {a} float16 values, and its state has {a} uint8 values. The buffers have {b} float32, "
-        f"{c} int64 and {d} bool values. The last is not in `state_dict()`."
+        f"The parameter has {a} float16 values, and its state has {a} uint8 values. The buffers have 1 and {b} "
+        f"float32, {c} int64 and {d} bool values. The last is not in `state_dict()`."
     )
-    _expect_bytes(answer, model, optimizer, given, 2 * a + 4 * b + 8 * c + d, 2 * a, a)
+    _expect_bytes(answer, model, optimizer, given, 2 * a + 4 + 4 * b + 8 * c + d, 2 * a, a)
 
 
 @training_bytes.case("a tied weight counts once, and two equal weights count twice")
@@ -158,11 +161,11 @@ def slices(answer: Answer, draw: Draw) -> None:
     (weight,) = model.parameters()
     weight.grad = draw.normal(2 * width)[:width]
     optimizer = SGD([weight])
-    optimizer.state[weight] = {"scale": draw.normal(1).expand(width)}
+    optimizer.state[weight] = {"scale": draw.normal(1).expand(width), "queue": draw.normal(2)[:0]}
     given = (
         f"The weight is one row of a {rows} by {width} float32 tensor. Its gradient is half of a storage, and its "
-        "state is one value, expanded."
+        "state is one value, expanded, and an empty slice of two values."
     )
     shown: dict[Mistake, object] = {VIEW_MEASURED: 4 * width}
-    sizes = 4 * rows * width, 8 * width, 4
+    sizes = 4 * rows * width, 8 * width, 12
     _expect_bytes(answer, model, optimizer, given, *sizes, weights=shown, gradients=shown, optimizer=shown)

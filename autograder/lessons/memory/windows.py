@@ -101,7 +101,7 @@ class _Recurrent(nn.Module):
             expect(self.training, "The model ran in evaluation mode.", RAN_IN_OTHER_MODE)
             self._expect_window(expect_type(x, Tensor, "the model's input"))
             self._expect_state(state)
-        output, state = self.rnn(x, state)
+        output, state = self.rnn(x.float(), state)
         self.calls, self.returned = self.calls + 1, [part.detach().clone() for part in _parts(state)]
         return self.head(output), state
 
@@ -132,6 +132,7 @@ class _Recurrent(nn.Module):
 def _loss(output: Tensor, target: Tensor, scale: float) -> Tensor:
     shapes = f"`loss_fn` got the shapes {tuple(output.shape)} and {tuple(target.shape)}."
     expect(output.shape[:2] == target.shape[:2], shapes)
+    expect(target.is_floating_point() == (target.dim() == 3), f"`loss_fn` got targets in {target.dtype}, unlike `y`.")
     return scale * F.softplus(output - 2 * (target if target.dim() == 3 else target[..., None])).mean()
 
 
@@ -174,8 +175,8 @@ def _expect_training(
     given = f"The length was {length}, and `window` was {window}."
     for call in range(calls):
         x, y, start = draw.normal(batch, length, inputs), draw.normal(batch, length, outputs), weights(model)
-        if kind is nn.LSTM:
-            y = y[..., 0]  # One target for each position, as with token ids.
+        if kind is nn.LSTM:  # Integers, and one target for each position, as with token ids.
+            x, y = draw.integers(*x.shape, below=7) - 3, draw.integers(batch, length, below=3) - 1
         if call:
             given += " The model came with old gradients, also for the frozen `head.bias`."
             for weight in model.head.parameters():
