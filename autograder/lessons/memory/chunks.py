@@ -18,6 +18,7 @@ from autograder.checking import (
     expect_unchanged,
     new_exercise,
 )
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRAPH_CUT
 from autograder.lessons.gpt import PAD
 from autograder.lessons.memory.common import (
@@ -29,7 +30,7 @@ from autograder.lessons.memory.common import (
     take_gradients,
 )
 from autograder.lessons.memory.meter import Meter
-from autograder.lessons.mistakes import GRADIENTS_LEFT, RESULT_IS_PYTHON_VALUE
+from autograder.lessons.mistakes import GRADIENTS_LEFT, PRECISION_LOST, RESULT_IS_PYTHON_VALUE
 
 ALL_LOGITS_MADE = Mistake(
     "all-logits-made",
@@ -97,6 +98,9 @@ def _expect_loss(answer: Answer, head: nn.Linear, features: Tensor, targets: Ten
     expect(features.requires_grad == needs_gradient, "`features.requires_grad` has changed.", INPUT_FLAG_CHANGED)
     given = f"There were {targets.numel()} tokens, {int((~real).sum())} of them padding, and `size` was {size}."
     expect_close(loss, expected.detach(), "the loss", given=given)
+    if expected.dtype == torch.float64:
+        with otherwise(PRECISION_LOST):
+            expect_close(loss, expected.detach(), "the loss", given=given, tolerance=1e-12)
 
     def with_a_gradient() -> None:
         _expect_loss(answer, head, features.detach().requires_grad_(), targets, size)
@@ -160,8 +164,10 @@ def _expect_small_chunks(answer: Answer, draw: Draw, needs_gradient: bool) -> No
     # A chunk's logits are larger than the features and the head, so the largest tensor shows the size of a chunk.
     # `size` is less than the batch and the length, and leaves one token over.
     size, words = 5, 200
-    head, features, targets = _problem(draw, 6, 11, words)
+    head, features, targets = _problem(draw, 6, 11, words, bias=needs_gradient)
     head.requires_grad_(not needs_gradient)
+    if not needs_gradient:
+        targets[1:, -2:] = PAD
     with Meter(only_floats=True) as meter:
         loss = expect_type(answer(head, features.requires_grad_(needs_gradient), targets, size), Tensor)
         kept = meter.kept()

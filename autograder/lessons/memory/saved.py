@@ -70,17 +70,21 @@ def _expect_count(answer: Answer, model: nn.Module, x: Tensor, given: str, shown
 
 
 class _Gate(nn.Module):
-    """Saves two slices of one storage, a mask, and a view of a buffer."""
+    """Saves two slices of one storage, a mask, a sum, and its own tensors, of which two start inside a storage."""
 
     scale: Tensor
+    used: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.register_buffer("scale", torch.rand(3 * width)[width:], persistent=False)
+        self.register_buffer("used", torch.arange(width) > 0)
+        self.gain = nn.Parameter(torch.rand(width + 2)[2:])
 
     def forward(self, x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=-1)
-        return (first * second[..., :1]).masked_fill(first < 0, 0) * self.scale[first.shape[-1] :]
+        gated = (first * second[..., :1]).masked_fill(first < 0, 0) * self.scale[first.shape[-1] :]
+        return gated * self.used * self.gain * first.sum()
 
 
 class _OneColumn(nn.Module):
@@ -123,7 +127,10 @@ def saved_twice(answer: Answer, draw: Draw) -> None:
 def views_and_dtypes(answer: Answer, draw: Draw) -> None:
     width = draw.size(3, 9)
     model = draw.module(nn.Sequential(nn.Embedding(5, 2 * width), _Gate(width)))
-    given = "The model saves its int64 input, two slices of one storage, a bool mask and a slice of a buffer."
+    given = (
+        "Among other things, the model saves its int64 input, two slices of one storage, a bool mask, a single number "
+        "and a bool buffer. It also saves a weight and a buffer that are slices of longer tensors."
+    )
     _expect_count(answer, model, draw.integers(*draw.sizes(2, 5, 9), below=5), given)
 
 

@@ -15,6 +15,7 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
+    expect_same_modes,
     expect_type,
     expect_unchanged,
     matches,
@@ -22,7 +23,7 @@ from autograder.checking import (
 )
 from autograder.checking.compare import describe
 from autograder.lessons.awkward import optimizer_for
-from autograder.lessons.mistakes import EARLIER_CALL_REMEMBERED, NOT_PYTHON_NUMBERS, RAN_AGAIN
+from autograder.lessons.mistakes import EARLIER_CALL_REMEMBERED, NOT_PYTHON_NUMBERS, RAN_AGAIN, RAN_IN_OTHER_MODE
 from autograder.lessons.oracles import parameters_of, weights
 
 State = Tensor | tuple[Tensor, ...] | None
@@ -97,9 +98,10 @@ class _Recurrent(nn.Module):
 
     def forward(self, x: Tensor, state: State = None) -> tuple[Tensor, State]:
         if self.windows:
+            expect(self.training, "The model ran in evaluation mode.", RAN_IN_OTHER_MODE)
             self._expect_window(expect_type(x, Tensor, "the model's input"))
             self._expect_state(state)
-        output, state = self.rnn(x, state)
+        output, state = self.rnn(x.float(), state)
         self.calls, self.returned = self.calls + 1, [part.detach().clone() for part in _parts(state)]
         return self.head(output), state
 
@@ -130,6 +132,7 @@ class _Recurrent(nn.Module):
 def _loss(output: Tensor, target: Tensor, scale: float) -> Tensor:
     shapes = f"`loss_fn` got the shapes {tuple(output.shape)} and {tuple(target.shape)}."
     expect(output.shape[:2] == target.shape[:2], shapes)
+    expect(target.is_floating_point() == (target.dim() == 3), f"`loss_fn` got targets in {target.dtype}, unlike `y`.")
     return scale * F.softplus(output - 2 * (target if target.dim() == 3 else target[..., None])).mean()
 
 
@@ -172,15 +175,15 @@ def _expect_training(
     given = f"The length was {length}, and `window` was {window}."
     for call in range(calls):
         x, y, start = draw.normal(batch, length, inputs), draw.normal(batch, length, outputs), weights(model)
-        if kind is nn.LSTM:
-            y = y[..., 0]  # One target for each position, as with token ids.
+        if kind is nn.LSTM:  # Integers, and one target for each position, as with token ids.
+            x, y = draw.integers(*x.shape, below=7) - 3, draw.integers(batch, length, below=3) - 1
         if call:
             given += " The model came with old gradients, also for the frozen `head.bias`."
             for weight in model.head.parameters():
                 weight.grad = torch.ones_like(weight)
         expected = _by_hand(twin, twins, loss_fn, x, y, places)
         model.watch([x[:, place] for place in places])
-        with expect_unchanged(x=x, y=y):
+        with expect_unchanged(x=x, y=y), expect_same_modes(model):
             losses = answer(model, optimizer, loss_fn, x, y, window)
         missing = f"{given} The model ran on {model.calls} of the {len(places)} windows."
         expect(model.calls == len(places), missing, END_LEFT_OUT if 0 < model.calls == len(places) - 1 else None)
