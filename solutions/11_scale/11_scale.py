@@ -121,14 +121,19 @@ _ = on_two_ranks(add_what_there_is)
 # calls, it can crash or hang. So the rule of this lesson is: **every rank makes the same collective calls, in
 # the same order, with tensors of the same size and dtype.**
 #
+# So before it skips a call, a rank must ask the others. Each puts a *flag* into a tensor: 1 for yes, 0 for no. After
+# `all_reduce`, every rank knows how many said yes, and all can make the same choice.
+#
 # With that you can do DDP's main job by hand. If the ranks start from the same weights, and all step with the mean of
 # their gradients, their weights stay equal. For the start, DDP broadcasts the weights of rank 0 when you build it.
 
 # %% [markdown] exercise="average_gradients" points=3 minutes=15 difficulty="medium" core=true
 # Every rank calls your function after `backward()`, with its own copy of a plain model. There are two or more ranks.
-# The parameters are all float32 or all float64. A frozen one has no gradient, and no gradient is sparse.
+# The parameters are all float32 or all float64. Some, but not all, may be frozen, and have no gradient. Every gradient
+# is finite and contiguous, and none is sparse.
 #
-# - Leave in each `.grad`, on every rank, the mean of that parameter's gradients over all the ranks.
+# - Leave in each `.grad`, on every rank, the mean of that parameter's gradients over all the ranks. Keep the precision
+#   of its dtype.
 # - A rank may have `None` for a parameter that its batch did not use. That counts as zeros in the mean.
 # - If all the ranks have `None`, it stays `None`, so that the optimizer skips that parameter.
 # - Nothing else about the model changes. Return nothing.
@@ -193,13 +198,13 @@ plot_events({
 # will exchange. That is also why the opening run failed: it never went through DDP's forward pass.
 
 # %% [markdown] exercise="accumulate_ddp" points=3 minutes=12 difficulty="medium" core=false
-# `model` is wrapped in DDP, and has no gradients yet. Every rank calls your function with its own `micro_batches`, a
-# list of one or more `(x, y)` pairs. All the ranks have equally many pairs, and every pair has the same number of
-# samples. The loss of one is `loss_fn(model(x), y)`. The model has no buffers. Some parameters may be frozen, and all
-# the others get a gradient.
+# `model` is wrapped in DDP, and has no gradients yet. Each of two or more ranks calls your function with its own
+# `micro_batches`, a list of one or more `(x, y)` pairs. All the ranks have equally many pairs, and every pair has the
+# same number of samples. The loss of one is `loss_fn(model(x), y)`. The model is float32, and has no buffers. Some
+# parameters may be frozen. All the others get a gradient, which is finite and not sparse.
 #
 # - Leave in each `.grad` the mean gradient over all the micro-batches of all the ranks.
-# - Exchange the gradients only once, through DDP or with your own collectives.
+# - Send each parameter's gradient only once, through DDP or with as many collectives of your own as you like.
 # - To save memory, run forward and backward on each micro-batch before you start the next.
 # - Nothing else about the model changes, and neither does `micro_batches`. Return nothing.
 #
@@ -252,8 +257,8 @@ for label, wanted in [("counted:", targets), ("ignored:", targets.masked_fill(is
 
 # %% [markdown] exercise="collate" points=2 minutes=10 difficulty="easy" core=true
 # Make one batch for a language model. `rows` is a list of one or more int64 tensors on the CPU. Each has one axis and
-# at least two token ids. Return `(inputs, targets)`, two int64 tensors of shape `(len(rows), width)`, with
-# the rows in the order of the list.
+# at least two token ids. The ids and `pad` are at least 0, and below a million. Return `(inputs, targets)`, two int64
+# tensors of shape `(len(rows), width)`, with the rows in the order of the list.
 #
 # - A row's inputs are its ids without the last. Its targets are its ids without the first.
 # - Fill the inputs up at the end with `pad`, and the targets with −100. `pad` may also be a real token in the rows.
@@ -261,8 +266,8 @@ for label, wanted in [("counted:", targets), ("ignored:", targets.masked_fill(is
 #   section on compiling shows why it helps.)
 # - Leave `rows` unchanged.
 #
-# Example: the rows `[5, 6, 7, 1]` and `[8, 1]`, with `pad=1` and `multiple=2`, give the inputs
-# `[[5, 6, 7, 1], [8, 1, 1, 1]]` and the targets `[[6, 7, 1, -100], [1, -100, -100, -100]]`.
+# Example: the rows `[5, 1, 7, 4]` and `[8, 9]`, with `pad=1` and `multiple=2`, give the inputs
+# `[[5, 1, 7, 1], [8, 1, 1, 1]]` and the targets `[[1, 7, 4, -100], [9, -100, -100, -100]]`.
 
 
 # %% answer="collate"
@@ -317,9 +322,10 @@ _ = on_two_ranks(gradient_of_four_tokens)
 # Neither gives 2. The parts of the second add up to the right gradient, but DDP does not add them: it takes their mean.
 
 # %% [markdown] exercise="backward_by_token" points=4 minutes=20 difficulty="hard" core=true
-# `model` is a language model wrapped in DDP, with no gradients yet. Every rank calls your function with its own
-# `micro_batches`, a list of `(inputs, targets)` pairs of shape (B, T). `model(inputs)` gives logits of shape (B, T, V).
-# The targets are already shifted. A *real* token is a place whose target is not −100. No parameter is frozen or unused.
+# `model` is a float32 language model wrapped in DDP, with no buffers and no gradients yet. No parameter is frozen or
+# unused. Each of two or more ranks calls your function with its own `micro_batches`, a list of `(inputs, targets)`
+# pairs of shape (B, T). `model(inputs)` gives finite logits of shape (B, T, V). The targets are already shifted. A
+# *real* token is a place whose target is not −100.
 #
 # - The loss is the mean cross-entropy over all the real tokens, in all the micro-batches of all the ranks. Leave its
 #   gradient in each `.grad`.
@@ -381,8 +387,9 @@ plot_shards({"without set_epoch": sampled(False), "with set_epoch": sampled(True
 # below 1000. There is no process group here.
 #
 # - Each of the `world_size` ranks gets `size // world_size` indices, and no index is given out twice.
-# - Each `epoch` shuffles all the samples anew. That changes the order, which samples a rank gets, and which are left
-#   out. Another `seed` does the same. Seed 1 in epoch 0 may equal seed 0 in epoch 1, as in `DistributedSampler`.
+# - Each `epoch` has its own random shuffle of all the samples. It decides the order, which samples a rank gets, and
+#   which are left out. Another `seed` gives another shuffle too. Seed 1 in epoch 0 may equal seed 0 in epoch 1, as in
+#   `DistributedSampler`.
 # - The same arguments always give the same list, in any process.
 # - Do not change the global generators of `torch`, `random` or NumPy.
 #
@@ -418,8 +425,8 @@ for ranks in [1, 2, 4, 8]:
 # for it, `ddp.module`: if a model has buffers, DDP's forward pass may broadcast them, and that is a collective.
 
 # %% [markdown] exercise="evaluate" points=3 minutes=12 difficulty="medium" core=false
-# Each of two or more ranks calls your function with the same list `samples`, which is not empty. `score(sample)` gives
-# two Python numbers for one sample: the **sum** of its tokens' losses, and the number of its tokens (1 or more).
+# Each of two or more ranks calls your function with the same `samples`, a list of one or more strings. `score(sample)`
+# gives a float and an int: the **sum** of the losses of that sample's tokens, and their number (1 or more).
 #
 # - Return the mean loss of a token over all the samples, as a Python `float`, on every rank. The precision of float32
 #   is enough.
@@ -496,8 +503,9 @@ _ = on_two_ranks(show_base_seed)
 # Your function is used as `worker_init_fn=functools.partial(seed_worker, rank=rank)`. The worker's dataset has a NumPy
 # `Generator` in its attribute `rng`. Give it a new `Generator`, or a new state. Return nothing.
 #
-# - No two workers draw the same numbers from it, whether they belong to one rank or to different ranks. All the ranks
-#   have the same base seed, and equally many workers. There are at most 32 ranks, each with at most 32 workers.
+# - No two workers draw the same numbers from it, whether they belong to one rank or to different ranks. That includes
+#   the same sequence from a later start. A worker draws up to 10,000 numbers in an epoch.
+# - All the ranks have the same base seed, and equally many workers. There are at most 32 ranks, with at most 32 each.
 # - Each epoch draws new numbers. The loader does not use `persistent_workers`, so each epoch calls your function again.
 # - A second run of the program, with the same `torch.manual_seed`, draws the same numbers as the first.
 #
@@ -555,16 +563,16 @@ print("gloo's usual timeout:", dist.default_pg_timeout)
 # batch, and also for stopping early. If all the ranks leave out a `backward()` together, nobody waits.
 
 # %% [markdown] exercise="step_together" points=4 minutes=18 difficulty="hard" core=true
-# Write a training step for a DDP model. Every rank calls it once for each batch, with its own `x` and `y`. The loss is
-# `loss_fn(model(x), y)`. At the first call there are no gradients. The model has no buffers. Some parameters may be
-# frozen. All the others get a gradient, and are in `optimizer`. No finite value is so large that a sum or a norm
-# overflows.
+# Write a training step for a DDP model. Each of two or more ranks calls it once for each batch, with its own `x` and
+# `y`. The loss is `loss_fn(model(x), y)`. At the first call there are no gradients. The model is float32, and has no
+# buffers. Some parameters may be frozen. All the others are in `optimizer`, and get a gradient that is not sparse. No
+# finite value is so large that a sum or a norm overflows.
 #
 # - If the loss or a gradient is not finite on **any** rank, every rank returns `False`. The weights and the optimizer's
 #   state stay as they were, and later calls are not affected. A loss can be bad while its gradients are finite, and
 #   the other way round.
-# - Otherwise every rank makes one plain update from this call's batches alone, and returns `True`.
-# - The result is a Python `bool`. The model stays in the mode that it is in. You need not leave `.grad` empty.
+# - Otherwise every rank makes one update from this call's batches alone, with no clipping, and returns `True`.
+# - The result is a Python `bool`. Nothing else about the model changes. You need not leave `.grad` empty.
 #
 # Example: the batches of rank 0 are *good, good, good* and those of rank 1 are *good, bad, good*. Both ranks return
 # `True, False, True`, and their weights stay equal.
@@ -654,9 +662,11 @@ print("result:", capped.item(), " gradient:", losses.grad)
 #
 # - It gives the same result, a tensor of shape `()`, and the same gradient. With no real place, the result is 0, and
 #   its gradient, if it has one, is zeros.
-# - `losses` is a float32 tensor of any shape, and `real` is a bool tensor of that shape. The real places hold finite
-#   values of 0 or more. The others may hold anything, even NaN. `limit` is a Python float of 0.1 or more.
+# - `losses` is a float32 tensor of any shape, and `real` is a bool tensor of that shape. The real places hold values
+#   from 0 to a million. The others may hold anything, even NaN. `limit` is a Python float of 0.1 or more.
 # - It works on the device of its inputs, and leaves them unchanged.
+#
+# Remember from lesson 3: the side that `torch.where` does not choose can still put a NaN into the gradient.
 #
 # Example: the inputs of the cell above give `tensor(2.)`, with the gradient `[0.25, 0.25, 0.]`.
 
@@ -720,10 +730,12 @@ plot_compiles({
 # which `fresh_compiler` hides, and from then on a call that fits none of the graphs runs as plain Python.
 # `TORCH_LOGS=recompiles` shows which guard failed.
 #
-# A number that changes belongs in a tensor. Prefer `self.calls = self.calls + 1` to `+=` for it. PyTorch's default
-# backend may keep that tensor for the backward pass, even where plain code does not. If a second call changes it in
-# place first, `backward()` raises "modified by an inplace operation". Our backend does not show this. On an
-# `nn.Buffer`, `+=` can also break the graph.
+# A number that changes belongs in a tensor. Write `self.calls = self.calls + 1`, which makes a new tensor. `+=` changes
+# the old one in place, and that has two risks:
+#
+# - On an `nn.Buffer`, it can break the graph.
+# - PyTorch's default backend may keep the old tensor for the backward pass. If you call the module again before
+#   `backward()`, you then get the error "modified by an inplace operation". Our backend does not show this.
 
 # %% [markdown] exercise="FadeIn" points=3 minutes=12 difficulty="medium" core=false
 # Write a module that fades a new branch of a network in. `FadeIn(steps)` takes an int of 1 or more. It counts its
@@ -733,7 +745,8 @@ plot_compiles({
 # - A call in training mode counts itself, also under `no_grad`, so the first has `count = 1`. A call in evaluation mode
 #   only uses the count, which starts at 0.
 # - Gradients flow back to `x`. Without compiling, that also works for several calls before one `backward()`.
-# - The count is in `state_dict()`, so that a resumed run goes on where it was. The module has nothing to train.
+# - The count is in `state_dict()`, so that a module with the same `steps` can load it and go on from there. The stored
+#   count may stop at `steps`. The module has nothing to train.
 # - Under plain `torch.compile`, training calls with one shape give one graph in all, and no graph break.
 #
 # Example: `FadeIn(4)` turns `tensor([8.])` into 2, 4, 6, 8, 8 and so on.
@@ -786,12 +799,12 @@ print("with strict=False, the weight is", plain.weight.item())
 # program that loads should not need to know how you trained. Then load into the plain model, and wrap it afterwards.
 
 # %% [markdown] exercise="portable_state" points=3 minutes=12 difficulty="medium" core=false
-# Return what `state_dict()` would give if `model` had no wrappers: the same keys, with the same values. You need not
-# copy the tensors.
+# Return what `state_dict()` would give if `model` had no wrappers: the same keys, with the same values. These are
+# all tensors, and you need not copy them.
 #
 # - The whole model may be wrapped in DDP, by `torch.compile`, in both in either order, or in neither.
 # - Layers inside it, at any depth, may have been replaced by `torch.compile(layer)`, also inside a compiled layer.
-# - The model's own layers may have any names, even `module`. Only `_orig_mod` is never a part of one.
+# - The model's own layers may have any names, even `module`. But no name contains the text `_orig_mod`.
 # - `model` stays as it is, with its wrappers.
 #
 # Example: the key `"module.blocks.0._orig_mod.norm1.weight"` of a model in DDP becomes `"blocks.0.norm1.weight"`.

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_same_modes, expect_unchanged, new_exercise
+from autograder.checking import Answer, Draw, Mistake, expect, expect_unchanged, new_exercise
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons.awkward import network
 from autograder.lessons.mistakes import FORWARD_OUTSIDE
@@ -15,6 +15,7 @@ from autograder.lessons.scale.replicas import (
     Gradients,
     expect_gradients,
     expect_nothing_returned,
+    expect_same_settings,
     gradients_of,
     held_gradients,
     replicas,
@@ -30,12 +31,6 @@ SYNCS_TOO_OFTEN = Mistake(
 NEVER_SYNCS = OWN_GRADIENTS.because(
     "Leaving `no_sync()` exchanges nothing. The last micro-batch must go through `model`, not `model.module`, with its "
     "forward pass outside the block."
-)
-SYNC_LEFT_OFF = Mistake(
-    "sync-left-off",
-    "DDP's exchange of gradients is still switched off after your function.",
-    "The caller's next `backward()` would leave each rank with its own gradient. `with model.no_sync():` switches "
-    "it on again by itself.",
 )
 GRAPHS_PILE_UP = Mistake(
     "one-backward-for-several",
@@ -112,10 +107,9 @@ def _check(answer: Answer, draw: Draw, size: int, orders: list[list[int]], train
             with (
                 ddp.module.register_forward_hook(passes.forward),
                 expect_unchanged(model=ddp, micro_batches=batches[rank]),
-                expect_same_modes(ddp),
+                expect_same_settings(ddp),
             ):
                 result = answer(ddp, _loss, batches[rank])
-            expect(ddp.require_backward_grad_sync, "The model is still as it is inside `no_sync()`.", SYNC_LEFT_OFF)
             seen.append((result, held_gradients(ddp.module), values_sent() - before, passes))
         return seen
 

@@ -10,14 +10,17 @@ from autograder.checking import (
     Draw,
     Mistake,
     expect,
+    expect_close,
     expect_same_modes,
     expect_same_parameters,
     expect_unchanged,
+    matches,
     new_exercise,
 )
+from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons.awkward import network
-from autograder.lessons.mistakes import DTYPES_DO_NOT_MATCH
+from autograder.lessons.mistakes import DTYPES_DO_NOT_MATCH, PRECISION_LOST
 from autograder.lessons.scale.mistakes import (
     COLLECTIVE_ERRORS,
     COLLECTIVE_NEEDS_TENSOR,
@@ -26,6 +29,7 @@ from autograder.lessons.scale.mistakes import (
     SUMMED_OVER_RANKS,
 )
 from autograder.lessons.scale.replicas import (
+    Gradients,
     expect_gradients,
     expect_nothing_returned,
     held_gradients,
@@ -70,6 +74,13 @@ average_gradients = new_exercise(
 )
 
 
+def _expect_all_digits(found: list[Gradients], expected: Gradients) -> None:
+    for rank, gradients in enumerate(found):
+        if matches(gradients, expected, 1e-5):
+            with otherwise(PRECISION_LOST):
+                expect_close(gradients, expected, f"the gradients of rank {rank}", tolerance=1e-12)
+
+
 def _check(answer: Answer, draw: Draw, model: nn.Module, size: int, factor: Callable[[int, int], int | None]) -> None:
     """`factor(rank, place)` multiplies the gradient of the parameter at that place. None leaves it without one."""
     models = replicas(model, size)
@@ -94,6 +105,8 @@ def _check(answer: Answer, draw: Draw, model: nn.Module, size: int, factor: Call
     mistakes[OWN_DIVIDED] = [scaled(one, 1 / size) for one in own]
     if any(len(one) < len(names) for one in own):
         mistakes.clear()  # Other mistakes give the same results then.
+    if next(model.parameters()).dtype == torch.float64:
+        _expect_all_digits(found, scaled(total, 1 / size))
     expect_gradients([{n: one[n] for n in names if n in one} for one in found], scaled(total, 1 / size), mistakes)
     for rank, gradients in enumerate(found):
         for name in gradients:
@@ -120,9 +133,9 @@ def unused_everywhere(answer: Answer, draw: Draw) -> None:
 
 @average_gradients.case("a rank that has no gradient for a parameter counts as zeros")
 def unused_somewhere(answer: Answer, draw: Draw) -> None:
-    users = [{0}, {1, 2}, {2}, {0, 1, 2}]
-    model = nn.Sequential(*(nn.Linear(size, size + 1) for size in draw.sizes(2)))
-    _check(answer, draw, model, 3, lambda rank, place: 1 if rank in users[place] else None)
+    factors = [(1, None, None), (None, 1, 1), (None, None, 1), (1, 1, 1), (None, 0, None), (0, None, 1)]
+    model = nn.ParameterList(torch.ones(shape) for shape in [(2, 3), (), 2, (4, 1), 3, 5])
+    _check(answer, draw, model, 3, lambda rank, place: factors[place][rank])
 
 
 @average_gradients.case("one rank, or every rank, may have no gradients at all")
@@ -133,4 +146,4 @@ def idle_rank(answer: Answer, draw: Draw) -> None:
 
 @average_gradients.case("the model may be in float64")
 def float64(answer: Answer, draw: Draw) -> None:
-    _check(answer, draw, nn.Linear(2, 3).double(), 2, lambda rank, place: rank or place or None)
+    _check(answer, draw, nn.Linear(2, 3).double(), 3, lambda rank, place: 1 if rank or place else None)

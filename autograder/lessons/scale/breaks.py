@@ -1,6 +1,7 @@
 """capped_mean: the same values and gradients, with no graph break."""
 
 import math
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -67,8 +68,8 @@ def above(answer: Answer, draw: Draw) -> None:
 @capped_mean.case("the places that are not real may hold NaN or infinity")
 def bad_padding(answer: Answer, draw: Draw) -> None:
     losses, real = _inputs(draw, draw.size(6, 9))
-    for filling in (math.nan, math.inf, -math.inf):
-        _check(answer, losses.masked_fill(~real, filling), real, 5.0)
+    for filling, limit in product((math.nan, math.inf, -math.inf), (5.0, 0.5)):
+        _check(answer, losses.masked_fill(~real, filling), real, limit)
 
 
 @capped_mean.case("it works with no real place, with one, and with a mean of 0")
@@ -82,7 +83,8 @@ def edges(answer: Answer, draw: Draw) -> None:
 @capped_mean.case("it works for any shape, for large losses, and exactly at the limit")
 def extremes(answer: Answer, draw: Draw) -> None:
     losses, real = _inputs(draw, 2, 3, 4)
-    _check(answer, losses * 1e5, real, 1e6)
+    for limit in (1e6, 0.1):
+        _check(answer, losses * 3e5, real, limit)
     _check(answer, losses[:0], real[:0], 0.1)
     _check(answer, losses.new_tensor(0.25), real.new_tensor(True), 0.1)
     _check(answer, torch.full_like(losses, 2), real, 2.0)

@@ -87,6 +87,7 @@ _WRAPPINGS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "torch.compile(DDP(model))": lambda model: _compiled(wrapped(model)),
     "a model with compiled layers": _inside,
     "DDP around a compiled model with compiled layers": lambda model: wrapped(_compiled(_inside(model))),
+    "a compiled DDP around a model with compiled layers": lambda model: _compiled(wrapped(_inside(model))),
 }
 
 
@@ -109,7 +110,7 @@ def _check(answer: Answer, build: Callable[[], nn.Module], *wrappings: str) -> N
             plain.register_buffer("not_saved", torch.ones(1), persistent=False)
             expected, model = state_of(plain), _WRAPPINGS[label](plain)
             before = list(model.named_modules())
-            with expect_unchanged(weights=list(model.parameters())), expect_same_modes(model):
+            with expect_unchanged(weights=[*model.parameters(), *model.buffers()]), expect_same_modes(model):
                 result = expect_type(answer(model), Mapping)  # type: ignore[type-abstract]
             given = f"The argument is {label}."
             expect(list(model.named_modules()) == before, f"{given} It now has other submodules.", UNWRAPPED)
@@ -141,10 +142,10 @@ def both_wrappers(answer: Answer, draw: Draw) -> None:
 
 @portable_state.case("layers inside the model may be compiled")
 def compiled_layers(answer: Answer, draw: Draw) -> None:
-    _check(answer, lambda: network(draw, 2, 3), *list(_WRAPPINGS)[-2:])
+    _check(answer, lambda: network(draw, 2, 3), *list(_WRAPPINGS)[-3:])
 
 
 @portable_state.case("the model's own layers may be called `module`")
 def own_names(answer: Answer, draw: Draw) -> None:
     _check(answer, lambda: _named_like_a_wrapper(draw), *list(_WRAPPINGS)[:6])
-    _check(answer, lambda: nn.ModuleDict({"module": nn.Linear(1, 2)}), "model")
+    _check(answer, lambda: nn.ModuleDict({"module": nn.Linear(1, 2)}), *list(_WRAPPINGS)[:3])

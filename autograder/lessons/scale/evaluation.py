@@ -3,10 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_unchanged, matches, new_exercise
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_unchanged, new_exercise
 from autograder.checking.compare import describe
 from autograder.checking.expectations import otherwise
 from autograder.checking.raised import explain
@@ -66,15 +63,15 @@ def _check(answer: Answer, draw: Draw, count: int, size: int, repeats: int = 0) 
     """After `count` different samples, the list has its first one `repeats` times more."""
     places = [*range(count), *[0] * repeats]
     lengths = draw.shuffled(range(1, count + 1))
-    samples = [torch.full((length,), place) for place, length in enumerate(lengths)]
-    losses = [length * (draw.number(0, 0.5) + length / 7) for length in lengths]
+    samples = [f"story {count - place}" for place in range(count)]
+    losses = [length * (draw.number(0, 0.5) + length / 7) * (place != 2) for place, length in enumerate(lengths)]
     scored: list[list[int]] = [[] for _ in range(size)]
 
     def work(rank: int) -> object:
-        def score(sample: Tensor) -> tuple[float, int]:
-            is_sample = isinstance(sample, Tensor) and any(matches(sample, one) for one in samples)
+        def score(sample: str) -> tuple[float, int]:
+            is_sample = isinstance(sample, str) and sample in samples
             expect(is_sample, f"`score` got {describe(sample)}, which is not one of `samples`.")
-            scored[rank].append(place := int(sample[0]))
+            scored[rank].append(place := samples.index(sample))
             return losses[place], lengths[place]
 
         with expect_unchanged(samples=(own := [samples[place] for place in places])):
@@ -86,7 +83,7 @@ def _check(answer: Answer, draw: Draw, count: int, size: int, repeats: int = 0) 
         has_all = Counter(own) >= Counter(places)
         expect(not has_all or len(places) < size, f"{given} Rank {rank} scores them all.", NOT_SHARED)
     for place, wanted in Counter(places).items():
-        evidence = f"{given} Sample {place} is scored {times[place]} times; it should be {wanted}."
+        evidence = f"{given} The sample {samples[place]!r} is scored {times[place]} times; it should be {wanted}."
         expect(times[place] <= wanted, evidence, SCORED_TWICE)
         expect(times[place] == wanted, evidence, NEVER_SCORED)
     right = sum(losses[place] for place in places) / sum(lengths[place] for place in places)
@@ -111,6 +108,7 @@ def even(answer: Answer, draw: Draw) -> None:
 def uneven(answer: Answer, draw: Draw) -> None:
     _check(answer, draw, 8, 3)
     _check(answer, draw, 2, 2, repeats=1)
+    _check(answer, draw, 1, 2, repeats=2)
 
 
 @evaluate.case("there may be fewer samples than ranks")

@@ -61,6 +61,9 @@ average_gradients.mistake(
     but({WORLD: "users"}),
 )
 average_gradients.mistake(shared.DTYPES_DO_NOT_MATCH, but({"zeros_like(parameter)": "zeros(parameter.shape)"}))
+average_gradients.mistake(
+    shared.PRECISION_LOST, but({DIVIDE: f"{DIVIDE}\nparameter.grad.copy_(parameter.grad.float())"})
+)
 average_gradients.mistake(TWO_ASSUMED, but({WORLD: "2"}))
 average_gradients.mistake(
     "rank-zero-gradient-copied",
@@ -91,6 +94,7 @@ average_gradients.mistake(
     "A gradient of zeros is treated as if there were none.",
     "To an optimizer they differ. Let the ranks tell each other whether `.grad` is `None`, not what it holds.",
     but({DIVIDE: f"{DIVIDE}\nif not parameter.grad.any(): parameter.grad = None"}),
+    but({"grad is not None": "grad is not None and parameter.grad.any()"}),
 )
 
 BLOCK, MEAN = "contextlib.nullcontext() if is_last else model.no_sync()", " / len(micro_batches)"
@@ -375,6 +379,7 @@ seed_worker.mistake(workers.SAME_IN_WORKERS, but({SEEDS: "[info.seed - worker_id
 seed_worker.mistake(workers.SAME_IN_EPOCHS, but({SEEDS: "[worker_id, rank]"}))
 seed_worker.mistake(workers.SAME_IN_RANKS, but({SEEDS: "info.seed"}))
 seed_worker.mistake(workers.SEEDS_COLLIDE, *each(SEEDS, "info.seed + rank", "info.seed + worker_id + rank"))
+seed_worker.mistake(workers.STREAMS_OVERLAP, but({SEEDS: "np.random.PCG64(info.seed).advance(rank)"}))
 seed_worker.mistake(workers.NOT_REPEATABLE, *each(SEEDS, "", f"abs(hash(str({SEEDS})))"))
 
 AGREE, TESTED, CLEAR = "dist.all_reduce(good, op=dist.ReduceOp.MIN)", "[loss, *gradients]", "optimizer.zero_grad()"
@@ -456,6 +461,12 @@ capped_mean.mistake(
     "Each loss is limited by itself, before the mean.",
     "The original takes the mean first, and scales that.",
     but({MASKED: f"{MASKED}.clamp(max=limit)", CAPPED: "mean"}),
+)
+capped_mean.mistake(
+    "no-gradient-at-zero-mean",
+    "When the mean is 0, your gradient is 0 too.",
+    "Below the limit the factor must be exactly 1, also for a mean of 0. With an epsilon, `mean / mean` gives 0 there.",
+    but({CAPPED: "mean * (mean.clamp(max=limit) / mean.clamp(min=1e-12)).detach()"}),
 )
 capped_mean.mistake(
     shared.NAN_GRADIENT, but({CAPPED: "torch.where(mean > limit, mean * (limit / mean.detach()), mean)"})

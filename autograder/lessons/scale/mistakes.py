@@ -29,6 +29,12 @@ COLLECTIVE_ERRORS = {
     COLLECTIVE_RESULT_USED: r"unsupported operand.*'NoneType'|'NoneType' object (has no attribute 'item'|is not subs)",
     COLLECTIVE_NEEDS_TENSOR: r"Expected parameter `tensor` of type torch\.Tensor",
 }
+SYNC_LEFT_OFF = Mistake(
+    "sync-left-off",
+    "DDP's exchange of gradients is still switched off after your function.",
+    "The caller's next `backward()` would leave each rank with its own gradient. `with model.no_sync():` switches "
+    "it on again by itself.",
+)
 SUMMED_OVER_RANKS = Mistake(
     "summed-over-ranks",
     "The gradient is too large by a factor of the number of ranks.",

@@ -51,7 +51,7 @@ def rounded(answer: Answer, draw: Draw) -> None:
 @collate.case("`pad` may be any id, also one that the rows hold")
 def pad_is_a_token(answer: Answer, draw: Draw) -> None:
     rows, pad = _rows(draw, [4, 6, 3]), draw.integer(1, 9)
-    rows[0][-1] = rows[1][2] = pad
+    rows[0][-1] = rows[1][2] = rows[2][0] = pad
     rows[2][1] = 0
     _check(answer, rows, pad, 1)
-    _check(answer, [row + 100_000 for row in rows], pad + 100_000, 4)
+    _check(answer, [row + 999_000 for row in rows] * 2, pad + 999_000, 4)

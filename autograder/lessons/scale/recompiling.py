@@ -17,7 +17,7 @@ from autograder.checking import (
     shares_memory,
 )
 from autograder.checking.mistakes import GRAPH_CUT
-from autograder.lessons.mistakes import OUTPUT_CHANGED_IN_PLACE
+from autograder.lessons.mistakes import MEMORY_SHARED, OUTPUT_CHANGED_IN_PLACE
 from autograder.lessons.scale.compiling import CountGraphs, expect_no_graph_break
 from autograder.lessons.scale.mistakes import GRAPH_BREAK
 
@@ -42,6 +42,7 @@ COUNT_CHANGED_IN_GRAPH = OUTPUT_CHANGED_IN_PLACE.because(
     "`x * self.count` keeps the count for `backward()`, and the next call changes it. Compute the factor as a new "
     "tensor first, and multiply `x` by that."
 )
+_NOT_NEW = MEMORY_SHARED.because("A caller that changes the result in place would change `x`. Multiply even by 1.")
 _BREAKS = GRAPH_BREAK.because(
     "While it traces, the compiler knows no values. So the count must not become a Python number or decide an `if`, as "
     "it does in `min`. Use `clamp`. On an `nn.Buffer`, `+=` can break the graph too: assign the sum instead."
@@ -67,7 +68,7 @@ def _expect_factor(module: nn.Module, x: Tensor, factor: float, given: str, **op
     with expect_unchanged(x=x):
         result = module(x)
     expect_close(result, x * factor, given=given, **options)  # type: ignore[arg-type]
-    expect(not shares_memory(result, x), f"{given} The result is not a new tensor: it shares its memory with `x`.")
+    expect(not shares_memory(result, x), f"{given} The result shares its memory with `x`.", _NOT_NEW)
 
 
 def _train(module: nn.Module, x: Tensor, steps: int, calls: range) -> None:
@@ -80,7 +81,10 @@ def grows(answer: Answer, draw: Draw) -> None:
     x = draw.normal(*draw.sizes(2))
     for steps in (draw.integer(3, 5), 1):
         _train(_built(answer, draw, steps), x, steps, range(1, steps + 3))
-    _train(_built(answer, draw, 70_001), x * 1e5, 70_001, range(1, 3))
+    _train(module := _built(answer, draw, 70_001), x * 1e5, 70_001, range(1, 3))
+    for _ in range(3, 260):
+        module(x)
+    _train(module, x * 1e5, 70_001, range(260, 261))
 
 
 @fade_in.case("in evaluation mode the factor is used, and the call is not counted")
@@ -110,17 +114,25 @@ def gradients(answer: Answer, draw: Draw) -> None:
     first, second = (expect_type(module(x.clone()), Tensor) for _ in range(2))
     expect(first.requires_grad, "The result does not require a gradient.", GRAPH_CUT)
     expect_close(torch.autograd.grad(first.sum() + second.sum(), x)[0], torch.full_like(x, 3 / 4), "the gradient")
-    expect(module.eval()(x.clone()).requires_grad, "In evaluation mode, the result has no gradient.", GRAPH_CUT)
+    for factor in (2 / 4, 1):
+        result = expect_type(module.eval()(x.clone()), Tensor)
+        expect(result.requires_grad, "In evaluation mode, the result has no gradient.", GRAPH_CUT)
+        expect_close(torch.autograd.grad(result.sum(), x)[0], torch.full_like(x, factor), "the gradient")
+        for _ in range(3):
+            expect(module.train()(x.clone()).requires_grad, "A later result has no gradient.", GRAPH_CUT)
 
 
-@fade_in.case("a new module goes on from a loaded `state_dict()`")
+@fade_in.case("a new module, or a used one, goes on from a loaded `state_dict()`")
 def resumes(answer: Answer, draw: Draw) -> None:
     module, x = _built(answer, draw, 6), draw.normal(draw.size())
     _train(module, x, 6, range(1, 3))
-    resumed = _built(answer, draw, 6)
-    resumed.load_state_dict(copy.deepcopy(module.state_dict()))
+    state, resumed = copy.deepcopy(module.state_dict()), _built(answer, draw, 6)
+    resumed.load_state_dict(copy.deepcopy(state))
     given = "The state was saved after 2 training calls, and `steps` is 6."
     _expect_factor(resumed, x, 3 / 6, given, mistakes={COUNT_NOT_SAVED: x / 6})
+    _train(resumed, x, 6, range(4, 8))
+    resumed.load_state_dict(state)
+    _expect_factor(resumed.eval(), x, 2 / 6, f"{given} A module that had made more calls loaded it, to evaluate.")
 
 
 @fade_in.case("it compiles once, with no graph break")

@@ -1,16 +1,18 @@
 """What the checks of several exercises do with one model for each rank."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autograder.checking import Mistake, OneOf, expect, expect_close, matches
+from autograder.checking import Mistake, OneOf, expect, expect_close, expect_same_modes, expect_same_parameters, matches
 from autograder.checking.compare import describe
 from autograder.checking.expectations import otherwise
 from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS, RESULT_NOT_WANTED
+from autograder.lessons.scale.mistakes import SYNC_LEFT_OFF
 
 Gradients = dict[str, Tensor]
 
@@ -43,6 +45,13 @@ def expect_gradients(
             expect(not missing, f"On rank {rank}, these parameters have no gradient: {', '.join(missing)}.")
             given = f"There are {len(found)} ranks."
             expect_close(gradients, expected, f"the gradients of rank {rank}", given=given)
+
+
+@contextmanager
+def expect_same_settings(ddp: nn.parallel.DistributedDataParallel) -> Iterator[None]:
+    with expect_same_modes(ddp), expect_same_parameters(ddp):
+        yield
+    expect(ddp.require_backward_grad_sync, "The model is still as it is inside `no_sync()`.", SYNC_LEFT_OFF)
 
 
 def expect_nothing_returned(results: Sequence[object]) -> None:

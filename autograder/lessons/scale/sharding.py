@@ -100,7 +100,9 @@ def _indices(answer: Answer, size: int, *arguments: int) -> list[int]:
         evidence = f"The list holds {describe(index)}; it should hold only ints."
         expect(isinstance(index, int), evidence, _NOT_INTS)
         expect(0 <= index < size, f"With `size={size}`, the list holds the index {index}.")
-    return list(result)
+    indices = list(result)
+    result.clear()  # The list is the caller's, so a later call must not depend on it.
+    return indices
 
 
 def _shards(answer: Answer, size: int, world_size: int, seed: int, epoch: int) -> list[list[int]]:
@@ -169,10 +171,10 @@ def _expect_new_shuffles(answer: Answer, world_size: int, pairs: list[tuple[int,
 @shard.case("each epoch and each seed has its own shuffle of all the samples")
 def reshuffles(answer: Answer, draw: Draw) -> None:
     seed = draw.integer(4, 99)
-    for one in (0, seed):
-        _expect_new_shuffles(answer, 3, [(one, epoch) for epoch in range(4)])
-    for epoch in (0, 1):
-        _expect_new_shuffles(answer, 3, [(one, epoch) for one in (0, 1, seed, seed + 1)])
+    for one, epochs in [(0, (0, 1, 2, 3)), (seed, (0, 1, 100, 512))]:
+        _expect_new_shuffles(answer, 3, [(one, epoch) for epoch in epochs])
+    for epoch, seeds in [(0, (0, 1, seed, seed + 1)), (1, (0, 1, 100, 512))]:
+        _expect_new_shuffles(answer, 3, [(one, epoch) for one in seeds])
     _expect_new_shuffles(answer, 1, [(seed, 0), (seed, 1)])
 
 

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_same_modes, new_exercise
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, new_exercise
 from autograder.checking.compare import describe
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons.awkward import network, optimizer_for
 from autograder.lessons.mistakes import NO_UPDATE, RESULT_IS_TENSOR, UPDATE_MISREPORTED
 from autograder.lessons.oracles import weights
 from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, OUT_OF_STEP
-from autograder.lessons.scale.replicas import gradients_of, held_gradients, replicas
+from autograder.lessons.scale.replicas import expect_same_settings, gradients_of, held_gradients, replicas
 from autograder.lessons.scale.simulation import OnTheCpu, on_ranks, wrapped
 
 DISAGREE = Mistake(
@@ -70,9 +70,9 @@ step_together = new_exercise(
 )
 
 
-def _steep(parameter: Tensor) -> Tensor:
-    """0, with an infinite gradient for one value of the parameter."""
-    return (parameter - parameter.detach()).flatten()[-1].sqrt()
+def _last(parameter: Tensor) -> Tensor:
+    """0, with a gradient of 1 for the last value of the parameter."""
+    return (parameter - parameter.detach()).flatten()[-1]
 
 
 # What is added to a rank's loss, given its trainable parameters, and the mistake of accepting that.
@@ -81,11 +81,18 @@ _FAULTS: dict[str, tuple[Callable[[list[nn.Parameter]], Tensor | float], Mistake
     "a NaN loss with finite gradients": (lambda held: math.nan, BAD_LOSS_ACCEPTED),
     "an infinite loss with finite gradients": (lambda held: math.inf, BAD_LOSS_ACCEPTED),
     "a loss of minus infinity with finite gradients": (lambda held: -math.inf, BAD_LOSS_ACCEPTED),
-    "a finite loss with a NaN gradient": (lambda held: 0 * _steep(held[0]), BAD_GRADIENT_ACCEPTED),
-    "a finite loss with an infinite gradient": (lambda held: _steep(held[-1]), BAD_GRADIENT_ACCEPTED),
-    "a finite loss with a gradient of minus infinity": (lambda held: -_steep(held[1]), BAD_GRADIENT_ACCEPTED),
+    "a finite loss with a NaN gradient": (lambda held: 0 * _last(held[0]).sqrt(), BAD_GRADIENT_ACCEPTED),
+    "a finite loss with an infinite gradient": (lambda held: _last(held[-1]).sqrt(), BAD_GRADIENT_ACCEPTED),
+    "a finite loss with a gradient of minus infinity": (lambda held: -_last(held[1]).sqrt(), BAD_GRADIENT_ACCEPTED),
 }
-Step = tuple[list[int], str] | None  # The ranks that have a fault, and which.
+# What becomes of every rank's loss in a step that must not be skipped, given a trainable parameter.
+_GOOD: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "a good batch": lambda loss, parameter: loss,
+    "a loss and gradients of 0": lambda loss, parameter: 0 * loss,
+    "a huge but finite gradient": lambda loss, parameter: loss - 1e15 * (1 + _last(parameter)),
+}
+_PLAIN, _ZERO, _HUGE = _GOOD
+Step = tuple[list[int], str] | str  # The ranks that have a fault and which, or a key of `_GOOD`.
 
 
 def _loss(output: Tensor, target: Tensor) -> Tensor:
@@ -132,30 +139,33 @@ def _check(answer: Answer, draw: Draw, size: int, steps: list[Step], training: b
         for step, batches in zip(steps, data, strict=True):
 
             def loss_fn(output: Tensor, target: Tensor, step: Step = step) -> Tensor:
-                return _loss(output, target) + (_FAULTS[step[1]][0](held) if step and rank in step[0] else 0)
+                if isinstance(step, str):
+                    return _GOOD[step](_loss(output, target), held[0])
+                return _loss(output, target) + (_FAULTS[step[1]][0](held) if rank in step[0] else 0)
 
             before = _state(held, own)
-            with expect_same_modes(ddp):
+            with expect_same_settings(ddp):
                 result = answer(ddp, own, loss_fn, *batches[rank])
             evidence = f"Rank {rank} returns {describe(result)}; it should return True or False."
             mistake = RESULT_IS_TENSOR if isinstance(result, Tensor) else UPDATE_MISREPORTED if result is None else None
             expect(isinstance(result, bool), evidence, mistake)
-            is_spoiled = bool(step) and not _is_finite(held_gradients(ddp))
+            is_spoiled = isinstance(step, tuple) and not _is_finite(held_gradients(ddp))
             seen.append(_Call(result, weights(ddp.module), _state(held, own) == before, is_spoiled))
         return seen
 
     calls = list(zip(*on_ranks(size, work, _ONE_LEAVES), strict=True))
     for place, (step, batches, ranks) in enumerate(zip(steps, data, calls, strict=True)):
         results = [one.result for one in ranks]
-        if step:
+        if isinstance(step, tuple):
             _expect_skipped(results, step, [one.is_unchanged for one in ranks])
             continue
         start = weights(model)
         x, y = (torch.cat(parts) for parts in zip(*batches, strict=True))
-        for name, gradient in gradients_of(_loss(model(x), y), model).items():
+        loss = _GOOD[step](_loss(model(x), y), next(model.parameters()))
+        for name, gradient in gradients_of(loss, model).items():
             model.get_parameter(name).grad = gradient
         optimizer.step()
-        given = f"Call {place + 1} has a good batch on every rank. The ranks return {results}."
+        given = f"Call {place + 1} has {step} on every rank. The ranks return {results}."
         if place and calls[place - 1][0].left_bad_gradient:
             is_sound = not ranks[0].is_unchanged and _is_finite(ranks[0].weights)
             expect(is_sound, f"{given} The skip before it had left a gradient that is not finite.", GRADIENT_STAYS)
@@ -168,15 +178,17 @@ def _check(answer: Answer, draw: Draw, size: int, steps: list[Step], training: b
 
 @step_together.case("good batches give plain updates, and a NaN on one rank is skipped by both")
 def nan_batch(answer: Answer, draw: Draw) -> None:
-    _check(answer, draw, 2, [None, None, ([1], "a NaN loss and a NaN gradient"), None])
+    _check(answer, draw, 2, [_PLAIN, _PLAIN, ([1], "a NaN loss and a NaN gradient"), _PLAIN])
 
 
 @step_together.case("all of three ranks skip when only a loss, or only a gradient, is not finite")
 def other_faults(answer: Answer, draw: Draw) -> None:
     faults = list(_FAULTS)[1:]
-    _check(answer, draw, 3, [*zip([[2], [0], [1], [0], [2], [1]], faults, strict=True), None])
+    _check(answer, draw, 3, [*zip([[2], [0], [1], [0], [2], [1]], faults, strict=True), _PLAIN])
 
 
-@step_together.case("several ranks may have a bad batch at once, and the model may be in evaluation mode")
+@step_together.case(
+    "in evaluation mode too: several bad batches at once are skipped, and zeros and huge values are not"
+)
 def several(answer: Answer, draw: Draw) -> None:
-    _check(answer, draw, 2, [([0, 1], "a NaN loss with finite gradients"), None], training=False)
+    _check(answer, draw, 2, [([0, 1], "a NaN loss with finite gradients"), _PLAIN, _ZERO, _HUGE], training=False)

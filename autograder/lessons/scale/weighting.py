@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from autograder.checking import Answer, Draw, expect_close, expect_same_modes, expect_unchanged, new_exercise
+from autograder.checking import Answer, Draw, expect_close, expect_unchanged, new_exercise
 from autograder.checking.expectations import otherwise
 from autograder.lessons.awkward import SteadyDropout
 from autograder.lessons.mistakes import RESULTS_ROUNDED, SUM_NOT_MEAN
@@ -11,6 +11,7 @@ from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, ONLY_RANK_ZERO
 from autograder.lessons.scale.replicas import (
     expect_gradients,
     expect_python_number,
+    expect_same_settings,
     gradients_of,
     held_gradients,
     replicas,
@@ -59,13 +60,14 @@ def _check(answer: Answer, draw: Draw, lengths: list[list[list[int]]], training:
     model = nn.Sequential(table, _Context(), head)
     if draw.awkward:
         head.weight = table.weight
+        head.bias.data[0] = -120  # Its probability rounds to 0, and its loss is finite.
         model.insert(1, SteadyDropout(0.25))
     models = replicas(model.train(training), len(lengths))
     batches = [[_micro_batch(draw, rows) for rows in own] for own in lengths]
 
     def work(rank: int) -> object:
         ddp = wrapped(models[rank])
-        with expect_unchanged(model=ddp, micro_batches=batches[rank]), expect_same_modes(ddp):
+        with expect_unchanged(model=ddp, micro_batches=batches[rank]), expect_same_settings(ddp):
             return answer(ddp, batches[rank])
 
     results = on_ranks(len(models), work)

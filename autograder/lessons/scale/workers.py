@@ -3,13 +3,14 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch.utils.data._utils import worker
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_type, new_exercise
+from autograder.checking import Answer, Draw, Mistake, expect, expect_type, fail, new_exercise
 from autograder.lessons.scale.dice import Dice
 from autograder.lessons.scale.replicas import expect_nothing_returned
 from autograder.lessons.scale.simulation import OnTheCpu, as_another_process
@@ -42,6 +43,11 @@ SEEDS_COLLIDE = Mistake(
     "A worker's seed already has its id added. With `seed + rank`, worker 1 of rank 0 equals worker 0 of rank 1. "
     "Give `default_rng` a list of the numbers, not their sum.",
 )
+STREAMS_OVERLAP = Mistake(
+    "worker-streams-overlap",
+    "Two workers draw the same sequence of numbers, one a little ahead of the other.",
+    "Skipping some numbers only moves the start. Give each worker a seed of its own.",
+)
 NOT_REPEATABLE = Mistake(
     "worker-noise-not-repeatable",
     "A second run of the same program draws other numbers.",
@@ -58,6 +64,13 @@ NO_SEED_METHOD = Mistake(
     "A NumPy `Generator` has no method that seeds it again.",
     "Make a new one with `np.random.default_rng`, and assign it to the dataset's `rng`.",
 )
+# By whether the epoch, the rank and the id differ between two workers that draw the same.
+_REPEATS: dict[tuple[bool, ...], Mistake] = {
+    (False, False, True): SAME_IN_WORKERS,
+    (False, True, False): SAME_IN_RANKS,
+    (False, True, True): SEEDS_COLLIDE,
+    (True, False, False): SAME_IN_EPOCHS,
+}
 
 seed_worker = new_exercise(
     "seed_worker",
@@ -87,14 +100,14 @@ def as_worker(dataset: Dice, base_seed: int, worker_id: int, workers: int) -> It
         yield
 
 
-def _noise(answer: Answer, base_seed: int, worker_id: int, rank: int, workers: int = 2) -> bytes:
+def _noise(answer: Answer, base_seed: int, worker_id: int, rank: int, workers: int = 2, draws: int = 1) -> np.ndarray:
     dataset = Dice()
     old, state = dataset.rng, dataset.rng.bit_generator.state
     with as_worker(dataset, base_seed, worker_id, workers):
         result = answer(worker_id, rank)
     is_untouched = dataset.rng is old and old.bit_generator.state == state
     expect(not is_untouched, "`dataset.rng` draws what it would have drawn without your function.", NOT_RESEEDED)
-    noise = expect_type(dataset.rng, np.random.Generator, "`dataset.rng`").bytes(16)
+    noise = expect_type(dataset.rng, np.random.Generator, "`dataset.rng`").random(draws)
     expect_nothing_returned([result])
     return noise
 
@@ -103,41 +116,46 @@ def _base_seed(draw: Draw) -> int:
     return draw.integer(2**60, 2**62)
 
 
+def _expect_all_differ(answer: Answer, base_seeds: list[int], places: list[tuple[int, int]], draws: int) -> None:
+    """There is an epoch for each of `base_seeds`. Each of `places` is a rank and a worker's id."""
+    workers = 1 + max(worker_id for _, worker_id in places)
+    owners = [(epoch, *place) for epoch in range(len(base_seeds)) for place in places]
+    noise = np.stack([_noise(answer, base_seeds[epoch], one, rank, workers, draws) for epoch, rank, one in owners])
+    labels = [f"worker {one} of rank {rank} in epoch {epoch}" for epoch, rank, one in owners]
+    for later, earlier in np.argwhere(np.tril(noise[:, :1] == noise[:, 0], -1))[:1]:
+        differs = tuple(mine != theirs for mine, theirs in zip(owners[earlier], owners[later], strict=True))
+        fail(f"These two draw the same: {labels[earlier]}, and {labels[later]}.", _REPEATS.get(differs))
+    for ahead, first in enumerate(noise[:, 0]):
+        for place in np.flatnonzero(noise[:, 1:] == first)[:1]:
+            behind, lag = divmod(place, draws - 1)
+            fail(f"After {lag + 1} numbers, {labels[behind]} repeats those of {labels[ahead]}.", STREAMS_OVERLAP)
+
+
 @seed_worker.case("the workers of a rank draw different numbers, and new ones in each epoch")
 def workers_and_epochs(answer: Answer, draw: Draw) -> None:
     first, second = _base_seed(draw), _base_seed(draw)
     for rank in (1, 0):
-        noise = _noise(answer, first, 1, rank)
-        evidence = f"On rank {rank}, the workers 0 and 1 draw the same."
-        expect(noise != _noise(answer, first, 0, rank), evidence, SAME_IN_WORKERS)
-        evidence = f"Worker 1 of rank {rank} draws the same in two epochs."
-        expect(noise != _noise(answer, second, 1, rank), evidence, SAME_IN_EPOCHS)
-    third = first + 160_000 * (2 * draw.integer(2**40, 2**42) + 1)  # The last 8 bits and the last 4 digits stay.
+        _expect_all_differ(answer, [first, second], [(rank, 0), (rank, 1)], 10_000)
+    third = first + 2**16 * 5**5 * (10 * draw.integer(2**26, 2**28) + 1)  # The last 16 bits and 5 digits stay.
     evidence = f"Two epochs with the base seeds {first} and {third} draw the same. Use more of the seed's digits."
-    expect(noise != _noise(answer, third, 1, 0), evidence)
-
-
-def _expect_all_differ(answer: Answer, base_seed: int, workers: int, places: list[tuple[int, int]]) -> None:
-    owners: dict[bytes, tuple[int, int]] = {}
-    for rank, worker_id in places:
-        other_rank, other_id = owners.setdefault(_noise(answer, base_seed, worker_id, rank, workers), (rank, worker_id))
-        mistake = SAME_IN_WORKERS if other_rank == rank else SAME_IN_RANKS if other_id == worker_id else SEEDS_COLLIDE
-        evidence = f"Worker {other_id} of rank {other_rank} and worker {worker_id} of rank {rank} draw the same."
-        expect((other_rank, other_id) == (rank, worker_id), evidence, mistake)
+    expect(_noise(answer, first, 1, 0) != _noise(answer, third, 1, 0), evidence)
 
 
 @seed_worker.case("no two workers of any ranks draw the same numbers")
 def ranks(answer: Answer, draw: Draw) -> None:
-    base_seed = _base_seed(draw)
-    _expect_all_differ(answer, base_seed, 2, [(rank, worker_id) for rank in range(4) for worker_id in range(2)])
+    base_seeds = [_base_seed(draw)]
+    _expect_all_differ(answer, base_seeds, list(product(range(4), range(2))), 10_000)
+    _expect_all_differ(answer, base_seeds, [(0, 0), (1, 0)], 1)
     edges = [place for number in range(1, 32) for place in [(0, number), (number, 0)]]
-    _expect_all_differ(answer, base_seed, 32, [(0, 0), *edges, (1, 1), (1, 11), (11, 1), (1, 31)])
+    _expect_all_differ(answer, base_seeds, [(0, 0), *edges, (1, 1), (1, 11), (11, 1), (1, 31)], 1)
 
 
 @seed_worker.case("a second run with the same seed draws the same numbers")
 def repeatable(answer: Answer, draw: Draw) -> None:
     base_seed = _base_seed(draw)
-    noise = _noise(answer, base_seed, 1, 2)
-    with as_another_process(answer):
-        again = _noise(answer, base_seed, 1, 2)
-    expect(noise == again, "Worker 1 of rank 2 draws other numbers, from the same seed.", NOT_REPEATABLE)
+    for worker_id, rank in [(1, 2), (0, 0)]:
+        noise = _noise(answer, base_seed, worker_id, rank)
+        with as_another_process(answer):
+            again = _noise(answer, base_seed, worker_id, rank)
+        evidence = f"Worker {worker_id} of rank {rank} draws other numbers, from the same seed."
+        expect(noise == again, evidence, NOT_REPEATABLE)
