@@ -143,4 +143,4 @@ def two_calls(answer: Answer, draw: Draw) -> None:
 
 @accumulate_ddp.case("the model may be in evaluation mode, and a micro-batch may be in the list twice")
 def repeated(answer: Answer, draw: Draw) -> None:
-    _check(answer, draw, 2, [[0, 1, 0]], training=False)
+    _check(answer, draw, 2, [[0, 1, 0, 1, 2, 0]], training=False)

@@ -82,7 +82,7 @@ def edges(answer: Answer, draw: Draw) -> None:
 
 @capped_mean.case("it works for any shape, for large losses, and exactly at the limit")
 def extremes(answer: Answer, draw: Draw) -> None:
-    losses, real = _inputs(draw, 2, 3, 4)
+    losses, real = _inputs(draw, 5, 7, 13)
     for limit in (1e6, 0.1):
         _check(answer, losses * 3e5, real, limit)
     _check(answer, losses[:0], real[:0], 0.1)

@@ -465,7 +465,7 @@ capped_mean.mistake(
 capped_mean.mistake(
     "no-gradient-at-zero-mean",
     "When the mean is 0, your gradient is 0 too.",
-    "Below the limit the factor must be exactly 1, also for a mean of 0. With an epsilon, `mean / mean` gives 0 there.",
+    "A real loss of 0 has a gradient too, so the factor must be 1 there. `mean / (mean + eps)` is 0 at a mean of 0.",
     but({CAPPED: "mean * (mean.clamp(max=limit) / mean.clamp(min=1e-12)).detach()"}),
 )
 capped_mean.mistake(

@@ -87,7 +87,7 @@ def two_ranks(answer: Answer, draw: Draw) -> None:
     _check(answer, draw, [[[4, 3], [1, 1]], [[2, 1, 1], [1]]])
 
 
-@backward_by_token.case("it works on three ranks, with the ignored places anywhere in a row")
+@backward_by_token.case("it works on three ranks, with ignored places anywhere, and a token whose softmax rounds to 0")
 def three_ranks(answer: Answer, draw: Draw) -> None:
     _check(answer, draw, [[[1, 2]], [[4, 2, 1]], [[1]]])
 
