@@ -134,7 +134,7 @@ def unused_everywhere(answer: Answer, draw: Draw) -> None:
 @average_gradients.case("a rank that has no gradient for a parameter counts as zeros")
 def unused_somewhere(answer: Answer, draw: Draw) -> None:
     factors = [(10**9, None, None), (None, 1, 1), (None, None, 1), (1, 1, 1), (None, 0, None), (0, None, 1)]
-    model = nn.ParameterList(torch.ones(shape) for shape in [(2, 3), (), 2, (4, 1), 3, 5])
+    model = nn.ParameterList(torch.ones(shape) for shape in [(2, 3), (), (2,), (4, 1), (3,), (5,)])
     _check(answer, draw, model, 3, lambda rank, place: factors[place][rank])
 
 
