@@ -41,7 +41,7 @@ FOLLOW_THEIR_INPUT = {
     "12_language_model": {"add_lora"},
 }
 # Lesson 7 gets TensorFlow's tensors, which have none of these methods.
-GET_NO_TENSORS = {"TiedStack", "DistanceBias", "time_step", "shard", "seed_worker", "FadeIn"}
+GET_NO_TENSORS = {"TiedStack", "DistanceBias", "time_step", "shard", "evaluate", "seed_worker", "FadeIn"}
 COMPILED = {"capped_mean"}  # The wrapper below cannot be: see test_scale.py.
 TAKE_TENSORS = [
     (lesson, exercise)
