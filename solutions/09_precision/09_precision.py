@@ -319,7 +319,7 @@ for where in ["after", "inside"]:
 # - The loss is `loss_fn(model(x), y)`. Compute it once, all of it under **bfloat16** `autocast`. The backward pass
 #   and the update go outside the block. Pass on `x` and `y` as they are: they may be token ids.
 # - The model, `x` and `y` are on one device, the CPU or any kind of GPU. Take the kind from one of them.
-# - Make one update with `optimizer`, from this batch alone.
+# - Make one update with `optimizer`, from this batch alone. Its `step()` needs no argument.
 # - Return the loss from before the update, as a **tensor** with no graph. (The last exercise shows why not a `float`.)
 #
 # Example: a model with one weight of 1, `x = [[1.]]`, `y = [[0.]]`, `F.mse_loss` and SGD with rate 0.0001. The call
@@ -382,6 +382,8 @@ except RuntimeError as error:
 # For overflow and underflow, convert to float32 **before** the first delicate step, and back after the last. For a
 # mask, use minus infinity, which fits in all these dtypes. A mask that just fits, such as −65504, is not safe even in
 # float32: added to a score of 60000, it leaves that score above a real one of −60000.
+#
+# `.float()` makes no copy of a tensor that is already float32. So a change in place after it can change your input.
 
 # %% [markdown] exercise="pool_tokens" points=3 minutes=15 difficulty="medium" core=false
 # To *pool* is to turn the vectors of a text's tokens into one vector. `x` has the shape (batch, length, width).
@@ -394,8 +396,9 @@ except RuntimeError as error:
 #
 # `x` and `scores` have the same dtype: float32, float16 or bfloat16. They may hold any values from −60000 to 60000,
 # also in the padding. Return shape (batch, width), with the dtype and the device of `x`. The result must be as accurate
-# as if you had computed it all in float32 and rounded it at the end. Leave the inputs unchanged, and let gradients flow
-# back to `x` and `scores`. The function is not called inside `autocast`, or on `"meta"`.
+# as if you had computed it all in float32 and rounded it at the end. Where large values cancel, float32 loses digits
+# too, and that is fine. Leave the inputs unchanged, and let gradients flow back to `x` and `scores`, with no NaN. The
+# function is not called inside `autocast`, or on `"meta"`.
 #
 # Example: `x = [[[600, 0], [0, 200], [5, 5]]]`, `scores = [[0, 0, 9]]` and `real = [[True, True, False]]` give
 # `p = [300, 100]`, and the result is about `[[1.342, 0.447]]`.
@@ -450,8 +453,9 @@ for _ in range(3):
 
 # %% [markdown] exercise="master_update" points=3 minutes=12 difficulty="medium" core=true
 # `model` is in bfloat16 or float16. `masters` is a list with one float32 tensor for each of `model.parameters()`, in
-# that order, also for frozen ones. `optimizer` holds the masters. At the start, each parameter holds the value of its
-# master, rounded. All gradients are finite. The loop is only this, so any clearing is your job:
+# that order, also for frozen ones. `optimizer` holds the masters, which may or may not have `requires_grad`. At the
+# start, each parameter holds the value of its master, rounded. All gradients are finite. The loop is only this, so any
+# clearing is your job:
 #
 # ```python
 # for x, y in batches:
@@ -461,9 +465,9 @@ for _ in range(3):
 #
 # - Make one update of the masters with `optimizer`, from the gradients of this batch alone.
 # - A parameter may get a gradient from one batch and none from the next. If it gets none, its master must not move,
-#   even with momentum or weight decay.
+#   even with momentum or weight decay. A gradient of zeros still counts as a gradient.
 # - Afterwards each parameter holds the value of its master, rounded. It is still the same object, with the same dtype.
-#   The masters keep all their digits. Return nothing.
+#   The masters keep all their digits. Change nothing else in the model, and return nothing.
 #
 # Example: a bfloat16 weight of 1, a gradient of −1 in each step, and SGD with rate 0.001. After three calls the master
 # is 1.003 and the weight is 1. After the fourth they are 1.004 and 1.0078.
@@ -508,8 +512,19 @@ except RuntimeError as error:
 
 # %% [markdown]
 # 1025 is an unscaled gradient plus a scaled one, and no division can repair that. All the gradients of one update must
-# have the same scale. So unscale, step and update the scale only after the last micro-batch.
-#
+# have the same scale. So unscale, step and update the scale only after the last micro-batch:
+
+# %%
+w = torch.tensor(0.0, requires_grad=True)
+optimizer = torch.optim.SGD([w], lr=1.0)
+scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+for _ in range(2):
+    scaler.scale(w / 2).backward()  # divided by 2, for the mean of two micro-batches
+    print("after backward:", w.grad.item())
+scaler.unscale_(optimizer)
+print("after unscale_:", w.grad.item())
+
+# %% [markdown]
 # The second part is the scheduler, which sets the learning rate. A scaler starts with a large scale, so it often skips
 # the first updates.
 #
@@ -563,13 +578,15 @@ for _ in range(4):
 # in every micro-batch. `scaler` is an enabled `GradScaler`, with any settings.
 #
 # - The loss of a micro-batch is `loss_fn(model(x), y)`. Compute it under **float16** `autocast`. The model and the
-#   data are on one device, the CPU or any kind of GPU. Take the kind from one of them.
+#   data are on one device, the CPU or any kind of GPU. Take the kind from one of them. Pass on `x` and `y` as they are.
 # - Run the backward pass on the scaled loss. It and the update go outside the block.
 # - Each group gives one update, from the **mean** of its micro-batches' true gradients. Clip that mean to the norm
-#   `max_norm`, over all the parameters together.
-# - If a group's gradient is not finite, its update is skipped. Its losses may still be finite.
+#   `max_norm`, over all the parameters together. For the mean, you may divide before or after the backward pass.
+# - If a group's gradient is not finite, its update is skipped. Its losses may still be finite. Every other gradient
+#   has a finite norm, which may be 0.
 # - Let the scaler adjust its scale once after every group.
-# - Step `scheduler` once after each update that was made, and never after a skip. Return nothing.
+# - Step `scheduler` once after each update that was made, and never after a skip.
+# - Leave `groups` unchanged, and return nothing.
 #
 # Example: of three groups, the second overflows. The scale falls once. The optimizer and the scheduler each step twice,
 # and the third group uses the second rate of the schedule.
@@ -642,7 +659,7 @@ plt.show()
 # %% [markdown] exercise="time_step" points=3 minutes=10 difficulty="medium" core=true
 # Measure how long one call of `step()` takes, up to the moment when the device has finished its work. `synchronize()`
 # waits for the device. `clock()` gives the time in seconds. Use no other way to wait and no other clock: the check
-# passes in its own, which simulate a GPU.
+# passes in its own, which simulate a GPU. `step` trains a model, so it needs autograd.
 #
 # - First call `step()` `warmup` times, which may be 0. These calls do not count.
 # - Then call it `repeats` more times, and time each call by itself. `repeats` is odd, and may be 1.

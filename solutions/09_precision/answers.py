@@ -188,6 +188,21 @@ class WorksInFloat32(nn.Module):
         return torch.where(j <= i, lowered, float("-inf")).type_as(scores)
 
 
+@answers.wrong("DistanceBias", "positions-rounded")
+class GrowsItsTableInAnyDtype(WorksInFloat32):
+    def __init__(self, heads):
+        super().__init__(heads)
+        self.register_buffer("table", torch.zeros(0, 0), persistent=False)
+
+    def forward(self, scores):
+        length = scores.shape[-1]
+        if length > len(self.table):
+            place = torch.arange(length).to(scores)
+            self.table = place[:, None] - place
+        distance = self.table[:length, :length]
+        return (scores - self.slopes[:, None, None] * distance).masked_fill(distance < 0, -math.inf)
+
+
 @answers.wrong("DistanceBias", "attribute-left-behind")
 class UsesAPlainAttribute(nn.Module):
     def __init__(self, heads):

@@ -92,6 +92,7 @@ def _expect_steps(answer: Answer, run: Run) -> None:
         after = {shared.LOSS_AFTER_UPDATE: lambda place=place: _twin_loss(run, place)}
         expect_close(result, loss.detach(), "the loss that you return", mistakes=after)
         expect(run.passes == place + 1, f"It ran {run.passes - place} times in one step.", shared.RAN_AGAIN)
+        expect(run.losses == place + 1, f"`loss_fn` ran {run.losses - place} times in one step; it should run once.")
 
 
 @autocast_step.case("the model and the loss run under bfloat16 `autocast`, and the rest outside it")

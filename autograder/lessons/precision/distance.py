@@ -183,7 +183,7 @@ def any_scores(answer: Answer, draw: Draw) -> None:
     module, scores = _built(answer, 2, draw).eval(), _scores(draw, 1, 2, 4)
     _expect_result(module, scores)
     cancelling = _penalties(2, 4)[None].float().to(scores)
-    for dtype, largest in [(torch.float32, 1e30), (torch.float16, 60000)]:
+    for dtype, largest in [(torch.float32, 1e30), (torch.float16, 60000), (torch.bfloat16, 1e30)]:
         _convert(module, dtype)
         edges = torch.cat([0 * scores, cancelling, largest * scores.sign(), -largest * scores.sign()])
         _expect_result(module, edges.to(dtype), if_hidden=MASK_FROM_VALUES)
@@ -196,6 +196,8 @@ def dtypes(answer: Answer, draw: Draw) -> None:
     for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float32):
         _convert(module, dtype)
         _expect_result(module, _scores(draw, 3, 2, length, dtype))
+        length += 1  # An answer that keeps a table must use the old one, and then make a new one.
+        _expect_result(module, _scores(draw, 1, 2, length, dtype))
         _convert(many, dtype)
         _expect_result(many, _scores(draw, 1, 32, 2, dtype))
 
@@ -206,8 +208,9 @@ def long_rows(answer: Answer, draw: Draw) -> None:
     _expect_result(module, _scores(draw, 1, 1, 5))
     with otherwise(ONLY_SHORT):
         _expect_result(module, scores := _scores(draw, 1, 1, 300))
-    _convert(module, torch.bfloat16)
-    _expect_result(module, scores.bfloat16())
+    for one, length in [(module, 300), (_built(answer, 1, draw), 260)]:
+        _convert(one, torch.bfloat16)
+        _expect_result(one, scores[..., :length, :length].bfloat16())
 
 
 @distance_bias.case("gradients flow back to the scores")
@@ -231,6 +234,6 @@ def devices(answer: Answer, draw: Draw) -> None:
 
     def call(device: torch.device) -> object:
         _convert(module, device)
-        return module(scores.to(device))
+        return [module(one.to(device)) for one in (scores, _scores(draw, 1, 2, 5))]
 
     expect_follows_device(call)

@@ -263,6 +263,7 @@ scaled_epoch.mistake(watching.OTHER_KIND, but({_KIND: '"cpu"'}))
 
 _START, _END = "synchronize()\n        start = clock()", "synchronize()\n        times.append"
 _MEDIAN, _WARM_UP = "statistics.median(times)", "range(warmup)"
+time_step.mistake(mistakes.STEP_WITHOUT_GRADIENTS, but({"def time_step": "@torch.no_grad()\ndef time_step"}))
 time_step.mistake(timing.NO_WARM_UP, but({_WARM_UP: "range(0)"}))
 time_step.mistake(timing.CALLS_MISCOUNTED, but({_WARM_UP: "range(warmup or 1)"}))
 time_step.mistake(timing.WARM_UP_COUNTED, but({_WARM_UP: "range(0)", "range(repeats)": "range(warmup + repeats)"}))

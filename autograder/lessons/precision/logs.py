@@ -28,17 +28,12 @@ from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import INPUT_CHANGED
 from autograder.lessons import mistakes as shared
 from autograder.lessons.mistakes import BATCHES_LEFT_OUT
-from autograder.lessons.precision.mistakes import GRAPH_KEPT, ROUNDED_TOO_EARLY, expect_nothing
+from autograder.lessons.precision.mistakes import GRAPH_KEPT, ROUNDED_TOO_EARLY, expect_autograd_in_step, expect_nothing
 
 READ_EVERY_STEP = Mistake(
     "read-before-log",
     "You read a value back from the device when no log is due.",
     "Python must then wait for the GPU. Add up the losses as tensors on their device, and read only the total.",
-)
-STEP_WITHOUT_GRADIENTS = Mistake(
-    "step-under-no-grad",
-    "`step` runs with autograd switched off.",
-    "Then it cannot train. Call `step` outside `torch.no_grad()`, and detach the loss that it returns.",
 )
 LAST_LOG_LOST = Mistake(
     "last-log-lost",
@@ -150,8 +145,9 @@ class _Loop:
     def run(self, answer: Answer) -> object:
         count = len(self.losses)
         batches = [torch.tensor(0)] * count if self.is_plain else list(torch.arange(count))
-        result = answer(self.step, batches, self.every, self.log)
-        expect(len(batches) == count, f"`batches` had {count} items, and now has {len(batches)}.", INPUT_CHANGED)
+        result = answer(self.step, given := batches.copy(), self.every, self.log)
+        is_same = list(map(id, given)) == list(map(id, batches))
+        expect(is_same, "`batches` no longer holds the same items in the same order.", INPUT_CHANGED)
         return result
 
     def step(self, batch: Tensor) -> Tensor:
@@ -161,7 +157,7 @@ class _Loop:
             return self.losses[self.steps - 1].clone()
         expect(place >= self.steps, f"`step` got batch {place} a second time.")
         expect(place == self.steps, f"`step` got batch {place} before batch {self.steps}.")
-        expect(torch.is_grad_enabled(), "`torch.is_grad_enabled()` is False in it.", STEP_WITHOUT_GRADIENTS)
+        expect_autograd_in_step()
         if self._old_graphs():
             gc.collect(1)
             advice = GRAPH_KEPT.because("A total or a list holds the graph of each loss in it. Use `.detach()` first.")
@@ -267,12 +263,11 @@ def accuracy(answer: Answer, draw: Draw) -> None:
 
 @train_and_log.case("values stay on their device until a log is due")
 def reads(answer: Answer, draw: Draw) -> None:
-    loop = _Loop(draw.uniform(5), every=3)
-
     def call(device: torch.device) -> None:
-        loop.losses = [one.to(device) for one in loop.losses]
-        with _Reads(device, loop.note_read):
-            loop.run(answer)
+        for loop in (_Loop(draw.uniform(5), 3), _Loop(draw.uniform(3).half(), 2, is_plain=True)):
+            loop.losses = [one.to(device) for one in loop.losses]
+            with _Reads(device, loop.note_read):
+                loop.run(answer)
 
     expect_follows_device(call)
 
@@ -288,7 +283,7 @@ def any_losses(answer: Answer, draw: Draw) -> None:
     a, b, c = draw.uniform(3, low=0.1, high=1).tolist()
     expect_logs([a, 0, b, 0, 0, 0, c, -c], every=3)
     expect_logs([a * 1e-9, b * 1e-9, c * 1e-9], every=2, dtype=torch.bfloat16)
-    expect_logs([a, b, a * 1e9, b * 1e9], every=2, dtype=torch.bfloat16)
+    expect_logs([a, b, a * -1e10, b * -1e10], every=2, dtype=torch.bfloat16)
     with otherwise(OLD_TOTAL_COSTS_DIGITS):
         expect_logs([a * 1e9, b * 1e9, a, b], every=2)
     for bad in (math.nan, math.inf):

@@ -12,6 +12,7 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
+    expect_same_modes,
     expect_same_parameters,
     fail,
     matches,
@@ -78,7 +79,8 @@ master_update = new_exercise(
         shared.DTYPES_DO_NOT_MATCH.because("A gradient must have the dtype of its tensor. Use `.float()`."): (
             "attempting to assign a gradient with dtype"
         ),
-        MISPAIRED: r"assign a gradient of size|zip\(\) argument \d is (shorter|longer)|must match the size",
+        MISPAIRED: r"assign a gradient of size|zip\(\) argument \d is (shorter|longer)|must match the size"
+        "|size mismatch for",
         GRADIENT_IS_NONE: r"'NoneType' object has no attribute '(float|to|data|detach|clone|type|zero_|copy_|add_)'"
         r"|must be Tensor, not NoneType",
         WRITE_WAS_RECORDED: "leaf Variable that requires grad is being used in an in-place",
@@ -128,14 +130,14 @@ class _Training:
         )
 
     def expect_step(
-        self, answer: Answer, without: Collection[str] = (), zeros: Collection[str] = (), sizes: Sequence[float] = ()
+        self, answer: Answer, without: Collection[str] = (), all_zero: bool = False, sizes: Sequence[float] = ()
     ) -> None:
-        """The parameters in `without` get no gradient, and those in `zeros` get one of zeros.
+        """The parameters in `without` get no gradient, and with `all_zero` the others get one of zeros.
 
         With `sizes`, the gradients take turns to be about that large, and use all the digits of the dtype.
         """
         used = [name for name, one in self.parameters.items() if one.requires_grad and not name.startswith("spare")]
-        given = {name: self._gradient(name, sizes) * (name not in zeros) for name in used if name not in without}
+        given = {name: self._gradient(name, sizes) * (not all_zero) for name in used if name not in without}
         self.given.append(given)
         torch.stack([(self.parameters[name].float() * one).sum() for name, one in given.items()]).sum().backward()
         for name, twin in self.twins.items():
@@ -144,7 +146,7 @@ class _Training:
 
         old_masters, old_model = _copies(self.masters), _copies(self.parameters)
         self.seen.clear()
-        with expect_same_parameters(self.model):
+        with expect_same_parameters(self.model), expect_same_modes(self.model):
             result = answer(self.model, list(self.masters.values()), self.optimizer)
         call = f"call {len(self.given)}"
         self._expect_masters(old_masters, f"the masters after {call}")
@@ -166,10 +168,14 @@ class _Training:
         found = _copies(self.masters)
         if matches(found, self.twins, 1e-5):
             return
+        skipped = shared.UPDATES_MISCOUNTED.because("Make an update in every call. Gradients of zeros count too.")
+        unmoved = skipped if len(self.given) > 1 else NO_STEP
         expect(
-            self.seen, "The optimizer made no update.", NO_STEP if matches(found, old, 0) else shared.OPTIMIZER_NOT_USED
+            self.seen, "The optimizer made no update.", unmoved if matches(found, old, 0) else shared.OPTIMIZER_NOT_USED
         )
-        if not any(one.any() for step in self.seen for one in step.values()):
+        if any(one.any() for one in self.given[-1].values()) and not any(
+            one.any() for step in self.seen for one in step.values()
+        ):
             fail("The model had gradients when your function was called.", NO_GRADIENTS)
         mistakes = dict.fromkeys(self._causes(found), found)
         given = "".join(
@@ -217,7 +223,7 @@ def missing_gradients(answer: Answer, draw: Draw) -> None:
     training = _Training(draw, torch.float16, 0.05, momentum=0.9)
     training.expect_step(answer, without=["body.3.bias"])
     training.expect_step(answer, without=["head.weight"])
-    training.expect_step(answer, zeros=["body.0.weight"])
+    training.expect_step(answer, all_zero=True)
 
 
 @master_update.case("very small and very large gradients reach the masters with all their digits")

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, matches, new_exercise
@@ -16,7 +17,8 @@ from autograder.lessons.mistakes import PRECISION_LOST
 NOTHING_MOVED = Mistake(
     "to-result-dropped",
     "A tensor comes back with its old device and its old dtype.",
-    "A tensor's `.to` does not change the tensor. It returns the result, and that result must go into your new batch.",
+    "A tensor's `.to` does not change the tensor. It returns the result, and that result must go into your new batch. "
+    "Find tensors with `isinstance`, which is true for an `nn.Parameter` too.",
 )
 CONTAINER_SKIPPED = Mistake(
     "container-skipped",
@@ -129,7 +131,7 @@ def _copied(item: Any, made: dict[int, Any]) -> Any:
         elif isinstance(item, list | tuple):
             made[id(item)] = type(item)(_copied(one, made) for one in item)
         else:
-            made[id(item)] = item.clone() if isinstance(item, Tensor) else item
+            made[id(item)] = deepcopy(item)
     return made[id(item)]
 
 
@@ -173,7 +175,7 @@ def _expect_values(actual: Tensor, given: Tensor, dtype: torch.dtype, where: str
 def _works_elsewhere(
     answer: Answer, tensor: Tensor, device: torch.device, dtype: torch.dtype, wanted: torch.dtype
 ) -> bool:
-    for batch in (tensor.clone(), {"x": tensor.clone()}):
+    for batch in (deepcopy(tensor), {"x": deepcopy(tensor)}):
         try:
             if [_form(leaf) for leaf in tree_leaves(answer(batch, device, dtype))] == [(wanted, device)]:
                 return True
@@ -192,8 +194,9 @@ def floats(answer: Answer, draw: Draw) -> None:
 def integers(answer: Answer, draw: Draw) -> None:
     ids = 257 + draw.integers(*draw.sizes(2), below=50000)
     batch = {"x": draw.normal(2), "ids": ids, "mask": ids % 2 == 0, "lengths": ids.int(), "pixels": ids.byte()}
-    batch |= {"sound": ids.short(), "signs": ids.char(), "hashes": -(2**60) - ids, "count": ids[0, 0]}
+    batch |= {"sound": ids.short(), "signs": ids.char(), "hashes": -(2**60) - ids, "count": ids[0, 0], "none": ids[:0]}
     _expect_moved(answer, batch, torch.bfloat16, draw.device)
+    _expect_moved(answer, ids.cpu().to(torch.uint16), torch.float32, torch.device("cpu"))
 
 
 @move_batch.case("every floating-point dtype is converted to the one that is asked for")
@@ -202,7 +205,7 @@ def any_precision(answer: Answer, draw: Draw) -> None:
     for dtype in (torch.float16, torch.float32, torch.float64, torch.bfloat16):
         batch = {"single": draw.normal(), "half": draw.normal(2).half(), "brain": draw.normal(3).bfloat16()}
         batch["double"] = draw.normal(3, 2, dtype=torch.float64) / 3
-        batch |= {"edges": edges, "whole": torch.arange(2.0), "trained": draw.normal(1, 1).requires_grad_()}
+        batch |= {"edges": edges, "whole": torch.arange(2.0), "trained": nn.Parameter(draw.normal(1, 1))}
         home = draw.device_for(torch.float64)
         _expect_moved(answer, {name: tensor.to(home) for name, tensor in batch.items()}, dtype, home)
 

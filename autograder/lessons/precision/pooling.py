@@ -150,8 +150,8 @@ def sizes(answer: Answer, draw: Draw) -> None:
     for batch, length, width in [(1, 3, 2), (2, 1, 3), (3, 2, 1), (3, 3, 3)]:
         real = torch.ones(batch, length, dtype=torch.bool, device=draw.device)
         real[1:2, :-1] = False
-        x = draw.uniform(batch, length, width, low=0.5, high=2)
-        _expect_pooled(answer, x, draw.normal(batch, length), real, torch.float32)
+        x = draw.uniform(batch, length, width, low=500, high=2000)
+        _expect_pooled(answer, x, draw.normal(batch, length), real, torch.float16, OVERFLOWS)
 
 
 @pool_tokens.case("each row may have its own range of values, in every dtype")
@@ -170,10 +170,12 @@ def mixed_rows(answer: Answer, draw: Draw) -> None:
         _expect_pooled(answer, x, scores, real, dtype)
 
 
-@pool_tokens.case("a 16-bit result is rounded only once, at the end")
+@pool_tokens.case("the result is rounded only once, at the end")
 def accuracy(answer: Answer, draw: Draw) -> None:
     for dtype in (torch.bfloat16, torch.float16):
         _expect_pooled(answer, *_inputs(draw, 6, 20, 32), dtype)
+    x, scores, real = _inputs(draw, 6, 5, 32)
+    _expect_pooled(answer, x, scores + 100, real, torch.float32)  # All the digits of float32 count.
     x, scores, _ = _inputs(draw, 1, 300, 4)
     _expect_pooled(answer, x + 1, scores, torch.ones_like(scores, dtype=torch.bool), torch.bfloat16)
 
@@ -187,6 +189,9 @@ def gradients(answer: Answer, draw: Draw) -> None:
     _expect_finite_gradients(answer, x.bfloat16(), scores.bfloat16(), real, "In bfloat16")
     high = scores.masked_fill(~real, 60000)
     _expect_finite_gradients(answer, x.half(), high.half(), real, "In float16, with scores of 60000 in the padding")
+    small = torch.cat([0 * x, 1e-4 * x])
+    _expect_finite_gradients(answer, small, scores.repeat(2, 1), real.repeat(2, 1), "With zeros and tiny values")
+    _expect_finite_gradients(answer, x, 200 * scores.argsort().float(), real, "With scores that are far apart")
 
 
 @pool_tokens.case("it works on the device of its inputs")

@@ -9,7 +9,7 @@ import torch
 from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LambdaLR
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, new_exercise
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_unchanged, fail, new_exercise
 from autograder.lessons import mistakes as shared
 from autograder.lessons.mistakes import STALE_GRADIENTS
 from autograder.lessons.oracles import weights
@@ -19,6 +19,7 @@ from autograder.lessons.precision.watching import (
     Run,
     expect_no_extra_zeros,
     gradients_of,
+    lopsided_error,
     partly_stale,
     regression,
 )
@@ -126,7 +127,7 @@ class _Epochs:
             groups = [
                 [tuple(one.clone() for one in run.batches[place]) for place in group] for group in self.groups[part]
             ]
-            with run.watched():
+            with run.watched(), expect_unchanged(groups=groups):
                 result = answer(run.model, run.optimizer, self.scaler, self.scheduler, run.loss_fn, groups, max_norm)
             expect_nothing(result)
         unscaled = f"The scale starts at {_SCALE:g}, but a backward pass gave its loss a factor of 1 or less."
@@ -200,7 +201,7 @@ class _Epochs:
         for group, update in zip(self.good, run.updates, strict=True):
             losses = [run.loss(run.twin(x), y) for x, y in (run.batches[place] for place in self.groups[group])]
             mean = gradients_of(torch.stack(losses).mean(), run.twin)
-            norm = math.sqrt(sum(gradient.square().sum().item() for gradient in mean.values()))
+            norm = math.sqrt(sum(gradient.square().sum().item() for gradient in mean.values())) or max_norm
             right = {name: gradient * min(1.0, max_norm / norm) for name, gradient in mean.items()}
             # What is left from the last update is divided by the scale a second time.
             stale = {name: gradient + last.get(name, 0) / self.scale for name, gradient in right.items()}
@@ -235,10 +236,12 @@ def skips(answer: Answer, draw: Draw) -> None:
     _Epochs(draw, [1, 2, 1], bad=[1]).expect_training(answer, max_norm=_LOOSE)
 
 
-@scaled_epoch.case("the scale may grow, and the next epoch goes on where this one ended")
+@scaled_epoch.case("the scale may grow, a gradient may be 0, and the next epoch goes on where this one ended")
 def two_epochs(answer: Answer, draw: Draw) -> None:
     epochs = _Epochs(draw, [2, 1, 1, 1, 1], bad=[0], growth_interval=2, growth_factor=4.0, backoff_factor=0.25)
     epochs.run.spoiled = "inner.head.weight", math.nan
+    epochs.run.batches[-1][1].zero_()  # The last group's loss and gradient are 0.
+    epochs.run.loss = lambda output, y: lopsided_error(output, y) * y.any()
     epochs.expect_training(answer, max_norm=_LOOSE, epochs=[slice(3), slice(3, None)])
 
 

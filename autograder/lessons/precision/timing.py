@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autograder.checking import Answer, Draw, Mistake, expect, expect_type, fail, new_exercise
 from autograder.lessons import mistakes as shared
+from autograder.lessons.precision.mistakes import expect_autograd_in_step
 
 NO_WARM_UP = Mistake(
     "no-warm-up",
@@ -97,6 +98,7 @@ class _Gpu:
         self.readings: list[tuple[int, bool]] = []  # For each: the calls so far, and whether the device was busy.
 
     def step(self) -> None:
+        expect_autograd_in_step()
         cost = self.costs[min(self.calls, len(self.costs) - 1)]
         self.free_at = max(self.free_at, self.now) + cost
         self.now += cost / 1000
@@ -194,7 +196,7 @@ def busy_at_the_start(answer: Answer, draw: Draw) -> None:
 
 @time_step.case("times may be equal, very short or very long")
 def any_times(answer: Answer, draw: Draw) -> None:
-    for whole in ([2, 2, 2, 5, 9], [9, 1, 9, 4, 9], [3, 3, 3], [0, 0, 1, 5, 7], [1, 2, 5000, 6000, 7000]):
+    for whole in ([2, 2, 2, 5, 9], [9, 1, 9, 4, 9], [3, 3, 3], [0, 0, 1, 5, 7], [0, 4, 0], [1, 2, 5000, 6000, 7000]):
         _expect_median(answer, _Gpu([float(cost) for cost in whole]), warmup=0)  # Equal times stay exactly equal.
     for unit in (1e-6, 1e-9):
         costs = [(cost + draw.number(0.1, 0.4)) * math.pi * unit for cost in (9, 3, 1, 2)]

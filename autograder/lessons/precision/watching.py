@@ -94,7 +94,7 @@ class Model(nn.Module):
         if not self.in_float32:
             return self.inner(x)
         with torch.autocast(x.device.type, enabled=False):
-            return self.inner(x)
+            return self.inner(x.float())
 
 
 def lopsided_error(output: Tensor, y: Tensor) -> Tensor:
@@ -102,8 +102,11 @@ def lopsided_error(output: Tensor, y: Tensor) -> Tensor:
 
 
 def regression(draw: Draw, count: int, outputs: int = 0) -> tuple[Model, list[Batch]]:
+    """In an awkward case the last of several batches is in 16 bits, so that a conversion of the data shows."""
     size, inputs, outputs = draw.size(4, 6), draw.size(), outputs or draw.size()
     batches = [(draw.normal(size, inputs), draw.normal(size, outputs)) for _ in range(count)]
+    if draw.awkward and count > 1:
+        batches[-1] = batches[-1][0].half(), batches[-1][1].half()
     return Model(network(draw, inputs, outputs)), batches
 
 
@@ -151,13 +154,12 @@ class Run:
         self.overflows: set[int] = set()  # The places of the batches whose gradient is not finite.
         # The parameter whose gradient is then infinite, and the sign. With NaN as the sign, the loss is NaN too.
         self.spoiled = "inner.head.weight", 1.0
-        self.passes = 0
+        self.passes = self.losses = 0
         self.updates: list[Update] = []
         self.slopes: list[float] = []  # The factor that each backward pass gave its loss.
         self.backward_came_first = False  # Whether the latest update had a backward pass before it.
         self._slopes_used = 0
         self._blocks: list[str] = []
-        self._losses = 0
         self._backward_inside = False
 
     def update_twin(self, gradients: dict[str, Tensor]) -> None:
@@ -177,7 +179,7 @@ class Run:
         if self.model.in_float32:
             shapes = f"The model gave the shape {tuple(target.shape)}, and `loss_fn` got {tuple(output.shape)}."
             expect(output.shape == target.shape, shapes, shared.OUTPUT_ALTERED)
-        self._losses += 1
+        self.losses += 1
         loss = self.loss(output, y)
         if loss.requires_grad:
             loss.register_hook(self._note_backward)
@@ -203,7 +205,7 @@ class Run:
         self._expect_backward_outside()
         expect(not torch.is_autocast_enabled(self.kind), "`autocast` is still on after your function has returned.")
         expect(self.latest >= 0, "The model was never called.")
-        expect(self._losses, "`loss_fn` was never called.", shared.LOSS_FN_NOT_USED)
+        expect(self.losses, "`loss_fn` was never called.", shared.LOSS_FN_NOT_USED)
 
     def expect_block_follows_device(self, call: Callable[[Batch], object]) -> None:
         """Runs `call` on another kind of device, as far as the first forward pass."""
@@ -254,8 +256,9 @@ class Run:
 
     def _note_forward(self, model: nn.Module, x: Tensor) -> None:
         _expect_float32(model)
-        places = [place for place, (one, _) in enumerate(self.batches) if one.dtype == x.dtype and one.equal(x)]
-        expect(places, _altered("x", x, self.batches[0][0]), INPUT_ALTERED)
+        places = [place for place, (one, _) in enumerate(self.batches) if one.to(x.dtype).equal(x)]
+        given = self.batches[places[0] if places else 0][0]
+        expect(places and given.dtype == x.dtype, _altered("x", x, given), INPUT_ALTERED)
         self.latest = places[0]
         self.passes += 1
         expect(model.training, "The model ran in evaluation mode.", shared.RAN_IN_OTHER_MODE)
