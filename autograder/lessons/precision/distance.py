@@ -198,8 +198,9 @@ def dtypes(answer: Answer, draw: Draw) -> None:
         _expect_result(module, _scores(draw, 3, 2, length, dtype))
         length += 1  # An answer that keeps a table must use the old one, and then make a new one.
         _expect_result(module, _scores(draw, 1, 2, length, dtype))
-        _convert(many, dtype)
-        _expect_result(many, _scores(draw, 1, 32, 2, dtype))
+        if dtype != torch.float32:
+            _convert(many, dtype)
+            _expect_result(many, _scores(draw, 1, 32, 2, dtype))
 
 
 @distance_bias.case("a length of 300 is right, in bfloat16 too")

@@ -131,7 +131,7 @@ def _copied(item: Any, made: dict[int, Any]) -> Any:
         elif isinstance(item, list | tuple):
             made[id(item)] = type(item)(_copied(one, made) for one in item)
         else:
-            made[id(item)] = deepcopy(item)
+            made[id(item)] = item.clone() if type(item) is Tensor else deepcopy(item)
     return made[id(item)]
 
 

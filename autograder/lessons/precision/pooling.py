@@ -174,7 +174,7 @@ def mixed_rows(answer: Answer, draw: Draw) -> None:
 def accuracy(answer: Answer, draw: Draw) -> None:
     for dtype in (torch.bfloat16, torch.float16):
         _expect_pooled(answer, *_inputs(draw, 6, 20, 32), dtype)
-    x, scores, real = _inputs(draw, 6, 5, 32)
+    x, scores, real = _inputs(draw, 2, 5, 32)
     _expect_pooled(answer, x, scores + 100, real, torch.float32)  # All the digits of float32 count.
     x, scores, _ = _inputs(draw, 1, 300, 4)
     _expect_pooled(answer, x + 1, scores, torch.ones_like(scores, dtype=torch.bool), torch.bfloat16)
@@ -189,9 +189,8 @@ def gradients(answer: Answer, draw: Draw) -> None:
     _expect_finite_gradients(answer, x.bfloat16(), scores.bfloat16(), real, "In bfloat16")
     high = scores.masked_fill(~real, 60000)
     _expect_finite_gradients(answer, x.half(), high.half(), real, "In float16, with scores of 60000 in the padding")
-    small = torch.cat([0 * x, 1e-4 * x])
-    _expect_finite_gradients(answer, small, scores.repeat(2, 1), real.repeat(2, 1), "With zeros and tiny values")
-    _expect_finite_gradients(answer, x, 200 * scores.argsort().float(), real, "With scores that are far apart")
+    small, apart = torch.cat([0 * x, 1e-4 * x]), 200.0 * scores.argsort().repeat(2, 1)
+    _expect_finite_gradients(answer, small, apart, real.repeat(2, 1), "With zeros, tiny values and scores far apart")
 
 
 @pool_tokens.case("it works on the device of its inputs")

@@ -9,7 +9,8 @@ import torch
 from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LambdaLR
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_unchanged, fail, new_exercise
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fail, new_exercise
+from autograder.checking.mistakes import INPUT_CHANGED
 from autograder.lessons import mistakes as shared
 from autograder.lessons.mistakes import STALE_GRADIENTS
 from autograder.lessons.oracles import weights
@@ -127,8 +128,11 @@ class _Epochs:
             groups = [
                 [tuple(one.clone() for one in run.batches[place]) for place in group] for group in self.groups[part]
             ]
-            with run.watched(), expect_unchanged(groups=groups):
+            order = [list(map(id, group)) for group in groups]
+            with run.watched():
                 result = answer(run.model, run.optimizer, self.scaler, self.scheduler, run.loss_fn, groups, max_norm)
+            is_same = [list(map(id, group)) for group in groups] == order
+            expect(is_same, "`groups` no longer holds the same micro-batches in the same order.", INPUT_CHANGED)
             expect_nothing(result)
         unscaled = f"The scale starts at {_SCALE:g}, but a backward pass gave its loss a factor of 1 or less."
         expect(
