@@ -8,7 +8,8 @@
 # next cell. Do the core exercises first; the stretch exercises go deeper.
 #
 # The checks use awkward inputs, as real programs do: any size that an exercise allows, tensors that are not contiguous
-# (transposed ones, for example), and models and optimizers of any build.
+# (transposed ones, for example), frozen and tied parameters, and optimizers with several groups. Floats are float32,
+# except in `add_lora` and `merge_lora`.
 
 # %% setup=true
 import math
@@ -110,6 +111,7 @@ figures.plot_padded_row()
 # - A row gets the score that it would get alone, with no padding. An empty continuation gives 0.
 # - A real token may have any id, also the one that the padding has.
 # - The score must be right also for logits that are far from 0, and for a probability that rounds to 0 (lesson 3).
+#   Every logit is finite.
 # - Run the model once, on the whole batch, and in the mode that it comes in. It takes `attention_mask=` and
 #   `position_ids=`, both of shape (B, T). No position may be negative, not even that of padding.
 # - Gradients must flow back into the model. Leave the inputs unchanged.
@@ -261,7 +263,8 @@ for tuples in [True, False]:
 # %% [markdown]
 # No error: it takes the first row of the batch, and drops the rest.
 #
-# The model can also return its hidden states with no hook, if you pass `output_hidden_states=True`.
+# The real model and the stand-in also return their hidden states with no hook, if you pass
+# `output_hidden_states=True`.
 #
 # **Predict:** `distilgpt2` has 6 blocks. How many tensors come back, and is the last one the output of the last block?
 
@@ -333,8 +336,8 @@ if gpt2 and solved("12_language_model", "logit_lens"):
 #
 # - `block` counts from 0. `position` does too, or it is −1, which means the last one.
 # - The result may require a gradient, but it need not.
-# - The model comes in evaluation mode. A block may return a tensor, or a tuple with that tensor as its only item. The
-#   model needs the same kind back from a hook.
+# - The model comes in evaluation mode. A block may return a tensor, or a tuple with that tensor as its only item. A
+#   hook may edit that tensor in place, or return a new output of the same kind.
 # - Leave the model and the ids as you found them. No hook of yours stays, even if the model raises an error, and other
 #   people's hooks do stay.
 #
@@ -406,8 +409,8 @@ if gpt2 and solved("12_language_model", "patch_activation"):
 # - `direction` has the shape (D,). Add it, as it is, to the output of `model.transformer.h[block]`.
 # - In every pass, add it at the **last token of the prompt and at every token after it**, and nowhere else.
 # - Write the loop yourself, and give the model the whole sequence each time. The stand-in has no `generate`.
-# - The model comes in evaluation mode. A block may return a tensor, or a tuple with that tensor as its only item. The
-#   model needs the same kind back from a hook.
+# - The model comes in evaluation mode. A block may return a tensor, or a tuple with that tensor as its only item. A
+#   hook may edit that tensor in place, or return a new output of the same kind.
 # - Leave the model and the inputs as you found them. No hook of yours stays, even if the model raises an error, and
 #   other people's hooks do stay.
 #
@@ -581,8 +584,8 @@ if gpt2:
 #
 # - The model must give the same output as before, apart from rounding.
 # - Every other tensor of the original model keeps its values, also one that is tied to a merged weight. Any two layers
-#   may be tied, not only the head and the embeddings.
-# - All the weights of the original model come frozen, and they stay so.
+#   may be tied, not only the head and the embeddings, and both may have an adapter.
+# - All the weights of the original model come frozen, and they stay so. The model keeps its mode.
 # - The checks bring their own adapters, so do not test for your class `LoRA`. They have `base`, `A`, `B` and `scale`,
 #   as above. Each has its own `base`, and may have its own rank and scale.
 #
@@ -630,10 +633,11 @@ print("a group that names no decay gets", group["weight_decay"])
 # Return a list of parameter groups for `torch.optim.AdamW(groups, lr=...)`. Each is a dict with just two keys,
 # `"params"` and `"weight_decay"`. A group may be empty.
 #
-# - Biases and the parameters of a LayerNorm get a decay of 0. Here each of them has one axis, and each layer calls its
-#   bias `bias`.
+# - Biases and the parameters of an `nn.LayerNorm`, or of a subclass, get a decay of 0. Here each of them has one axis,
+#   and each layer calls its bias `bias`.
 # - Every other parameter is a matrix, and gets `decay`. That includes embeddings and adapters.
-# - Each parameter that trains is there exactly once, even if it is tied. Frozen ones are left out.
+# - Each parameter that trains is there exactly once, even if it is tied. Frozen ones are left out. At least one
+#   parameter trains.
 # - The layers may have any names. Leave the model unchanged.
 #
 # Example: in `nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4))`, one parameter decays and three do not.
@@ -677,25 +681,29 @@ if gpt2:
 # In lesson 1 you weighted each micro-batch by its samples. Here the loss is a mean over *tokens*, and two micro-batches
 # with the same number of rows can have very different numbers of them (lesson 11).
 #
-# Last, a long run gets killed. Lesson 3 saved the whole model. Now nearly all of it is frozen, so a checkpoint needs
-# only the part that trains. `load_state_dict(..., strict=False)` accepts such a part. Take care with a tied
-# weight: `state_dict()` lists it under both of its names, and `named_parameters()` only under the first.
+# Last, a long run gets killed. Lesson 3 saved the whole model. Now nearly all of it is frozen, so of the weights, a
+# checkpoint needs only those that train. It still needs the optimizer's `state_dict()`, which holds the running
+# averages, and a record of how far the run has come.
+#
+# `model.load_state_dict(..., strict=False)` accepts a part of the weights. Take care with a tied weight: `state_dict()`
+# lists it under both of its names, and `named_parameters()` only under the first.
 
 # %% [markdown] exercise="fine_tune" points=5 minutes=35 difficulty="hard" core=true
 # `groups` is a list of one or more groups. A group is a list of micro-batches `(ids, labels)`, both of shape (B, T).
 # The labels are **not** shifted. Any padding is on the right, so the model needs no mask. `optimizer` holds exactly the
-# parameters that train, and the loss gives each a gradient. The model has no buffers. It comes with no gradients, in
-# evaluation mode, and may end in either mode.
+# parameters that train, and the loss gives each a gradient. Its `step()` needs no argument. The model has no buffers.
+# It comes with no gradients, in evaluation mode, and may end in either mode.
 #
 # 1. **Update.** Take the groups in order, in training mode. Each gives one update, from the mean cross-entropy of
 #    **all its scored tokens**, with no clipping. A group has at least one such token, but a micro-batch may have none.
 # 2. **Skip.** If any gradient of a group is not finite, make no step, and go on with the next group. Finite gradients
-#    are never so large that their sum or their norm overflows.
+#    are never so large that their sum or their norm overflows, and they always come with a finite loss.
 # 3. **Resume.** After every group, also a skipped one, write one file at `path`, a `Path`, with `torch.save`. It must
 #    not hold the frozen weights. If the run is killed, the function is called again with the same `groups` and `path`,
 #    and with a model and an optimizer that are built anew. It must then run only the unfinished groups, and end with
 #    the weights and the result of a run that was not killed. Only the random choices of dropout may differ, so you
-#    need not save the state of the random generator.
+#    need not save the state of the random generator. No kill comes during a save. You may write a temporary file and
+#    rename it, but leave no other file behind.
 #
 # Return a list with one Python `float` for each group, also for those of earlier starts: its loss from before the
 # update, or `math.nan` if it was skipped. Leave `groups` unchanged.
@@ -974,7 +982,8 @@ if runnable("teach_answers"):
 # - A block may return a tensor or a tuple. The last of `hidden_states` has already been through the final LayerNorm.
 # - An adapter starts with a random `A` and a zero `B`. When you merge it, mind the transpose and the tied weights.
 # - Choose the parameters that decay by what they are, not by their names.
-# - Weight a loss by its tokens, test the gradients before the step, and save only what trains.
+# - Weight a loss by its tokens, test the gradients before the step, and save only the weights that train, with the
+#   optimizer's state.
 # - A falling loss shows that the model learns *something*. Read what it writes.
 #
 # To read on:

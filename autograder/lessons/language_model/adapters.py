@@ -21,7 +21,7 @@ from autograder.checking import (
 )
 from autograder.checking.mistakes import WRONG_DTYPE
 from autograder.lessons import mistakes as shared
-from autograder.lessons.language_model.common import TOLERANCE, Projection, gpt2, tokens
+from autograder.lessons.language_model.common import TOLERANCE, gpt2, tokens
 from autograder.lessons.language_model.stand_in import Conv1D
 from autograder.lessons.mistakes import STARTS_DEAD
 
@@ -111,6 +111,11 @@ add_lora = new_exercise(
 )
 
 
+class _Bounded(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).tanh()
+
+
 def _sizes(layer: Any) -> tuple[int, int]:
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
 
@@ -197,6 +202,8 @@ def one_layer(answer: Answer, draw: Draw) -> None:
 @add_lora.case("several layers and the tied `nn.Linear` head get adapters, and the logits stay the same")
 def several_layers(answer: Answer, draw: Draw) -> None:
     model, ids = gpt2(draw), tokens(draw, 2, 4)
+    first, second = (model.get_submodule(f"transformer.h.{number}.attn.c_proj") for number in range(2))
+    second.weight = first.weight.requires_grad_(False)
     before, alpha = model(ids).logits, draw.number(0.5, 2.5)
     names = ["transformer.h.1.attn.c_proj", "lm_head", "transformer.h.0.attn.c_proj", "transformer.h.0.mlp.c_proj"]
     adapters = _adapted(answer, model, names, 3, alpha)
@@ -219,9 +226,13 @@ def spread(answer: Answer, draw: Draw) -> None:
 
 @add_lora.case("`A` and `B` get the dtype and the device of their layer, which may be of a subclass")
 def follows_the_layer(answer: Answer, draw: Draw) -> None:
-    in_float64 = nn.Sequential(Projection(3, 5)).to(draw.device_for(torch.float64), torch.float64)
-    (adapter,) = _adapted(answer, in_float64, ["0"], 1, 2)
-    _expect_output(adapter, draw, 2, 1)
+    drawn = []
+    for _ in range(2):
+        others = nn.ModuleDict({"A": nn.Linear(1, 1), "1": nn.Linear(1, 1)})
+        model = nn.Sequential(others, _Bounded(3, 5).double(), nn.Linear(5, 1)).to(draw.device_for(torch.float64))
+        drawn.append(_adapted(answer, model, ["2", "1"], 1, 2)[1])
+    expect(not drawn[0].A.equal(drawn[1].A), "Two calls gave the same `A`. Draw each one anew.")
+    _expect_output(drawn[0], draw, 2, 1)
 
     def call(device: torch.device) -> list[nn.Parameter]:
         model = nn.Sequential(nn.Linear(3, 5)).to(device)

@@ -52,7 +52,9 @@ def _loss(model: TinyGPT2, pairs: list[Pair], end: int) -> Tensor:
 
 def _expect_training(answer: Answer, draw: Draw, sizes: list[list[tuple[int, int]]], end: int) -> None:
     """With no dropout, so that a wrong mode does not hide what else is wrong."""
-    batches, held_out = [_pairs(draw, batch) for batch in sizes], _pairs(draw, sizes[-1][:2])
+    batches, held_out = [_pairs(draw, batch) for batch in sizes], _pairs(draw, [*sizes[-1], *sizes[0]][:3])
+    for pairs in batches[1:]:
+        pairs += 2 * [(pairs[0][0], pairs[0][0][:2])]  # A token may come twice in a text, and a pair twice in a batch.
     model, twin = (gpt2(draw, 1, dropout=False) for _ in range(2))
     optimizer, twins_optimizer = (optimizer_for(draw, one.parameters(), 0.05, momentum=0.5) for one in (model, twin))
     start, history, given = weights(model), [], copy.deepcopy((batches, held_out))
@@ -95,7 +97,11 @@ def modes(answer: Answer, draw: Draw) -> None:
 
     model.transformer.wte.register_forward_hook(note)
     batches, held_out = [_pairs(draw, [(2, 3)]) for _ in range(3)], _pairs(draw, [(2, 3)], _HELD_OUT)
-    answer(model, optimizer_for(draw, model.parameters(), 0.05), batches, held_out, VOCABULARY - 1)
-    seen = f"`model.training` in the passes over the three batches: {trained}."
-    expect(all(trained), seen, TUNED_WITHOUT_DROPOUT.because("Dropout is off in that mode."))
-    expect(not any(measured), "`model.training` was True for `held_out`.", MEASURED_WITH_DROPOUT)
+    for comes_training, count in ((False, 3), (True, 1)):
+        trained.clear()
+        optimizer = optimizer_for(draw, model.parameters(), 0.05)
+        optimizer.zero_grad()
+        answer(model.train(comes_training), optimizer, batches[:count], held_out, VOCABULARY - 1)
+        seen = f"`model.training` in the passes over the batches: {trained}."
+        expect(all(trained), seen, TUNED_WITHOUT_DROPOUT.because("Dropout is off in that mode."))
+        expect(not any(measured), "`model.training` was True for `held_out`.", MEASURED_WITH_DROPOUT)

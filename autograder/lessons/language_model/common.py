@@ -12,6 +12,7 @@ from autograder.checking import (
     Draw,
     Exercise,
     Mistake,
+    expect,
     expect_no_hooks_left,
     expect_same_modes,
     expect_same_parameters,
@@ -21,6 +22,7 @@ from autograder.checking.mistakes import HOOKS_LEFT
 from autograder.checking.raised import explain, is_untouched
 from autograder.checking.verdict import CaseFailed
 from autograder.lessons.language_model.stand_in import TinyGPT2
+from autograder.lessons.mistakes import GRADIENTS_LEFT
 from autograder.lessons.mistakes import NOT_SHIFTED as NOT_SHIFTED
 
 VOCABULARY, WIDTH = 23, 8
@@ -73,7 +75,10 @@ def gpt2(draw: Draw, depth: int = 2, *, tuples: bool = False, dropout: bool = Tr
 
 
 def tokens(draw: Draw, rows: int, length: int) -> Tensor:
-    return draw.integers(rows, length, below=VOCABULARY)
+    """Among them are the ids that people pad with."""
+    ids = draw.integers(rows, length, below=VOCABULARY)
+    ids[0, 0], ids[-1, length // 2] = VOCABULARY - 1, 0
+    return ids
 
 
 def stream(model: TinyGPT2, ids: Tensor, edit: Callable[[int, Tensor], Tensor]) -> Tensor:
@@ -88,8 +93,14 @@ def stream(model: TinyGPT2, ids: Tensor, edit: Callable[[int, Tensor], Tensor]) 
 
 @contextmanager
 def left_as_found(model: TinyGPT2, **inputs: object) -> Iterator[None]:
-    """Wherever an answer may put a hook, there is one of someone else's, which must stay."""
-    for module in (*model.transformer.h, model.transformer.ln_f):
+    """Wherever an answer may put a hook, there is one of someone else's, which must stay.
+
+    One parameter is frozen, and another has a gradient.
+    """
+    norm = model.transformer.ln_f
+    norm.bias.requires_grad_(False)
+    norm.weight.grad = torch.ones_like(norm.weight)
+    for module in (*model.transformer.h, norm):
         module.register_forward_pre_hook(lambda *_: None)
         module.register_forward_hook(lambda *_: None)
     with (
@@ -99,6 +110,8 @@ def left_as_found(model: TinyGPT2, **inputs: object) -> Iterator[None]:
         expect_unchanged(model=model, **inputs),
     ):
         yield
+    is_kept = norm.weight.grad is not None and norm.weight.grad.eq(1).all()
+    expect(is_kept, "`transformer.ln_f.weight.grad` is not what it was.", GRADIENTS_LEFT)
 
 
 def on_both_kinds(exercise: Exercise, run: Callable[[bool], None]) -> None:
@@ -119,20 +132,27 @@ def on_both_kinds(exercise: Exercise, run: Callable[[bool], None]) -> None:
         raise CaseFailed(replace(finding, mistake=mistake, unexplained=False))
 
 
-def expect_no_hooks_after_error(model: TinyGPT2, call: Callable[[], object], failing_pass: int = 1) -> None:
-    passes = []
+class PlannedError(Exception):
+    """Of a class that no answer can name in an `except`."""
 
-    def run_out_of_memory(module: nn.Module, args: Any) -> None:
-        passes.append(module)
-        if len(passes) == failing_pass:
-            raise torch.OutOfMemoryError("The check raises this error on purpose.")
 
-    model.get_submodule("transformer.h.0.mlp").register_forward_pre_hook(run_out_of_memory)
-    try:
-        with left_as_found(model), suppress(torch.OutOfMemoryError):
-            call()
-    except CaseFailed as failure:
-        if failure.finding.mistake == HOOKS_LEFT and len(passes) == failing_pass:
-            advice = "The model raised an error, so the lines after its call did not run. A `finally` block does."
-            failure.finding = replace(failure.finding, mistake=HOOKS_LEFT.because(advice))
-        raise
+def expect_no_hooks_after_error(model: TinyGPT2, call: Callable[[], object], passes: int = 1) -> None:
+    """The model raises an error in the first pass of one call, in the second pass of the next call, and so on."""
+
+    def count_down(module: nn.Module, args: Any) -> None:
+        nonlocal left
+        left -= 1
+        if left == 0:
+            raise PlannedError("The check raises this error on purpose.")
+
+    model.get_submodule("transformer.h.0.mlp").register_forward_pre_hook(count_down)
+    for failing_pass in range(1, passes + 1):
+        left = failing_pass
+        try:
+            with left_as_found(model), suppress(PlannedError):
+                call()
+        except CaseFailed as failure:
+            if failure.finding.mistake == HOOKS_LEFT and left == 0:
+                advice = "The model raised an error, and your hook was not removed. A `finally` block always runs."
+                failure.finding = replace(failure.finding, mistake=HOOKS_LEFT.because(advice))
+            raise

@@ -115,13 +115,15 @@ def whole_model(answer: Answer, draw: Draw) -> None:
 def adapters(answer: Answer, draw: Draw) -> None:
     model = with_adapters(draw, gpt2(draw, 1), ["transformer.h.0.attn.c_attn", "lm_head"])
     _expect_groups(answer, model, draw.number(0.02, 0.09))
-    model.transformer.ln_f.weight.requires_grad_()
+    for name in ("transformer.ln_f.weight", "transformer.h.0.ln_1.bias", "transformer.h.0.mlp.c_fc.bias"):
+        model.get_parameter(name).requires_grad_()
     _expect_groups(answer, model, draw.number(0.02, 0.09))
 
 
 @adamw_groups.case("a layer's name does not say what it is")
 def other_names(answer: Answer, draw: Draw) -> None:
     layers = {"body": nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4)), "unbiased_normal": nn.Linear(4, 1, bias=False)}
+    layers["table"] = nn.ParameterDict({"position_bias": draw.normal(1, 1)})
     _expect_groups(answer, draw.module(nn.ModuleDict(layers)), draw.number(0.11, 0.3))
 
 
@@ -133,6 +135,6 @@ class _Rescale(nn.LayerNorm):
 def unusual_models(answer: Answer, draw: Draw) -> None:
     first, second = _Rescale(4), _Rescale(4, bias=False)
     second.weight = first.weight
-    _expect_groups(answer, draw.module(nn.Sequential(first, second)), draw.number(0.11, 0.3))
+    _expect_groups(answer, draw.module(nn.Sequential(first, second, _Rescale(4))), draw.number(0.11, 0.3))
     for decay in (draw.number(0.11, 0.3), 0.0):
         _expect_groups(answer, draw.module(nn.Linear(3, 1)), decay)

@@ -22,6 +22,7 @@ from autograder.lessons.language_model import (
 )
 from autograder.lessons.language_model.clinic import MEASURED_WITH_DROPOUT
 from autograder.lessons.language_model.common import NOT_SHIFTED, TENSOR_BLOCKS_ONLY, TUPLE_BLOCKS_ONLY
+from autograder.lessons.nan_recovery.masks import EPSILON_CHANGES_VALUES
 
 PADDING_NUMBERED = Mistake(
     "padding-has-positions",
@@ -134,6 +135,18 @@ score_continuations.mistake(
     ),
     but({"log_softmax(dim=2)": "softmax(2).log()"}),
     but({"logits[:, :-1].log_softmax(dim=2)": "(logits - logits.exp().sum(2, keepdim=True).log())[:, :-1]"}),
+)
+score_continuations.mistake(
+    EPSILON_CHANGES_VALUES.because(
+        "It hides a probability that rounds to 0, and gives that token far too high a score. `log_softmax` needs none."
+    ),
+    *each("log_softmax(dim=2)", *(f"softmax(2).add(1e-{digits}).log()" for digits in (8, 9, 10, 12, 30))),
+)
+score_continuations.mistake(
+    "empty-continuation-scores-prompt",
+    "A row with an empty continuation gets the score of its prompt.",
+    "It should get 0. Mind that the slice `[-n:]` takes everything when `n` is 0.",
+    but({"return (": "is_scored |= ~is_scored.any(1, keepdim=True) & mask.bool() & (positions > 0)\nreturn ("}),
 )
 score_continuations.mistake(shared.NO_LOGARITHM, but({"log_softmax": "softmax"}))
 score_continuations.mistake(

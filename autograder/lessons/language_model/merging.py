@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autograder.checking import Answer, Draw, Mistake, expect, expect_close, matches, new_exercise
+from autograder.checking import Answer, Draw, Mistake, expect, expect_close, expect_same_modes, new_exercise
 from autograder.checking.mistakes import REQUIRES_GRAD_CHANGED, WRITE_WAS_RECORDED
 from autograder.lessons import mistakes as shared
 from autograder.lessons.language_model.adapters import FACTORS_MISORDERED, SCALE_NOT_APPLIED
@@ -112,16 +112,18 @@ def _expect_merge(answer: Answer, draw: Draw, model: TinyGPT2, names: list[str])
     with_adapters(draw, model, names)
     adapters: dict[str, Any] = {name: model.get_submodule(name) for name in names}
     wanted = {f"{name}.weight": _measured_weight(adapter) for name, adapter in adapters.items()}
-    answer(model, list(names))
+    with expect_same_modes(model):
+        answer(model, list(names))
     for name, _ in model.named_modules(remove_duplicate=False):
         expect(name not in model._modules or "." not in name, f"It made a child {name!r}.", shared.DOTTED_ATTRIBUTE)
+    after = state_of(model)
+    for merged, other in itertools.product(wanted, parameters):
+        if merged != other and parameters[merged] is parameters[other] and {merged, other} <= set(after):
+            is_dragged = after[other].equal(after[merged]) and not after[other].equal(before[other])
+            expect(not is_dragged, f"`{other}` has changed together with `{merged}`.", TIED_WEIGHT_CHANGED)
     for name, adapter in adapters.items():
         key = f"{name}.weight"
         _expect_layer(model.get_submodule(name), bases[name], adapter.scale, name, before[key], wanted[key])
-    after = state_of(model)
-    for merged, other in itertools.product(wanted, parameters):
-        if other in after and other not in wanted and parameters[other] is parameters[merged]:
-            expect(not matches(after[other], after[merged]), f"`{other}` has changed.", TIED_WEIGHT_CHANGED)
     expect_close(after, before | wanted, "the model's `state_dict()`", tolerance=TOLERANCE)
     for name, parameter in model.named_parameters():
         advice = "A new `nn.Parameter` trains, unless you pass `requires_grad=False`."
@@ -135,15 +137,16 @@ def square(answer: Answer, draw: Draw) -> None:
 
 @merge_lora.case("layers of both kinds and of any shape are merged, each with its own rank and scale")
 def both_kinds(answer: Answer, draw: Draw) -> None:
-    model = gpt2(draw)
+    model = gpt2(draw).train()
     model.set_submodule("transformer.h.1.attn.c_proj", draw.module(Projection(8, 8)))
     names = ["transformer.h.1.attn.c_proj", "transformer.h.0.attn.c_attn", "transformer.h.0.mlp.c_proj"]
     _expect_merge(answer, draw, model, names)
 
 
-@merge_lora.case("merging into a tied layer leaves the other one as it is, also in float64")
+@merge_lora.case("merging into a tied layer does not reach the other one, also in float64")
 def tied(answer: Answer, draw: Draw) -> None:
     model = gpt2(draw).to(draw.device_for(torch.float64), torch.float64)
-    first, second = (model.get_submodule(f"transformer.h.{number}.mlp.c_fc") for number in range(2))
-    second.weight = first.weight
-    _expect_merge(answer, draw, model, ["lm_head", "transformer.h.0.mlp.c_fc"])
+    pairs = [[f"transformer.h.{number}.mlp.{layer}" for number in range(2)] for layer in ("c_fc", "c_proj")]
+    for first, second in pairs:
+        model.get_submodule(second).weight = model.get_submodule(first).weight
+    _expect_merge(answer, draw, model, ["lm_head", pairs[0][0], *pairs[1]])

@@ -29,10 +29,11 @@ patch_activation = new_exercise(
 )
 
 
-def _prompts(draw: Draw, rows: int) -> tuple[Tensor, Tensor]:
-    """They differ in every token."""
-    source = tokens(draw, rows, 5)
-    return source, (source + 1 + draw.integers(rows, 5, below=VOCABULARY - 1)) % VOCABULARY
+def _prompts(draw: Draw, rows: int, length: int = 5, differing: int = 5) -> tuple[Tensor, Tensor]:
+    """They differ in their first `differing` tokens."""
+    source, steps = tokens(draw, rows, length), 1 + draw.integers(rows, length, below=VOCABULARY - 1)
+    steps[:, differing:] = 0
+    return source, (source + steps) % VOCABULARY
 
 
 def _expect_patch(answer: Answer, model: TinyGPT2, prompts: tuple[Tensor, Tensor], block: int, position: int) -> None:
@@ -56,20 +57,21 @@ def one_place(answer: Answer, draw: Draw) -> None:
     on_both_kinds(patch_activation, lambda tuples: _expect_patch(answer, gpt2(draw, 3, tuples=tuples), prompts, 1, 2))
 
 
-@patch_activation.case("the first block and the last block can be patched")
+@patch_activation.case("the first block and the last block can be patched, also where the two tokens are the same")
 def first_and_last_block(answer: Answer, draw: Draw) -> None:
     model = gpt2(draw)
-    _expect_patch(answer, model, _prompts(draw, 1), 0, 0)
-    _expect_patch(answer, model, _prompts(draw, 2), 1, 3)
+    _expect_patch(answer, model, _prompts(draw, 1, 3), 0, 0)
+    _expect_patch(answer, model, _prompts(draw, 2, differing=2), 1, 3)
 
 
 @patch_activation.case("the position -1 is the last one")
 def last_position(answer: Answer, draw: Draw) -> None:
-    _expect_patch(answer, gpt2(draw), _prompts(draw, 2), 0, -1)
+    prompts = _prompts(draw, 2)
+    on_both_kinds(patch_activation, lambda tuples: _expect_patch(answer, gpt2(draw, tuples=tuples), prompts, 0, -1))
+    _expect_patch(answer, gpt2(draw, 1), _prompts(draw, 1, 1), 0, -1)
 
 
 @patch_activation.case("no hook stays if the model raises an error in either run")
 def after_error(answer: Answer, draw: Draw) -> None:
     model, prompts = gpt2(draw), _prompts(draw, 2)
-    for failing_pass in (1, 2):
-        expect_no_hooks_after_error(model, lambda: answer(model, *prompts, 0, 1), failing_pass)
+    expect_no_hooks_after_error(model, lambda: answer(model, *prompts, 0, 1), passes=2)

@@ -7,7 +7,7 @@ from autograder.checking import Answer, Draw, Mistake, expect, expect_close, exp
 from autograder.checking.mistakes import GRAPH_CUT
 from autograder.lessons.language_model.common import MODEL_ERRORS, TOLERANCE, VOCABULARY, gpt2, left_as_found
 from autograder.lessons.language_model.stand_in import TinyGPT2
-from autograder.lessons.mistakes import RAN_AGAIN, VALUES_RIGHT_GRADIENT_WRONG
+from autograder.lessons.mistakes import NAN_GRADIENT, RAN_AGAIN, VALUES_RIGHT_GRADIENT_WRONG
 
 # How many tokens a row has of each: padding, prompt, continuation, padding.
 Layout = tuple[int, int, int, int]
@@ -37,6 +37,20 @@ def _alone(model: TinyGPT2, row: Tensor, prompt: int) -> Tensor:
     logits = model(row[None]).logits[0]
     scores = (logits[t - 1, row[t]] - logits[t - 1].logsumexp(0) for t in range(prompt, len(row)))
     return sum(scores, logits.new_zeros(()))
+
+
+def _expect_gradients(model: TinyGPT2, result: Tensor, wanted: Tensor) -> None:
+    expect(result.requires_grad, "The result does not require a gradient.", GRAPH_CUT)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    weights = torch.arange(1, len(wanted) + 1).to(wanted)
+    yours, right = (
+        torch.cat([part.flatten() for part in torch.autograd.grad(one, trained, weights, materialize_grads=True)])
+        for one in (result, wanted)
+    )
+    expect(yours.any(), "No gradient reaches the model.", GRAPH_CUT)
+    expect(yours.isfinite().all(), "The model's gradient is not finite.", NAN_GRADIENT)
+    is_right = (yours - right).norm() <= TOLERANCE * right.norm()
+    expect(is_right, "The model's gradient is wrong.", VALUES_RIGHT_GRADIENT_WRONG)
 
 
 def _expect_scores(
@@ -69,13 +83,14 @@ def no_padding(answer: Answer, draw: Draw) -> None:
 
 @score_continuations.case("padding on the right adds nothing, and an empty continuation gives 0")
 def right_padding(answer: Answer, draw: Draw) -> None:
-    _expect_scores(answer, draw, gpt2(draw, 1), [(0, 1, 3, 2), (0, 4, 2, 0), (0, 3, 0, 3)])
-    _expect_scores(answer, draw, gpt2(draw, 1), [(0, 1, 1, 0), (0, 1, 0, 1)])
+    model = gpt2(draw, 1)
+    _expect_scores(answer, draw, model, [(0, 1, 3, 2), (0, 4, 2, 0), (0, 3, 0, 3)])
+    _expect_scores(answer, draw, model, [(0, 1, 0, 1), (0, 2, 0, 0)])
 
 
 @score_continuations.case("with padding on the left, a row gets the score that it gets alone")
 def left_padding(answer: Answer, draw: Draw) -> None:
-    _expect_scores(answer, draw, gpt2(draw, 1), [(3, 1, 3, 0), (1, 2, 2, 2), (2, 4, 1, 0)])
+    _expect_scores(answer, draw, gpt2(draw, 1), [(0, 2, 5, 0), (3, 1, 3, 0), (1, 2, 2, 2), (2, 5, 0, 0)])
 
 
 @score_continuations.case("a real token may have any id, also in a batch of one row")
@@ -83,21 +98,17 @@ def any_id(answer: Answer, draw: Draw) -> None:
     _expect_scores(answer, draw, gpt2(draw, 1), [(0, 2, 4, 1)], ending=(_PAD, 0, 1, _PAD, 0, _PAD))
 
 
-@score_continuations.case("a token may be very unlikely, and the logits may be far from 0")
+@score_continuations.case("scores and gradients are right for logits far from 0, and for a very unlikely token")
 def extreme_logits(answer: Answer, draw: Draw) -> None:
     model, is_rare = gpt2(draw, 1), torch.arange(VOCABULARY, device=draw.device) == 0
-    for bias in (-2000.0 * is_rare, torch.full((VOCABULARY,), -800.0, device=draw.device)):
-        model.lm_head.bias = nn.Parameter(bias)
-        _expect_scores(answer, draw, model, [(0, 2, 2, 0)], ending=(0,))
+    # All the logits of one token move together, so its probabilities stay the same.
+    with model.lm_head.register_forward_hook(lambda _, args, logits: logits + 800 * logits[..., :1].sign()):
+        _expect_gradients(model, *_expect_scores(answer, draw, model, [(0, 1, 5, 1)]))
+    model.lm_head.bias = nn.Parameter(-2000.0 * is_rare)
+    _expect_gradients(model, *_expect_scores(answer, draw, model, [(0, 2, 2, 0)], ending=(0,)))
 
 
 @score_continuations.case("a model in training mode runs in that mode, and gets gradients")
 def gradients_flow(answer: Answer, draw: Draw) -> None:
     model = gpt2(draw, 1).train()
-    result, wanted = _expect_scores(answer, draw, model, [(1, 2, 2, 0), (0, 1, 3, 1)])
-    expect(result.requires_grad, "The result does not require a gradient.", GRAPH_CUT)
-    table = model.transformer.wpe.weight
-    yours, right = (torch.autograd.grad(one[0] - 2 * one[1], table, allow_unused=True)[0] for one in (result, wanted))
-    expect(yours is not None, "No gradient reaches the model's first layer.", GRAPH_CUT)
-    is_right = (yours - right).norm() <= TOLERANCE * right.norm()
-    expect(is_right, "The gradient of `transformer.wpe.weight` is wrong.", VALUES_RIGHT_GRADIENT_WRONG)
+    _expect_gradients(model, *_expect_scores(answer, draw, model, [(1, 2, 2, 0), (0, 1, 3, 1)]))

@@ -89,4 +89,4 @@ def last_block(answer: Answer, draw: Draw) -> None:
 @steer.case("no hook stays if the model raises an error")
 def after_error(answer: Answer, draw: Draw) -> None:
     model = gpt2(draw, 1)
-    expect_no_hooks_after_error(model, lambda: answer(model, tokens(draw, 2, 3), 0, draw.normal(WIDTH), 3), 2)
+    expect_no_hooks_after_error(model, lambda: answer(model, tokens(draw, 2, 3), 0, draw.normal(WIDTH), 2), passes=2)

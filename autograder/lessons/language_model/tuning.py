@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, RMSprop
 from torch.utils._pytree import tree_leaves
 
 from autograder.checking import (
@@ -45,6 +45,12 @@ Group = list[tuple[Tensor, Tensor]]
 Layouts = tuple[tuple[int, ...], ...]
 
 _STEEPNESS = 128
+# Each of these faults spoils one value of one gradient: the place of that parameter among those that train, and how.
+_BAD_GRADIENTS = {
+    "gradient of minus infinity": (0, -math.inf),
+    "infinite gradient": (1, math.inf),
+    "NaN gradient": (2, math.nan),
+}
 _LATER = 10  # Added to the first token of the rows in all but the first micro-batch of a group.
 TUNED_WITHOUT_DROPOUT = shared.TRAINED_IN_EVAL.because(
     "Dropout is off in that mode. `from_pretrained` returns a model in it, and `eval()` lasts until `train()`."
@@ -146,12 +152,13 @@ def _group(draw: Draw, number: int, unlabelled: tuple[int, ...]) -> Group:
     return group
 
 
-def _fresh(draw: Draw) -> tuple[TinyGPT2, Optimizer]:
-    """What a new process would build."""
+def _fresh(draw: Draw, faults: Mapping[int, str]) -> tuple[TinyGPT2, Optimizer]:
+    """What a new process would build. In a run with faults, the optimizer has more state than its momentum."""
     model = with_adapters(Draw(draw.seed, "adapters", draw.device), gpt2(draw, 1), ["transformer.h.0.mlp.c_fc"])
     model.transformer.ln_f.bias.requires_grad_()
     model.transformer.ln_f.register_forward_hook(_steepen)
-    return model, optimizer_for(draw, _trained(model).values(), 0.3 / _STEEPNESS, momentum=0.8)
+    settings: dict[str, Any] = {"kind": RMSprop, "eps": 1.0} if faults else {}
+    return model, optimizer_for(draw, _trained(model).values(), 0.3 / _STEEPNESS, momentum=0.8, **settings)
 
 
 def _steepen(module: nn.Module, args: Any, output: Tensor) -> None:
@@ -165,7 +172,7 @@ def _trained(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _by_hand(draw: Draw, groups: list[Group], faults: Mapping[int, str]) -> tuple[dict[str, Tensor], list[float]]:
-    model, optimizer = _fresh(draw)
+    model, optimizer = _fresh(draw, faults)
     losses = [math.nan] * len(groups)
     for number in sorted(set(range(len(groups))) - set(faults)):
         surprises = []
@@ -196,15 +203,14 @@ class _Watch:
         if number not in self.files:
             self.files[number] = self.path.read_bytes() if self.path.exists() else None
         self.ran_in_eval |= torch.is_grad_enabled() and not module.training
-        if is_later or not (fault := self.faults.get(number)):
+        if is_later or not torch.is_grad_enabled() or not (fault := self.faults.get(number)):
             return output
         if fault == "NaN loss":
             return output * math.nan
-        _, middle, last = _trained(self.model).values()
-        # Both roots are 0. The slope of the first is infinite, and that of the second is NaN, for one value only.
-        if fault == "infinite gradient":
-            return output * (1 + (middle - middle.detach())[1, 1].sqrt())
-        return output * (1 + (last - last.detach())[1].square().sqrt())
+        place, bad = _BAD_GRADIENTS[fault]
+        value = list(_trained(self.model).values())[place].flatten()[1]
+        value.register_hook(lambda gradient: torch.full_like(gradient, bad))
+        return output + 0 * value
 
 
 @contextmanager
@@ -235,7 +241,7 @@ class _Job:
 
     def expect_right_targets(self, answer: Answer) -> None:
         """Looks at what the first group is trained on. It says nothing where it cannot be sure."""
-        (model, optimizer), group = _fresh(self.draw), self.groups[0]
+        (model, optimizer), group = _fresh(self.draw, self.faults), self.groups[0]
         passes = watch_logits(model)
         with _checkpoint(None) as path:
             answer(model, optimizer, [copy.deepcopy(group)], path)
@@ -272,7 +278,7 @@ class _Job:
 
     def expect_run(self, answer: Answer, done: int = 0, file: bytes | None = None) -> dict[int, bytes | None]:
         """Starts a run from `file`, which was saved after `done` groups. Returns the file after each count of them."""
-        model, optimizer = _fresh(self.draw)
+        model, optimizer = _fresh(self.draw, self.faults)
         start, count = {name: one.detach().clone() for name, one in _trained(model).items()}, len(self.groups)
         groups = [list(group) for group in self.groups]
         with _checkpoint(file) as path, expect_same_parameters(model), expect_unchanged(groups=groups):
@@ -315,7 +321,7 @@ def no_label(answer: Answer, draw: Draw) -> None:
 
 @fine_tune.case("a group with a gradient that is not finite is skipped, also if its loss is finite")
 def skips(answer: Answer, draw: Draw) -> None:
-    _Job(draw, (0, 0), (0,), (0,), faults={0: "NaN gradient", 2: "infinite gradient"}).expect_run(answer)
+    _Job(draw, (0, 0), (0,), (0,), (0,), faults=dict(zip((0, 2, 3), _BAD_GRADIENTS, strict=True))).expect_run(answer)
 
 
 @fine_tune.case("a run that is killed and started again ends the same, from a small checkpoint")
@@ -323,12 +329,13 @@ def resumes(answer: Answer, draw: Draw) -> None:
     job = _Job(draw, (0,), (0,), (0,), faults={1: "NaN loss"})
     files = job.expect_run(answer)
     expect(files.get(1) is not None, "There was none after the first group.", NOT_SAVED)
+    written = [files[1]]
     for done in (2, 3):
-        file = files.get(done)
+        written.append(file := files.get(done))
         expect(file is not None, f"There was none after {done} groups.", NOT_SAVED)
         files = job.expect_run(answer, done, file)
-    saved = tree_leaves(torch.load(io.BytesIO(file or b""), map_location="cpu", weights_only=False))
+    saved = tree_leaves([torch.load(io.BytesIO(one or b""), map_location="cpu", weights_only=False) for one in written])
     expect(not any(isinstance(one, nn.Module) for one in saved), "It holds a whole module.", FROZEN_SAVED)
-    for name, weight in _fresh(job.draw)[0].cpu().named_parameters():
+    for name, weight in _fresh(job.draw, job.faults)[0].cpu().named_parameters():
         is_saved = any(isinstance(one, Tensor) and one.shape == weight.shape and one.equal(weight) for one in saved)
         expect(weight.requires_grad or not is_saved, f"It holds `{name}`.", FROZEN_SAVED)
