@@ -1,5 +1,7 @@
 """The seeded model of the checks, and what several exercises expect of an answer that uses it."""
 
+import copy
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -18,7 +20,7 @@ from autograder.checking import (
     expect_same_parameters,
     expect_unchanged,
 )
-from autograder.checking.mistakes import HOOKS_LEFT
+from autograder.checking.mistakes import HOOKS_LEFT, INPUT_CHANGED
 from autograder.checking.raised import explain, is_untouched
 from autograder.checking.verdict import CaseFailed
 from autograder.lessons.language_model.stand_in import TinyGPT2
@@ -61,17 +63,34 @@ class Projection(nn.Linear):
     """An `nn.Linear` whose class has another name."""
 
 
-def gpt2(draw: Draw, depth: int = 2, *, tuples: bool = False, dropout: bool = True) -> TinyGPT2:
-    """In evaluation mode, with weights so large that every part matters. Within a case, each call gives a twin."""
+@functools.lru_cache(maxsize=16)
+def _original(seed: int, depth: int, tuples: bool, dropout: bool) -> TinyGPT2:
     model = TinyGPT2(VOCABULARY, WIDTH, depth, tuples=tuples, dropout=dropout)
-    generator = torch.Generator().manual_seed(draw.seed)
+    generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(std=0.3 if name.endswith("bias") else 0.5, generator=generator)
             if "ln_" in name and name.endswith("weight"):
                 # With positive gains alone, the tied head would mostly repeat its input.
                 parameter.add_(0.6 * parameter.sign())
-    return draw.module(model).eval()
+    return model.eval()
+
+
+def _twin(module: Any, parameters: dict[nn.Parameter, nn.Parameter]) -> Any:
+    """Several times faster than `deepcopy` or a new model. Each check needs many."""
+    twin = copy.copy(module)
+    vars(twin).update({key: value.copy() for key, value in vars(module).items() if isinstance(value, dict | set)})
+    twin._parameters.update({name: parameters.get(one) for name, one in module._parameters.items()})
+    twin._modules.update({name: _twin(child, parameters) for name, child in module._modules.items()})
+    return twin
+
+
+def gpt2(draw: Draw, depth: int = 2, *, tuples: bool = False, dropout: bool = True) -> TinyGPT2:
+    """In evaluation mode, with weights so large that every part matters. Within a case, each call gives a twin."""
+    original = _original(draw.seed, depth, tuples, dropout)
+    model = _twin(original, {one: nn.Parameter(one.data.to(draw.device, copy=True)) for one in original.parameters()})
+    model.config = copy.copy(original.config)
+    return model
 
 
 def tokens(draw: Draw, rows: int, length: int) -> Tensor:
@@ -91,6 +110,11 @@ def stream(model: TinyGPT2, ids: Tensor, edit: Callable[[int, Tensor], Tensor]) 
         return model.lm_head(inner.ln_f(x))
 
 
+@torch.no_grad()
+def _all_values(model: nn.Module) -> Tensor:
+    return torch.cat([one.flatten() for one in (*model.parameters(), *model.buffers())])
+
+
 @contextmanager
 def left_as_found(model: TinyGPT2, **inputs: object) -> Iterator[None]:
     """Wherever an answer may put a hook, there is one of someone else's, which must stay.
@@ -103,13 +127,15 @@ def left_as_found(model: TinyGPT2, **inputs: object) -> Iterator[None]:
     for module in (*model.transformer.h, norm):
         module.register_forward_pre_hook(lambda *_: None)
         module.register_forward_hook(lambda *_: None)
+    before = _all_values(model)
     with (
         expect_no_hooks_left(model),
         expect_same_modes(model),
         expect_same_parameters(model),
-        expect_unchanged(model=model, **inputs),
+        expect_unchanged(**inputs),
     ):
         yield
+    expect(_all_values(model).equal(before), "The model's weights are not what they were.", INPUT_CHANGED)
     is_kept = norm.weight.grad is not None and norm.weight.grad.eq(1).all()
     expect(is_kept, "`transformer.ln_f.weight.grad` is not what it was.", GRADIENTS_LEFT)
 

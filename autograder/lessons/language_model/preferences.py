@@ -75,7 +75,7 @@ def gradients(answer: Answer, draw: Draw) -> None:
 
 @preference_loss.case("a model that equals its reference gets a gradient")
 def at_the_start(answer: Answer, draw: Draw) -> None:
-    _expect_loss(answer, _scores(draw, 3), 0.5)  # Many wrong formulas give the right value at 0.
+    _expect_loss(answer, _scores(draw, 3), 2.5)  # Many wrong formulas give the right value at 0.
     scores = [score.round() for score in _scores(draw, 3)[:2]]
     advice = "The margin is exactly 0 here. Autograd gives `abs` and `relu` the slope 0 at 0. Use `F.logsigmoid`."
     _expect_gradients(answer, [*scores, *(score.clone() for score in scores)], 0.5, advice)

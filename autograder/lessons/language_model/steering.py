@@ -79,11 +79,12 @@ def steered(answer: Answer, draw: Draw) -> None:
     on_both_kinds(steer, lambda tuples: _expect_tokens(answer, gpt2(draw, tuples=tuples), prompt, 0, direction, 3))
 
 
-@steer.case("the last block can be steered, and a prompt may be one token")
+@steer.case("the last block can be steered, and a prompt may be one token or long")
 def last_block(answer: Answer, draw: Draw) -> None:
     model, direction = gpt2(draw), 3 * draw.normal(WIDTH)
     _expect_tokens(answer, model, tokens(draw, _ROWS, 1), 1, direction, 2)
     _expect_tokens(answer, model, tokens(draw, 5, 2), 1, direction, 1, rows=1)
+    _expect_tokens(answer, model, tokens(draw, 12, 30), 0, direction / 3, 1)
 
 
 @steer.case("no hook stays if the model raises an error")

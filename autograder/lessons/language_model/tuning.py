@@ -334,6 +334,10 @@ def resumes(answer: Answer, draw: Draw) -> None:
         written.append(file := files.get(done))
         expect(file is not None, f"There was none after {done} groups.", NOT_SAVED)
         files = job.expect_run(answer, done, file)
+    only_a_skip = _Job(draw, (0,), faults={0: "NaN loss"})
+    file = only_a_skip.expect_run(answer)[1]
+    expect(file is not None, "There was none after a first group that was skipped.", NOT_SAVED)
+    only_a_skip.expect_run(answer, 1, file)
     saved = tree_leaves([torch.load(io.BytesIO(one or b""), map_location="cpu", weights_only=False) for one in written])
     expect(not any(isinstance(one, nn.Module) for one in saved), "It holds a whole module.", FROZEN_SAVED)
     for name, weight in _fresh(job.draw, job.faults)[0].cpu().named_parameters():
