@@ -165,6 +165,8 @@ class PlannedError(Exception):
 def expect_no_hooks_after_error(model: TinyGPT2, call: Callable[[], object], passes: int = 1) -> None:
     """The model raises an error in the first pass of one call, in the second pass of the next call, and so on."""
 
+    left = 0
+
     def count_down(module: nn.Module, args: Any) -> None:
         nonlocal left
         left -= 1
