@@ -678,3 +678,9 @@ STARTS_DEAD = Mistake(
     "Both matrices of a product start at zero, so neither can ever learn.",
     "The gradient of each is a product that holds the other. One of them must start with random values.",
 )
+EPSILON_CHANGES_VALUES = Mistake(
+    "epsilon-changes-values",
+    "An epsilon changes the logarithm of small values.",
+    "Adding a small number, or clamping to it, also changes the allowed values that are below it. Change only the "
+    "masked places.",
+)

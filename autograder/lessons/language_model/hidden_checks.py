@@ -22,7 +22,6 @@ from autograder.lessons.language_model import (
 )
 from autograder.lessons.language_model.clinic import MEASURED_WITH_DROPOUT
 from autograder.lessons.language_model.common import NOT_SHIFTED, TENSOR_BLOCKS_ONLY, TUPLE_BLOCKS_ONLY
-from autograder.lessons.nan_recovery.masks import EPSILON_CHANGES_VALUES
 
 PADDING_NUMBERED = Mistake(
     "padding-has-positions",
@@ -137,7 +136,7 @@ score_continuations.mistake(
     but({"logits[:, :-1].log_softmax(dim=2)": "(logits - logits.exp().sum(2, keepdim=True).log())[:, :-1]"}),
 )
 score_continuations.mistake(
-    EPSILON_CHANGES_VALUES.because(
+    shared.EPSILON_CHANGES_VALUES.because(
         "It hides a probability that rounds to 0, and gives that token far too high a score. `log_softmax` needs none."
     ),
     *each("log_softmax(dim=2)", *(f"softmax(2).add(1e-{digits}).log()" for digits in (8, 9, 10, 12, 30))),

@@ -19,6 +19,7 @@ from autograder.checking import (
 )
 from autograder.checking.mistakes import GRAPH_CUT
 from autograder.lessons import mistakes as shared
+from autograder.lessons.mistakes import EPSILON_CHANGES_VALUES as EPSILON_CHANGES_VALUES
 from autograder.lessons.mistakes import PRECISION_LOST
 
 MASK_INVERTED = shared.MASK_INVERTED.because(
@@ -32,12 +33,6 @@ MASKED_GRADIENT = Mistake(
 )
 LAYOUT_MATTERS = shared.RIGHT_ONLY_IF_CONTIGUOUS.because(
     "For a transposed tensor, `reshape` and `flatten` give a copy. A write into that copy does not reach the tensor."
-)
-EPSILON_CHANGES_VALUES = Mistake(
-    "epsilon-changes-values",
-    "An epsilon changes the logarithm of small values.",
-    "Adding a small number, or clamping to it, also changes the allowed values that are below it. Change only the "
-    "masked places.",
 )
 
 EPSILONS = [10.0**-power for power in range(3, 30)] + [torch.finfo(torch.float32).eps]
