@@ -241,12 +241,13 @@ for label, pack in [("tensor.detach()", lambda tensor: tensor.detach()), ("tenso
 # %% [markdown] exercise="saved_bytes" points=3 minutes=12 difficulty="medium" core=true
 # Return the bytes that autograd saves in the forward pass `model(x)`, as a Python `int`.
 #
-# - Count each saved storage once, and in full, whatever its dtype. Only what `pack` is given counts, so the 2 in
-#   `x * 2` does not.
+# - Count each saved storage once, and in full, whatever its dtype. Count just what `pack` is given, also a tensor
+#   with no axes. (`pack` is never given a Python number, such as the 2 in `x * 2`.)
 # - Leave out the storages of the model's parameters and buffers. The storage of `x` counts if it is saved.
 # - Run the model once, in the mode that it comes in, on `x` as it is. Do not change any `.grad` or `requires_grad`.
 # - When your function has returned, no tensor of that pass stays in memory.
-# - You may assume that autograd is on, and that the model drops no part of its graph during the pass.
+# - You may assume that autograd is on. During the pass, the model drops no part of its graph, and replaces no
+#   parameter or buffer.
 #
 # An address tells storages apart only while they are alive. Once a storage is freed, a new one may get its address.
 #
@@ -361,7 +362,8 @@ print(f"result: {y.item():.0f}   gradient: {x.grad.item():.0f}")
 
 # %% [markdown] exercise="run_checkpointed" points=3 minutes=12 difficulty="medium" core=true
 # Our GPT runs `for block in blocks: x = block(x, allowed)`. Return the same result, with checkpoints. `blocks` is a
-# list or an `nn.ModuleList` of one or more modules. The same module may be in it several times.
+# list or an `nn.ModuleList` of one or more modules. The same module may be in it several times. No block writes into
+# its input.
 #
 # - Take the blocks in order, in groups of `every`. The last group may be shorter. Each group, also the last, is one
 #   checkpoint: only its input and `allowed` are kept, and the backward pass computes its activations again.
@@ -433,7 +435,8 @@ for reduction in ["mean", "sum"]:
 #
 # - Compute the logits of at most `size` tokens at a time, and let them go before the next ones. That holds for the
 #   backward pass too. `size` need not divide the number of tokens, and may be larger than it.
-# - Any targets may be `PAD`, but at least one is not. The logits are float32 or float64, and may be far from 0.
+# - Any targets may be `PAD`, but at least one is not. The logits are float32 or float64. They may be in the
+#   thousands, where `exp` overflows.
 # - The caller may scale your result, and then calls `backward()`. Only that changes a `.grad`, and it gives the same
 #   gradients as the formula does. `features` or `head` may need no gradient.
 # - Leave `features` and `targets` unchanged. You may call `head`, or use its weight and bias yourself.
@@ -564,7 +567,7 @@ for function in [Cube, OnCtx]:
 # - `x` and `beta` are tensors of one dtype, float32 or float64. `beta` has any shape that broadcasts to that of `x`.
 # - Give the right gradients for both. Either may need none. Second derivatives are not checked.
 # - Keep no more than `x` and `beta` for the backward pass, with no copies. Keep them with `save_for_backward`.
-# - The gradients stay finite, also where `x` is 0 or ±200.
+# - `x` goes from -200 to 200, and `beta` from -10 to 10. The gradients are right and finite everywhere, also at 0.
 # - Do not write into `x`, `beta` or `grad_output`.
 #
 # With $s = \mathrm{sigmoid}(z)$, the derivative of $s$ for $z$ is $s(1 - s)$.
@@ -639,7 +642,7 @@ plt.show()
 # Clamp `x` to the range from `-limit` to `limit`, and round it to the nearest multiple of `step`. A tie may go either
 # way. `x` is a tensor of any shape, in float32 or float64. Its values are finite, but may be very large. `step` and
 # `limit` are positive Python floats. `limit` is a multiple of `step`, as nearly as floats allow: 0.3 and 0.1 are such a
-# pair, although `0.3 / 0.1` is a little below 3.
+# pair, although `0.3 / 0.1` is a little below 3. `limit` is at most 50,000 steps.
 #
 # - The result has the shape and the dtype of `x`, and is right up to the rounding errors of that dtype. Leave `x`
 #   unchanged. It may need no gradient.
@@ -703,13 +706,15 @@ print("after set_random_state, it does:    ", torch.equal(F.dropout(ones), first
 # have been used before.
 #
 # You have also met the other difficulty, in `use_reentrant=True`: autograd calls your `backward` only if some tensor
-# that was given to `apply` needs a gradient.
+# that was given to `apply` needs a gradient. You may give `apply` a tensor that `forward` never reads, such as a
+# parameter of the block. Autograd adds the gradient that `backward` returns for it to its `.grad`.
 
 # %% [markdown] exercise="recompute" points=4 minutes=25 difficulty="hard" core=false
 # Return `block(x)` as a checkpoint would, without `torch.utils.checkpoint`. `block` is a module that takes one
 # floating-point tensor, and computes another from it. It does not write into its input, and has no layer that changes
 # its own state, such as BatchNorm. It uses no other tensor that needs a gradient than its input and its parameters,
-# and none of them has a hook.
+# and none of them has a hook. Until `backward()` has run, the caller does not change `x`, the result, the block or its
+# mode.
 #
 # Only `recompute` is checked, so you may change the `Function` or do without it. Its `more` is for any further tensors
 # that you want to give to `apply`.
@@ -805,9 +810,11 @@ plt.show()
 #   `optimizer`, from `loss_fn(output, y_window)` alone.
 # - The first window gets the state `None`. Each later one gets the values of the state that the window before it
 #   returned, but no gradient flows back into that window.
-# - The state is one tensor, as in `nn.GRU`, or a tuple of two tensors, as in `nn.LSTM`. They may have any shape.
+# - The state is one tensor, as in `nn.GRU`, or a tuple of two tensors, as in `nn.LSTM`. Each holds floats, may
+#   have any shape, and shares no memory with a parameter.
 # - `optimizer` holds the model's parameters, and its `step()` needs no arguments. It may have weight decay.
-# - The model may come with old gradients, which must not count. A frozen parameter must not move, even if it has one.
+# - The model may come with old gradients, which must not count. An update must not move a parameter that is frozen, or
+#   that its window does not use.
 # - Leave `x` and `y` unchanged. The model comes in training mode, and stays in it. At the end, `.grad` may hold
 #   anything.
 # - Return a list with each window's loss, as Python `float`s.
@@ -865,8 +872,11 @@ print(vmap(grad(squared_output), in_dims=(None, 0))({"weight": torch.ones(1, 2)}
 # The function is called once, and sees one sample **with no batch axis**. A Linear layer accepts that. Many models and
 # losses do not, and some take another axis for the batch and give no error.
 #
-# These tools do not work on every model. `vmap` fails on `nn.GRU`. And if one layer is registered under two names,
-# `functional_call` can leave that layer without its own parameters.
+# `grad` does not switch autograd off. If you give it a model's own parameters, its results can require a gradient, and
+# hold a graph. Detached parameters avoid that.
+#
+# These tools do not work on every model. `vmap` fails on `nn.GRU`. And do not use `functional_call` on a model that
+# holds the same layer twice: after the call, that layer can still have your tensors in place of its parameters.
 
 # %% [markdown] exercise="per_sample_gradients" points=3 minutes=15 difficulty="medium" core=false
 # `x` and `y` hold N samples, in any dtype, and need no gradient. The loss of sample `i` is

@@ -31,7 +31,7 @@ def keeps_one_set_of_addresses(model, optimizer):
     for key, tensors in three_groups(model, optimizer).items():
         result[key] = 0
         for tensor in tensors:
-            address = (tensor.device, tensor.data_ptr() - tensor.storage_offset() * tensor.element_size())
+            address = (tensor.device, tensor.untyped_storage().data_ptr())
             result[key] += 0 if address in seen else tensor.untyped_storage().size()
             seen.add(address)
     return result
@@ -58,6 +58,12 @@ def takes_every_gradient_for_granted(model, optimizer):
 @answers.wrong("training_bytes", "not-python-numbers")
 def counts_in_floats(model, optimizer):
     return {key: float(size) for key, size in makes_a_set_of_storages(model, optimizer).items()}
+
+
+@answers.wrong("training_bytes", None)
+def stops_at_a_hundred_storages(model, optimizer):
+    groups = three_groups(model, optimizer)
+    return {key: sum(map(len, list({t.untyped_storage() for t in ts})[:100])) for key, ts in groups.items()}
 
 
 answers.equivalent("training_bytes", "storage.data_ptr() -> storage", reason="A storage has one Python object.")
@@ -95,6 +101,14 @@ def lets_the_graph_keep_them(model, x):
         model.forward(x)
     own = {t.untyped_storage().data_ptr() for t in [*model.buffers(), *model.parameters()]}
     return sum(sizes[address] for address in sizes.keys() - own)
+
+
+@answers.wrong("saved_bytes", None)
+def notes_only_the_first_hundred(model, x):
+    saved = []
+    with saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), lambda _: None):
+        model(x)
+    return bytes_of(saved[:100], model)
 
 
 @answers.wrong("saved_bytes", "measured-pass-leaked")
@@ -144,6 +158,12 @@ def is_reentrant_with_care(blocks, x, allowed, every):
     for start in range(0, len(blocks), every):
         x = checkpoint(run_all, blocks[start : start + every], allowed, x, use_reentrant=True)
     return x
+
+
+@answers.wrong("run_checkpointed", None)
+def evens_out_the_groups(blocks, x, allowed, every):
+    count = -(-len(blocks) // every)
+    return binds_with_partial(blocks, x, allowed, -(-len(blocks) // count))
 
 
 @answers.wrong("run_checkpointed", "last-group-recomputed")
@@ -208,6 +228,12 @@ def finds_the_gradients_at_once(head, features, targets, size):
 
 def mean_of(head, rows, wanted):
     return F.cross_entropy(head(rows), wanted, ignore_index=PAD)
+
+
+@answers.wrong("chunked_loss", None)
+def judges_a_chunk_by_its_ends(head, features, targets, size):
+    parts = [part * bool(part[0] != PAD or part[-1] != PAD) for part in targets.flatten().split(size)]
+    return drops_the_padding_first(head, features, torch.cat(parts).view_as(targets), size)
 
 
 @answers.wrong("chunked_loss", "empty-chunk-gives-nan")
@@ -306,6 +332,7 @@ def only_with_x(ctx, g, x, beta, s):
 
 answers.right("swish")(lambda x, beta: ByAutograd.apply(x, beta))
 answers.right("swish")(swish_with(unsummed))
+answers.wrong("swish", None)(lambda x, beta: ByAutograd.apply(x, beta.clamp(-5, 5) if beta.abs().gt(5).any() else beta))
 answers.wrong("swish", "broadcast-not-summed")(swish_with(averaged))
 answers.wrong("swish", "nan-gradient")(swish_with(through_exp))
 answers.wrong("swish", "input-changed")(swish_with(in_place))
@@ -387,6 +414,7 @@ def tests_the_range_in_steps(x, step, limit):
 
 
 answers.right("quantise")(lambda x, step, limit: Quantise.apply(x, step, limit))
+answers.wrong("quantise", None)(lambda x, step, limit: Quantise.apply(x, round(step, 2) or step, limit))
 answers.wrong("quantise", "precision-lost")(lambda x, *rest: Quantise.apply(x.float(), *rest).to(x.dtype))
 answers.wrong("quantise", "tensor-kept-after-backward")(lambda *given: MaskOnCtx.apply(*given))
 answers.wrong("quantise", "calls-interfere")(lambda *given: InputOnTheClass.apply(*given))
@@ -462,6 +490,11 @@ def keeps_the_state_on_the_class(block, x):
     return OneStateForAll.apply(x, torch.ones((), requires_grad=True), block)
 
 
+@answers.wrong("recompute", None)
+def cuts_a_block_with_no_parameters(block, x):
+    return adds_an_argument_that_needs_a_gradient(block, x if list(block.parameters()) else x.detach())
+
+
 answers.wrong("recompute", "activations-kept")(lambda block, x: block(x))
 answers.wrong("recompute", "built-in-checkpoint-used")(lambda block, x: checkpoint(block, x, use_reentrant=False))
 answers.wrong("recompute", "input-flag-changed")(lambda block, x: WithADummy.apply(x.requires_grad_(), None, block))
@@ -501,6 +534,9 @@ def first_part_only(state):
 
 answers.right("train_truncated")(carrying(copied))
 answers.right("train_truncated")(carrying(as_new_leaves))
+answers.wrong("train_truncated", None)(
+    carrying(lambda state: state.detach() if torch.is_tensor(state) else torch.stack(state).detach().unbind())
+)
 answers.wrong("train_truncated", "state-not-detached")(carrying(lambda state: state))
 answers.wrong("train_truncated", "state-reset")(carrying(lambda state: None))
 answers.wrong("train_truncated", "state-altered")(carrying(first_part_only))
@@ -550,6 +586,12 @@ def filters_afterwards(model, loss_fn, x, y):
 
 def with_func(model, loss_fn, x, y, weights):
     return vmap(grad(lambda w, a, b: loss_fn(functional_call(model, w, a), b)), (None, 0, 0))(weights, x, y)
+
+
+@answers.wrong("per_sample_gradients", "ran-again")
+def takes_64_samples_at_a_time(model, loss_fn, x, y):
+    parts = [filters_afterwards(model, loss_fn, a, b) for a, b in zip(x.split(64), y.split(64), strict=True)]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 @answers.wrong("per_sample_gradients", "not-detached")

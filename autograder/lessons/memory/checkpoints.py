@@ -5,8 +5,11 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from autograder.checking import (
@@ -36,6 +39,7 @@ from autograder.lessons.memory.common import (
     weighted_sum,
 )
 from autograder.lessons.memory.meter import Meter
+from autograder.lessons.memory.sweeps import SWEEP, Swept, flip, saying
 from autograder.lessons.mistakes import CALLS_INTERFERE
 
 DROPOUT_DRAWN_AGAIN = Mistake(
@@ -73,6 +77,7 @@ BUILT_IN_CHECKPOINT = Mistake(
 
 run_checkpointed = new_exercise(
     "run_checkpointed",
+    kind=Swept,
     hints=[
         "Write a helper that takes a group of blocks and a tensor, and runs the plain loop on them.",
         "Go through `blocks` in slices of `every`. A slice that runs past the end is just shorter.",
@@ -82,6 +87,7 @@ run_checkpointed = new_exercise(
 )
 recompute = new_exercise(
     "recompute",
+    kind=Swept,
     errors={
         **FUNCTION_ERRORS,
         Mistake(
@@ -303,6 +309,62 @@ def after_a_frozen_embedding(answer: Answer, draw: Draw) -> None:
     replace(trial, needs_gradient=False).check()
 
 
+class _Scale(nn.Module):
+    """The cheapest block that saves a tensor, and can have dropout."""
+
+    def __init__(self, like: Tensor, number: int, log: list[int], *, drops: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand((), dtype=like.dtype, device=like.device) + 0.5)
+        self.number, self.log, self.drops = number, log, drops
+
+    def forward(self, x: Tensor, allowed: Tensor | None = None) -> Tensor:
+        self.log.append(self.number)
+        x = x if allowed is None else x * allowed
+        return (F.dropout(x, 0.2, self.drops) + self.weight).sin()
+
+
+def _small_input(draw: Draw, *shape: int) -> Tensor:
+    """Contiguous, because dropout on an answer's contiguous copy would otherwise drop other values."""
+    return draw.normal(*shape, dtype=draw.choice([torch.float32, torch.float64])).contiguous()
+
+
+def _expect_groups(answer: Answer, draw: Draw, count: int, every: int) -> None:
+    x, log = _small_input(draw, 2, 3), list[int]()
+    allowed = x > -1
+    kinds = [_Scale(x, number, log, drops=flip(draw)).requires_grad_(flip(draw)) for number in range(min(count, 7))]
+    blocks = kinds if count == len(kinds) and flip(draw) else [draw.choice(kinds) for _ in range(count)]
+    trains = [block.weight.requires_grad for block in blocks]
+    x.requires_grad_(flip(draw) or not any(trains))
+    model, numbers = nn.ModuleList(blocks).train(flip(draw)), [block.number for block in blocks]
+    read, put = _generator(x.device)
+    state, expected = read(), x
+    for block in blocks:
+        expected = block(expected, allowed)
+    expected.sum().backward()
+    right = take_gradients(model, x=x)
+    put(state)
+    log.clear()
+    with saying(f"With `len(blocks)={count}, {every=}, {x.requires_grad=}`, and some blocks frozen or repeated:"):
+        output = expect_type(answer(draw.choice([blocks, model]), x, allowed, every), Tensor)
+        expect_close(log, numbers, "the order of the blocks in the forward pass")
+        expect_close(output, expected.detach())
+        expect(output.requires_grad, "The result does not require a gradient.")
+        output.sum().backward()
+        expect_close(take_gradients(model, x=x), right, "the gradients")
+        # The first groups need not run again, if nothing in them or before them needs a gradient.
+        needed = count - (0 if x.requires_grad else trains.index(True) // every * every)
+        again, order = log[count:], [numbers[place] for place in _groups_backwards(count, every)]
+        expect_close(again, order[: max(needed, len(again))], "the order of the blocks in the backward pass")
+
+
+@run_checkpointed.case(SWEEP)
+def any_groups(answer: Answer, draw: Draw) -> None:
+    for count in range(1, 8):
+        for every in range(1, count + 2):
+            _expect_groups(answer, draw, count, every)
+    _expect_groups(answer, draw, 130, 60)
+
+
 def _refuse_the_built_in(*_: object) -> None:
     for frame, _line in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
@@ -378,3 +440,34 @@ def several_calls(answer: Answer, draw: Draw) -> None:
 
     with only_here(shared, one_call_for_each_pass):
         replace(trial, model=together, run=run, plain=together, names_dropout=False).check()
+
+
+def _two_branches(call: Callable[[Tensor], object], x: Tensor) -> Tensor:
+    return expect_type(call(x), Tensor) * expect_type(call(x), Tensor)
+
+
+def _many_times(call: Callable[[Tensor], object], x: Tensor) -> Tensor:
+    return torch.stack([expect_type(call(x), Tensor) for _ in range(70)])
+
+
+@recompute.case(SWEEP)
+def any_small_block(answer: Answer, draw: Draw) -> None:
+    for needs_gradient, *trains in product([True, False], repeat=3):
+        if not needs_gradient and not any(trains):
+            continue
+        for tied in (False, True)[: 1 + (trains[0] == trains[1])]:
+            x = _small_input(draw, *draw.choice([(), (5,), (2, 1, 3)]))
+            first, second = (_Scale(x, 0, [], drops=flip(draw)).requires_grad_(flag) for flag in trains)
+            second.weight = first.weight if tied else second.weight
+            block = nn.Sequential(first, second).train(flip(draw))
+            block.spare = nn.Parameter(x.clone(), requires_grad=flip(draw))
+            run, plain = partial(_two_branches, partial(answer, block)), partial(_two_branches, block)
+            given = f"`x` has the shape {tuple(x.shape)}, in {x.dtype}, and `x.requires_grad` is {needs_gradient}."
+            with saying(f"{given} Two calls get it. The two layers train: {trains}. They share a weight: {tied}."):
+                _Trial(block, x, run, plain, needs_gradient).check()
+    x = _small_input(draw, 2, 3)
+    for layer in (nn.Tanh(), nn.Dropout(0.3), nn.Flatten(0), _Scale(x, 0, [], drops=True)):
+        with saying(f"The block is one small layer, of the type `{type(layer).__name__}`."):
+            _Trial(layer, x, partial(answer, layer), layer, watches_generator=True, names_dropout=False).check()
+    with saying("70 calls came before one `backward()`."):
+        _Trial(layer, x, partial(_many_times, partial(answer, layer)), partial(_many_times, layer)).check()

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,7 @@ from autograder.lessons.memory.common import (
     take_gradients,
 )
 from autograder.lessons.memory.meter import Meter
+from autograder.lessons.memory.sweeps import SWEEP, Swept, flip, saying
 from autograder.lessons.mistakes import GRADIENTS_LEFT, PRECISION_LOST, RESULT_IS_PYTHON_VALUE
 
 ALL_LOGITS_MADE = Mistake(
@@ -58,6 +60,7 @@ BACKWARD_INSIDE = GRADIENTS_LEFT.because("Return a loss that has a graph, and le
 
 chunked_loss = new_exercise(
     "chunked_loss",
+    kind=Swept,
     errors={
         **FUNCTION_ERRORS,
         Mistake(
@@ -160,12 +163,14 @@ def frozen_parts(answer: Answer, draw: Draw) -> None:
     _expect_loss(answer, head.requires_grad_(False), features, targets, 2)
 
 
-def _expect_small_chunks(answer: Answer, draw: Draw, needs_gradient: bool) -> None:
+def _expect_small_chunks(
+    answer: Answer, draw: Draw, needs_gradient: bool, trains: bool, shape: tuple[int, int] = (6, 11), size: int = 5
+) -> None:
     # A chunk's logits are larger than the features and the head, so the largest tensor shows the size of a chunk.
-    # `size` is less than the batch and the length, and leaves one token over.
-    size, words = 5, 200
-    head, features, targets = _problem(draw, 6, 11, words, bias=needs_gradient)
-    head.requires_grad_(not needs_gradient)
+    # By default, `size` is less than the batch and the length, and leaves one token over.
+    words = 200
+    head, features, targets = _problem(draw, *shape, words, bias=needs_gradient)
+    head.requires_grad_(trains)
     if not needs_gradient:
         targets[1:, -2:] = PAD
     with Meter(only_floats=True) as meter:
@@ -178,6 +183,8 @@ def _expect_small_chunks(answer: Answer, draw: Draw, needs_gradient: bool) -> No
         f"`size` was {size}, and one tensor was as large as the logits of {tokens} of the {targets.numel()} tokens."
     )
     expect(tokens <= size, evidence, ALL_LOGITS_MADE if tokens >= targets.numel() else CHUNK_TOO_LARGE)
+    if targets.numel() < 13 * size:
+        return
     given = f"All the logits have {whole:,} bytes, and those of one chunk have {4 * size * words:,}."
     expect(kept < whole / 4, f"{given} You keep {kept:,} bytes for the backward pass.", LOGITS_KEPT)
     # A loss and its gradient need several tensors of a chunk's size. There is room for eleven.
@@ -186,5 +193,28 @@ def _expect_small_chunks(answer: Answer, draw: Draw, needs_gradient: bool) -> No
 
 @chunked_loss.case("the logits of only `size` tokens are in memory at a time")
 def one_chunk_at_a_time(answer: Answer, draw: Draw) -> None:
-    _expect_small_chunks(answer, draw, True)
-    _expect_small_chunks(answer, draw, False)
+    _expect_small_chunks(answer, draw, needs_gradient=True, trains=False)
+    _expect_small_chunks(answer, draw, needs_gradient=False, trains=True)
+
+
+@chunked_loss.case(SWEEP)
+def any_padding(answer: Answer, draw: Draw) -> None:
+    for size in range(1, 5):
+        padded = [flag for chunk in draw.shuffled([*product([False, True], repeat=size)]) for flag in chunk]
+        head, features, targets = _problem(draw, 2, len(padded) // 2)
+        targets[targets.new_tensor(padded).bool().view(2, -1)] = PAD
+        with saying("Padding was at any places, also between real tokens."):
+            _expect_loss(answer, head, features, targets, size)
+    for needs in [*product([True, False], repeat=3)][:-1] * 2:
+        batch, length, dtype = draw.integer(1, 3), draw.integer(1, 3), draw.choice([torch.float32, torch.float64])
+        head, features, targets = _problem(draw, batch, length)
+        for place in draw.shuffled([*product(range(batch), range(length))])[1:]:
+            targets[place] = PAD if flip(draw) else targets[place]
+        features = features.detach().to(draw.device_for(dtype)).to(dtype)
+        for tensor, flag in zip([features, *head.to(features).parameters()], needs, strict=True):
+            tensor.requires_grad_(flag)
+        with saying(f"`targets` was {targets.tolist()}. The features, weight and bias need a gradient: {needs}."):
+            _expect_loss(answer, head, features, targets.to(features.device), draw.integer(1, batch * length + 1))
+    _expect_loss(answer, *_problem(draw, 3, 233, 300), 301)
+    for shape, size in [((1, 4), 3), ((7, 1), 4), ((2, 20), 3)]:
+        _expect_small_chunks(answer, draw, True, True, shape, size)

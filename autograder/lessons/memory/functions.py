@@ -18,6 +18,7 @@ from autograder.checking import (
     Mistake,
     expect,
     expect_close,
+    expect_raises,
     expect_type,
     expect_unchanged,
     new_exercise,
@@ -26,6 +27,7 @@ from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRAPH_CUT, INPUT_CHANGED
 from autograder.lessons.memory.common import FUNCTION_ERRORS, only_here, weighted_sum
 from autograder.lessons.memory.meter import Meter
+from autograder.lessons.memory.sweeps import SWEEP, Swept, flip, saying
 from autograder.lessons.mistakes import CALLS_INTERFERE, NAN_GRADIENT, PRECISION_LOST, RESHAPE_DOES_NOT_FIT
 
 GRAD_OUTPUT_IGNORED = Mistake(
@@ -81,6 +83,7 @@ GRAD_OUTPUT_CHANGED = INPUT_CHANGED.because(
 
 swish = new_exercise(
     "swish",
+    kind=Swept,
     errors={
         **FUNCTION_ERRORS,
         RESHAPE_DOES_NOT_FIT.because(
@@ -96,6 +99,7 @@ swish = new_exercise(
 )
 quantise = new_exercise(
     "quantise",
+    kind=Swept,
     errors=FUNCTION_ERRORS,
     hints=[
         "For the values: clamp, divide by `step`, round, and multiply by `step`.",
@@ -247,6 +251,31 @@ def swish_twice(answer: Answer, draw: Draw) -> None:
     _expect_calls_apart(lambda x: answer(x, beta.clone()), draw.normal(4), draw.normal(4))
 
 
+@swish.case(SWEEP)
+def any_broadcast(answer: Answer, draw: Draw) -> None:
+    for shape in [(), (0, 2), (2, 2), (2, 2, 2)]:
+        ends = [shape[start:] for start in range(len(shape) + 1)]
+        for part in [part for end in ends for part in product(*((size, 1) for size in end))]:
+            dtype, needs = draw.choice([torch.float32, torch.float64]), draw.choice(["x beta", "x beta", "x", "beta"])
+            with saying(f"A gradient was needed for: {needs.split()}."):
+                _expect_swish(answer, draw.normal(*shape, dtype=dtype), draw.normal(*part, dtype=dtype), needs)
+    x = draw.uniform(300, 1, low=-30, high=30).to(draw.device_for(torch.float64)).double()
+    x[:3, 0] = x.new_tensor([0, 200, -200])
+    beta = x.new_tensor([0, 1e-6, 0.01, -0.01, 1, -1, 10, -10])
+    with saying("`x` went from -200 to 200, and `beta` from -10 to 10."):
+        _expect_swish(answer, x.expand(300, 8), beta.expand(300, 8))
+        _expect_swish(answer, x[:3].float().expand(3, 4), beta[4:].float())
+        for one in beta[::2]:
+            _expect_swish(answer, x, one)
+    expect_close(answer(x.clone(), beta[0].clone()), x / 2, given="`beta` was 0, and neither input needed a gradient.")
+    for changed, name in enumerate(["x", "beta"]):
+        inputs = [draw.normal().requires_grad_().clone() for _ in range(2)]
+        output = expect_type(answer(*inputs), Tensor)
+        inputs[changed].detach().add_(1)
+        with saying(f"`{name}` had no axes, and was changed after the forward pass. `save_for_backward` notices that."):
+            expect_raises(RuntimeError, output.backward, "`backward()`")
+
+
 def _levels(draw: Draw, step: float, *shape: int, most: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Values between the multiples of `step`, up to `most` of them from 0, and never near a tie."""
     count = torch.Size(shape).numel()
@@ -335,3 +364,15 @@ def keeps_a_mask(answer: Answer, draw: Draw) -> None:
 def quantise_twice(answer: Answer, draw: Draw) -> None:
     x = draw.uniform(4, low=0.3, high=0.9)
     _expect_calls_apart(lambda x: answer(x, 0.25, 1.0), x, x + 2)
+
+
+@quantise.case(SWEEP)
+def any_levels(answer: Answer, draw: Draw) -> None:
+    for step, most in product([0.001, 0.1, 1 / 3, 1.0, 7.0], [1, 2, 3, 128, 50_000]):
+        dtype, limit = torch.float64 if flip(draw) else torch.float32, most * step
+        near = _levels(draw, step, 300 if most == 128 else 7, most=min(most + 1, 150), dtype=dtype)
+        edges = near.new_tensor([0, limit, limit - 0.7 * step, limit + 0.7 * step, torch.finfo(dtype).max])
+        edges = torch.cat([edges, edges[1:2].nextafter(edges[0]), edges[1:2].nextafter(edges[-1])])
+        _expect_quantised(answer, torch.cat([near, edges, -edges]), step, limit)
+    for value, shape in product([-2.0, 0.3, 2.0], [(), (1, 1)]):
+        _expect_quantised(answer, torch.full(shape, value, device=draw.device), 0.5, 1.0)

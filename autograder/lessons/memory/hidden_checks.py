@@ -77,6 +77,7 @@ training_bytes.mistake(
         'v for p in optimizer.param_groups[0]["params"] for v in optimizer.state.get(p, {}).values()',
         "optimizer.state.values()",
         "v for p in model.parameters() for v in optimizer.state.get(p, {}).values()",
+        "v for p, state in optimizer.state.items() if p.grad is not None for v in state.values()",
     ),
 )
 training_bytes.mistake(
@@ -147,6 +148,12 @@ saved_bytes.mistake(
     "A saved tensor that needs no gradient is not counted.",
     "Inputs, ids and masks are saved too, for the gradients of other tensors.",
     but({NOTE: f"if tensor.requires_grad: {NOTE}"}),
+)
+saved_bytes.mistake(
+    "saved-scalar-not-counted",
+    "A saved tensor with no axes is not counted.",
+    "Count all that `pack` is given, however small. It is never given the 2 in `x * 2`.",
+    but({NOTE: f"if tensor.dim(): {NOTE}"}),
 )
 saved_bytes.mistake(
     "output-counted-as-saved",
@@ -577,6 +584,12 @@ recompute.mistake(
     but({RETURN: f"{BY_BACKWARD}, *(p.grad for p in trained)"}),
 )
 recompute.mistake(
+    "shared-weight-gradient-doubled",
+    "A weight that two layers share gets its gradient twice.",
+    "Give each parameter to `apply` once. `parameters()` lists a shared weight once, and `state_dict()` does not.",
+    but({"block.parameters()": "block.state_dict(keep_vars=True).values()"}),
+)
+recompute.mistake(
     "parameter-gradients-overwritten",
     "Your `backward` replaces the gradients that the parameters already have.",
     "They must add up, over calls and over backward passes. Return them, and let autograd add them to `.grad`.",
@@ -606,9 +619,11 @@ train_truncated.mistake(
 )
 train_truncated.mistake(
     shared.ZEROS_NOT_NONE.because(
-        "An optimizer skips `None`, but not zeros, so weight decay moves a frozen parameter. Leave `set_to_none` on."
+        "An optimizer skips `None`, but not zeros, so weight decay moves a frozen or unused parameter. Leave "
+        "`set_to_none` on."
     ),
     but({CLEAR: "optimizer.zero_grad(set_to_none=False)"}),
+    but({CLEAR: "optimizer.zero_grad(set_to_none=not losses)"}),
 )
 train_truncated.mistake(shared.NO_UPDATE, but({STEP: ""}))
 train_truncated.mistake(

@@ -1,6 +1,7 @@
 """A gradient for each sample. The oracle is a loop of ordinary backward passes."""
 
 from collections.abc import Callable
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from autograder.checking import (
 )
 from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import network
+from autograder.lessons.memory.sweeps import SWEEP, Swept, flip, saying
 from autograder.lessons.mistakes import GRADIENTS_LEFT, RAN_AGAIN
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -42,6 +44,7 @@ HOLDS_A_GRAPH = shared.NOT_DETACHED.because(
 
 per_sample_gradients = new_exercise(
     "per_sample_gradients",
+    kind=Swept,
     errors={
         Mistake(
             "weights-split-into-rows",
@@ -129,3 +132,41 @@ def any_model(answer: Answer, draw: Draw) -> None:
     _lopsided(model(3 + x), y).backward()  # This also gives BatchNorm statistics of its own.
     model.head.bias.grad = torch.ones_like(model.head.bias)  # From before it was frozen.
     _expect_gradients(answer, model, _lopsided, x, y)
+
+
+class _Tokens(nn.Module):
+    """Takes ids of any shape. Its own parameter has no axes, and its buffer is not in `state_dict()`."""
+
+    shift: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table, self.head, self.scale = (
+            nn.Embedding(3, 2),
+            nn.Linear(2, 3, bias=False),
+            nn.Parameter(torch.ones(())),
+        )
+        self.register_buffer("shift", torch.rand(2), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.scale * self.head(self.table(x) + self.shift)
+
+
+def _root(output: Tensor, target: Tensor) -> Tensor:
+    """Neither a sum nor a mean over the samples, and large, so that clipping shows."""
+    return 20 * (1 + (output - target[..., None]).square().sum()).sqrt()
+
+
+@per_sample_gradients.case(SWEEP)
+def any_frozen_parts(answer: Answer, draw: Draw) -> None:
+    for trains in [*product([True, False], repeat=3)][:-1]:
+        model, shape = draw.module(_Tokens()), (draw.integer(1, 3), *draw.choice([(), (1,), (3,), (2, 1)]))
+        for weight, flag in zip(model.parameters(), trains, strict=True):
+            weight.requires_grad_(flag)
+        if flip(draw):
+            model.head.weight = model.table.weight if trains[1] else model.head.weight
+        names = [name for name, weight in model.named_parameters() if weight.requires_grad]
+        with saying(f"`x` held ids and `y` floats, both in the shape {shape}. These parameters train: {names}."):
+            _expect_gradients(answer, model, _root, draw.integers(*shape, below=3), draw.normal(*shape))
+    model = draw.module(nn.Sequential(nn.Linear(2, 1, bias=False)))
+    _expect_gradients(answer, model, F.mse_loss, draw.normal(300, 2), draw.normal(300, 1))

@@ -22,6 +22,7 @@ from autograder.checking import (
 from autograder.lessons.awkward import network
 from autograder.lessons.memory.common import INPUT_FLAG_CHANGED, VIEW_MEASURED
 from autograder.lessons.memory.meter import Meter
+from autograder.lessons.memory.sweeps import SWEEP, Swept, flip
 from autograder.lessons.mistakes import GRADIENTS_LEFT, NOT_PYTHON_NUMBERS, RAN_AGAIN
 
 PASS_LEAKED = Mistake(
@@ -33,6 +34,7 @@ PASS_LEAKED = Mistake(
 
 saved_bytes = new_exercise(
     "saved_bytes",
+    kind=Swept,
     hints=[
         "Call the model inside `saved_tensors_hooks`. Your `pack` sees every saved tensor, some of them several times.",
         "In `pack`, note each storage under its address, and return the tensor detached.",
@@ -51,12 +53,8 @@ def _saved_in(output: Tensor) -> Iterator[Tensor]:
 
 
 def _by_the_graph(model: nn.Module, x: Tensor) -> int:
-    seen = [tensor.untyped_storage() for tensor in [*model.parameters(), *model.buffers()]]
-    own = len(seen)
-    for tensor in _saved_in(model(x)):
-        if not any(tensor.untyped_storage() is storage for storage in seen):
-            seen.append(tensor.untyped_storage())
-    return sum(len(storage) for storage in seen[own:])
+    own = {tensor.untyped_storage() for tensor in [*model.parameters(), *model.buffers()]}
+    return sum(map(len, {tensor.untyped_storage() for tensor in _saved_in(model(x))} - own))
 
 
 def _expect_count(answer: Answer, model: nn.Module, x: Tensor, given: str, shown: int | None = None) -> None:
@@ -188,3 +186,29 @@ def frees_the_pass(answer: Answer, draw: Draw) -> None:
         kept = meter.kept()
     expect_close(result, expected)
     expect(kept == 0, f"After the call, {kept} bytes of its tensors are still alive.", PASS_LEAKED)
+
+
+class _Chain(nn.Module):
+    """Saves 300 tensors, and the bytes of its input in two dtypes."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.sin() * x.view(torch.int32)[0]
+        for _ in range(300):
+            x = x.sin()
+        return x
+
+
+@saved_bytes.case(SWEEP)
+def any_stack(answer: Answer, draw: Draw) -> None:
+    for count in [0, 1, 1, 1] + [2, 3, 4] * 4:
+        kinds = [nn.Linear(3, 3), nn.PReLU(), nn.Tanh(), nn.Dropout(), nn.LayerNorm(3), nn.BatchNorm1d(3)]
+        layers = [draw.choice(kinds).train(flip(draw)).requires_grad_(flip(draw)) for _ in range(count)]
+        x = draw.normal(6, 3, dtype=draw.choice([torch.float32, torch.float64]))
+        x = draw.choice([x, x[2:4], x[:1].expand(5, 3)]).detach().requires_grad_(flip(draw))
+        given = (
+            f"The layers are {[type(layer).__name__ for layer in layers]}, each in any mode and frozen or not. `x` "
+            f"shows {x.nbytes} bytes of a storage of {len(x.untyped_storage())}, and `{x.requires_grad=}`."
+        )
+        _expect_count(answer, nn.Sequential(*layers).to(x), x, given)
+        expect(x.grad is None, "`x` now has a `.grad`.", GRADIENTS_LEFT.because("Only run the forward pass."))
+    _expect_count(answer, _Chain(), draw.normal(2).requires_grad_(), "The model saves over 300 small tensors.")

@@ -8,10 +8,12 @@ from autograder.checking import Answer, Draw, Mistake, OneOf, expect, expect_clo
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons.awkward import optimizer_for
 from autograder.lessons.memory.common import STORAGE_COUNTED_AGAIN, VIEW_MEASURED
+from autograder.lessons.memory.sweeps import SWEEP, Swept, flip
 from autograder.lessons.mistakes import NOT_PYTHON_NUMBERS
 
 training_bytes = new_exercise(
     "training_bytes",
+    kind=Swept,
     errors={
         GRADIENT_IS_NONE.because(
             "A `.grad` can be None, and so can a value in the optimizer's state. `torch.is_tensor` tells you what to "
@@ -169,3 +171,46 @@ def slices(answer: Answer, draw: Draw) -> None:
     shown: dict[Mistake, object] = {VIEW_MEASURED: 4 * width}
     sizes = 4 * rows * width, 8 * width, 12
     _expect_bytes(answer, model, optimizer, given, *sizes, weights=shown, gradients=shown, optimizer=shown)
+
+
+class _Storages:
+    """Hands out views of a few storages, in any dtype. `used` has the bytes of those that have a view."""
+
+    def __init__(self, draw: Draw, count: int) -> None:
+        self.draw, self.used = draw, dict[int, int]()
+        self.wholes = [torch.zeros(8 * draw.integer(4, 9), dtype=torch.uint8, device=draw.device) for _ in range(count)]
+
+    def view(self, like: Tensor | None = None) -> Tensor:
+        place = self.draw.integer(0, len(self.wholes) - 1)
+        self.used[place] = len(self.wholes[place])
+        dtype = (
+            self.draw.choice([torch.float32, torch.bfloat16, torch.int64, torch.bool]) if like is None else like.dtype
+        )
+        shape = torch.Size(self.draw.choice([(), (0,), (2,), (1, 3)])) if like is None else like.shape
+        start = self.draw.integer(0, 1)
+        return self.wholes[place].view(dtype)[start : start + shape.numel()].view(shape)
+
+
+@training_bytes.case(SWEEP)
+def any_layout(answer: Answer, draw: Draw) -> None:
+    for count in [*range(5)] * 6 + [300]:
+        weights, gradients, state = pools = [_Storages(draw, draw.integer(count // 2 + 1, count + 1)) for _ in _KEYS]
+        model, inner, held = nn.Module(), nn.Module(), [nn.Parameter(draw.normal(1))]
+        model.inner = inner
+        for number in range(count):
+            owner, tensor = draw.choice([model, inner]), weights.view()
+            if draw.integer(0, 3) == 0:
+                owner.register_buffer(f"buffer{number}", tensor, persistent=flip(draw))
+                continue
+            parameter = nn.Parameter(tensor, requires_grad=tensor.is_floating_point() and flip(draw))
+            owner.register_parameter(f"weight{number}", parameter)
+            parameter.grad = gradients.view(tensor) if tensor.is_floating_point() and draw.integer(0, 3) else None
+            held += [parameter] * flip(draw)
+        optimizer = SGD([{"params": held[:1]}, {"params": held[1:]}])
+        for parameter in held:
+            optimizer.state[parameter] = {key: state.view() if flip(draw) else 1 for key in ("step", "average")}
+        given = (
+            f"The model has {count} parameters and buffers, frozen or not. Under each key, the tensors are views of "
+            "shared storages, in several dtypes. Some are empty, and some have no axes."
+        )
+        _expect_bytes(answer, model, optimizer, given, *(sum(pool.used.values()) for pool in pools))

@@ -1,13 +1,13 @@
 """Truncated backpropagation through time. The model itself notices a wrong window or state."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from autograder.checking import (
     Answer,
@@ -23,6 +23,7 @@ from autograder.checking import (
 )
 from autograder.checking.compare import describe
 from autograder.lessons.awkward import optimizer_for
+from autograder.lessons.memory.sweeps import SWEEP, Swept, saying
 from autograder.lessons.mistakes import EARLIER_CALL_REMEMBERED, NOT_PYTHON_NUMBERS, RAN_AGAIN, RAN_IN_OTHER_MODE
 from autograder.lessons.oracles import parameters_of, weights
 
@@ -64,6 +65,7 @@ LOSSES_ARE_TENSORS = NOT_PYTHON_NUMBERS.because("`loss.item()` gives the number,
 
 train_truncated = new_exercise(
     "train_truncated",
+    kind=Swept,
     errors={
         STATE_FORM: r"'tuple' object has no attribute '(detach_?|data|clone)'|not enough values to unpack .expected 2",
         Mistake(
@@ -84,12 +86,29 @@ def _parts(state: object) -> list:
     return list(state) if isinstance(state, list | tuple) else [state]
 
 
+class _Cell(nn.Module):
+    """Its state has one tensor for each of `shapes`. Only the first window uses the parameter `start`."""
+
+    def __init__(self, inputs: int, hidden: int, shapes: Sequence[tuple[int, ...]] = ((3,),)) -> None:
+        super().__init__()
+        self.weight, self.start = nn.Parameter(torch.randn(inputs, hidden) / 2), nn.Parameter(torch.rand(()))
+        self.shapes = shapes
+
+    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        output = (x @ self.weight + (self.start if state is None else _parts(state)[-1].mean())).tanh()
+        parts = tuple((output[0, -1, place] + 2).expand(shape) for place, shape in enumerate(self.shapes))
+        return output, parts if len(parts) == 2 else parts[0]
+
+
+_GRU, _LSTM = partial(nn.GRU, batch_first=True), partial(nn.LSTM, batch_first=True)
+
+
 class _Recurrent(nn.Module):
     """While `windows` is set, each call must bring the next of them, and the state that the last call returned."""
 
-    def __init__(self, kind: type[nn.GRU | nn.LSTM], inputs: int, hidden: int, outputs: int, layers: int) -> None:
+    def __init__(self, kind: Callable[[int, int], nn.Module], inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
-        self.rnn, self.head = kind(inputs, hidden, layers, batch_first=True), nn.Linear(hidden, outputs)
+        self.rnn, self.head = kind(inputs, hidden), nn.Linear(hidden, outputs)
         self.watch([])
 
     def watch(self, windows: list[Tensor]) -> None:
@@ -144,7 +163,7 @@ def _by_hand(
         loss = loss_fn(model(x[:, place], state)[0], y[:, place])
         with torch.no_grad():
             state = model(x[:, place], state)[1]
-        for weight, gradient in zip(trained, torch.autograd.grad(loss, trained), strict=True):
+        for weight, gradient in zip(trained, torch.autograd.grad(loss, trained, allow_unused=True), strict=True):
             weight.grad = gradient
         optimizer.step()
         losses.append(loss.item())
@@ -152,21 +171,14 @@ def _by_hand(
 
 
 def _expect_training(
-    answer: Answer,
-    draw: Draw,
-    kind: type[nn.GRU | nn.LSTM],
-    length: int,
-    window: int,
-    *,
-    calls: int = 1,
-    layers: int = 1,
+    answer: Answer, draw: Draw, kind: Callable[[int, int], nn.Module], length: int, window: int, *, calls: int = 1
 ) -> None:
     batch, (inputs, hidden, outputs) = draw.size(5, 7), draw.sizes(3, 2, 4)
-    model = _Recurrent(kind, inputs, hidden, outputs, layers)
+    model = _Recurrent(kind, inputs, hidden, outputs)
     model.head.bias.requires_grad_(not draw.awkward)
     twin = draw.module(copy.deepcopy(model))
     model = draw.module(model)
-    scale = 50 if kind is nn.LSTM else 1  # Large gradients, so that clipping shows.
+    scale = 50 if kind is _LSTM else 1  # Large gradients, so that clipping shows.
     loss_fn = partial(_loss, scale=scale)
     optimizer, twins = (
         optimizer_for(draw, one.parameters(), 0.5 / scale, momentum=0.5, weight_decay=0.05) for one in (model, twin)
@@ -175,7 +187,7 @@ def _expect_training(
     given = f"The length was {length}, and `window` was {window}."
     for call in range(calls):
         x, y, start = draw.normal(batch, length, inputs), draw.normal(batch, length, outputs), weights(model)
-        if kind is nn.LSTM:  # Integers, and one target for each position, as with token ids.
+        if kind is _LSTM:  # Integers, and one target for each position, as with token ids.
             x, y = draw.integers(*x.shape, below=7) - 3, draw.integers(batch, length, below=3) - 1
         if call:
             given += " The model came with old gradients, also for the frozen `head.bias`."
@@ -195,21 +207,46 @@ def _expect_training(
 
 @train_truncated.case("each window gives one update, and the state goes on without its graph")
 def one_tensor(answer: Answer, draw: Draw) -> None:
-    _expect_training(answer, draw, nn.GRU, 6, 2)
+    _expect_training(answer, draw, _GRU, 6, 2)
 
 
-@train_truncated.case("the state may be a tuple, or one tensor for two layers")
+@train_truncated.case("the state may be a tuple or one tensor, and a window may leave a parameter unused")
 def two_tensors(answer: Answer, draw: Draw) -> None:
-    _expect_training(answer, draw, nn.LSTM, 2, 1)
-    _expect_training(answer, draw, nn.GRU, 2, 1, layers=2)
+    _expect_training(answer, draw, _LSTM, 2, 1)
+    _expect_training(answer, draw, partial(_Cell, shapes=[(2, 3)]), 2, 1)
 
 
 @train_truncated.case("the last window may be shorter, and may be the only one")
 def short_window(answer: Answer, draw: Draw) -> None:
-    _expect_training(answer, draw, nn.GRU, 4, 3)
-    _expect_training(answer, draw, nn.GRU, 1, 2)
+    _expect_training(answer, draw, _Cell, 4, 3)
+    _expect_training(answer, draw, _Cell, 1, 2)
 
 
 @train_truncated.case("a second call starts with no state, and old gradients do not count")
 def second_call(answer: Answer, draw: Draw) -> None:
-    _expect_training(answer, draw, nn.GRU, 2, 2, calls=2)
+    _expect_training(answer, draw, _Cell, 2, 2, calls=2)
+
+
+class _Counter(nn.Module):
+    """Its state counts the windows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        state = x.new_ones(()) if state is None else state + 1
+        return x * state + self.weight, state
+
+
+@train_truncated.case(SWEEP)
+def any_windows(answer: Answer, draw: Draw) -> None:
+    forms: list[list[tuple[int, ...]]] = [[()], [(1, 2), (3,)], [(), (2, 1)], [(2,), (2,)], [(1, 1, 1)]]
+    pairs = [(1, 1), (2, 1), (3, 1), (3, 2), (4, 2), (5, 2), (5, 3), (5, 4), (7, 3), (6, 7)]
+    for shapes, (length, window) in zip(forms * 2, pairs, strict=True):
+        with saying(f"The tensors of the state had the shapes {shapes}."):
+            _expect_training(answer, draw, partial(_Cell, shapes=shapes), length, window)
+    model, x = draw.module(_Counter()), torch.ones(1, 300, device=draw.device)
+    losses = answer(model, SGD(model.parameters(), lr=2), lambda output, y: (output - y).sum(), x, x.clone(), 1)
+    # Each window adds 1 to the state, and takes 2 from the weight.
+    expect_close(losses, [-float(number) for number in range(300)], given="There were 300 windows, and one sequence.")
