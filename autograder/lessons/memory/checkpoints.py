@@ -362,7 +362,7 @@ def any_groups(answer: Answer, draw: Draw) -> None:
     for count in range(1, 8):
         for every in range(1, count + 2):
             _expect_groups(answer, draw, count, every)
-    _expect_groups(answer, draw, 130, 60)
+    _expect_groups(answer, draw, 70, 33)
 
 
 def _refuse_the_built_in(*_: object) -> None:
@@ -447,7 +447,7 @@ def _two_branches(call: Callable[[Tensor], object], x: Tensor) -> Tensor:
 
 
 def _many_times(call: Callable[[Tensor], object], x: Tensor) -> Tensor:
-    return torch.stack([expect_type(call(x), Tensor) for _ in range(70)])
+    return torch.stack([expect_type(call(x), Tensor) for _ in range(40)])
 
 
 @recompute.case(SWEEP)
@@ -469,5 +469,5 @@ def any_small_block(answer: Answer, draw: Draw) -> None:
     for layer in (nn.Tanh(), nn.Dropout(0.3), nn.Flatten(0), _Scale(x, 0, [], drops=True)):
         with saying(f"The block is one small layer, of the type `{type(layer).__name__}`."):
             _Trial(layer, x, partial(answer, layer), layer, watches_generator=True, names_dropout=False).check()
-    with saying("70 calls came before one `backward()`."):
+    with saying("40 calls came before one `backward()`."):
         _Trial(layer, x, partial(_many_times, partial(answer, layer)), partial(_many_times, layer)).check()

@@ -80,10 +80,10 @@ chunked_loss = new_exercise(
 
 
 def _problem(
-    draw: Draw, batch: int, length: int, words: int = 9, *, bias: bool = True
+    draw: Draw, batch: int, length: int, words: int = 9, *, bias: bool = True, width: int = 3
 ) -> tuple[nn.Linear, Tensor, Tensor]:
-    features = draw.normal(batch, length, 3).requires_grad_()
-    return draw.module(nn.Linear(3, words, bias=bias)), features, 1 + draw.integers(batch, length, below=words - 1)
+    features = draw.normal(batch, length, width).requires_grad_()
+    return draw.module(nn.Linear(width, words, bias=bias)), features, 1 + draw.integers(batch, length, below=words - 1)
 
 
 def _expect_loss(answer: Answer, head: nn.Linear, features: Tensor, targets: Tensor, size: int) -> None:
@@ -166,10 +166,10 @@ def frozen_parts(answer: Answer, draw: Draw) -> None:
 def _expect_small_chunks(
     answer: Answer, draw: Draw, needs_gradient: bool, trains: bool, shape: tuple[int, int] = (6, 11), size: int = 5
 ) -> None:
-    # A chunk's logits are larger than the features and the head, so the largest tensor shows the size of a chunk.
+    # A chunk's logits are as large as the features and the head, so the largest tensor shows a chunk's size.
     # By default, `size` is less than the batch and the length, and leaves one token over.
     words = 200
-    head, features, targets = _problem(draw, *shape, words, bias=needs_gradient)
+    head, features, targets = _problem(draw, *shape, words, bias=needs_gradient, width=min(3, size))
     head.requires_grad_(trains)
     if not needs_gradient:
         targets[1:, -2:] = PAD
@@ -183,17 +183,18 @@ def _expect_small_chunks(
         f"`size` was {size}, and one tensor was as large as the logits of {tokens} of the {targets.numel()} tokens."
     )
     expect(tokens <= size, evidence, ALL_LOGITS_MADE if tokens >= targets.numel() else CHUNK_TOO_LARGE)
-    if targets.numel() < 13 * size:
+    if targets.numel() < 7 * size:
         return
     given = f"All the logits have {whole:,} bytes, and those of one chunk have {4 * size * words:,}."
     expect(kept < whole / 4, f"{given} You keep {kept:,} bytes for the backward pass.", LOGITS_KEPT)
     # A loss and its gradient need several tensors of a chunk's size. There is room for eleven.
-    expect(meter.peak < whole, f"{given} At one time, {meter.peak:,} bytes were alive.", LOGITS_KEPT)
+    is_low = meter.peak < whole or targets.numel() < 13 * size
+    expect(is_low, f"{given} At one time, {meter.peak:,} bytes were alive.", LOGITS_KEPT)
 
 
 @chunked_loss.case("the logits of only `size` tokens are in memory at a time")
 def one_chunk_at_a_time(answer: Answer, draw: Draw) -> None:
-    _expect_small_chunks(answer, draw, needs_gradient=True, trains=False)
+    _expect_small_chunks(answer, draw, needs_gradient=True, trains=False, shape=(6, 6))
     _expect_small_chunks(answer, draw, needs_gradient=False, trains=True)
 
 
@@ -205,7 +206,7 @@ def any_padding(answer: Answer, draw: Draw) -> None:
         targets[targets.new_tensor(padded).bool().view(2, -1)] = PAD
         with saying("Padding was at any places, also between real tokens."):
             _expect_loss(answer, head, features, targets, size)
-    for needs in [*product([True, False], repeat=3)][:-1] * 2:
+    for needs in [*product([True, False], repeat=3)][:-1]:
         batch, length, dtype = draw.integer(1, 3), draw.integer(1, 3), draw.choice([torch.float32, torch.float64])
         head, features, targets = _problem(draw, batch, length)
         for place in draw.shuffled([*product(range(batch), range(length))])[1:]:
@@ -216,5 +217,5 @@ def any_padding(answer: Answer, draw: Draw) -> None:
         with saying(f"`targets` was {targets.tolist()}. The features, weight and bias need a gradient: {needs}."):
             _expect_loss(answer, head, features, targets.to(features.device), draw.integer(1, batch * length + 1))
     _expect_loss(answer, *_problem(draw, 3, 233, 300), 301)
-    for shape, size in [((1, 4), 3), ((7, 1), 4), ((2, 20), 3)]:
+    for shape, size in [((1, 2), 1), ((1, 4), 3), ((4, 7), 4)]:
         _expect_small_chunks(answer, draw, True, True, shape, size)

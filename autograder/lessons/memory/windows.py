@@ -156,13 +156,12 @@ def _loss(output: Tensor, target: Tensor, scale: float) -> Tensor:
 
 
 def _by_hand(
-    model: nn.Module, optimizer: Optimizer, loss_fn: Callable, x: Tensor, y: Tensor, places: list[list[int]]
+    model: _Recurrent, optimizer: Optimizer, loss_fn: Callable, x: Tensor, y: Tensor, places: list[list[int]]
 ) -> list[float]:
     trained, state, losses = [weight for weight in parameters_of(optimizer) if weight.requires_grad], None, []
     for place in places:
         loss = loss_fn(model(x[:, place], state)[0], y[:, place])
-        with torch.no_grad():
-            state = model(x[:, place], state)[1]
+        state = tuple(model.returned) if len(model.returned) == 2 else model.returned[0]
         for weight, gradient in zip(trained, torch.autograd.grad(loss, trained, allow_unused=True), strict=True):
             weight.grad = gradient
         optimizer.step()
@@ -232,21 +231,31 @@ class _Counter(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(()))
+        self.weight = nn.Parameter(torch.tensor(-0.5))
 
     def forward(self, x: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         state = x.new_ones(()) if state is None else state + 1
         return x * state + self.weight, state
 
 
+def _excess(output: Tensor, target: Tensor) -> Tensor:
+    expect(output.shape == target.shape, f"`loss_fn` got the shapes {tuple(output.shape)} and {tuple(target.shape)}.")
+    return (output - target).mean()
+
+
 @train_truncated.case(SWEEP)
 def any_windows(answer: Answer, draw: Draw) -> None:
     forms: list[list[tuple[int, ...]]] = [[()], [(1, 2), (3,)], [(), (2, 1)], [(2,), (2,)], [(1, 1, 1)]]
-    pairs = [(1, 1), (2, 1), (3, 1), (3, 2), (4, 2), (5, 2), (5, 3), (5, 4), (7, 3), (6, 7)]
-    for shapes, (length, window) in zip(forms * 2, pairs, strict=True):
+    pairs = [(2, 1), (3, 2), (5, 2), (5, 4), (8, 6)]
+    for shapes, (length, window) in zip(forms, pairs, strict=True):
         with saying(f"The tensors of the state had the shapes {shapes}."):
             _expect_training(answer, draw, partial(_Cell, shapes=shapes), length, window)
-    model, x = draw.module(_Counter()), torch.ones(1, 300, device=draw.device)
-    losses = answer(model, SGD(model.parameters(), lr=2), lambda output, y: (output - y).sum(), x, x.clone(), 1)
-    # Each window adds 1 to the state, and takes 2 from the weight.
-    expect_close(losses, [-float(number) for number in range(300)], given="There were 300 windows, and one sequence.")
+    pairs = [(length, window) for length in range(1, 8) for window in range(1, length + 2)]
+    for length, window in [*pairs, (259, 2)]:
+        model, x = draw.module(_Counter()), torch.ones(1, length, device=draw.device)
+        losses = answer(model, SGD(model.parameters(), lr=2), _excess, x, 1 - x.cumsum(1), window)
+        starts = range(0, length, window)
+        # The targets give a window's middle position. Each window adds 1 to the state, and takes 2 from the weight.
+        expected = [start + (min(window, length - start) - 1) / 2 + 0.5 - start // window for start in starts]
+        given = f"There was one sequence of the length {length}, and `window` was {window}."
+        expect_close(losses, expected, given=given)
