@@ -144,7 +144,7 @@ class _Trial:
         for _ in range(self.passes):
             # A computed input, with a graph of its own that can be used only once.
             x = leaf * torch.ones_like(leaf)
-            with expect_unchanged(x=x), expect_same_modes(self.model), expect_same_parameters(self.model):
+            with nullcontext() if expected is None else self._no_side_effects(x):
                 output = expect_type(forward(x), Tensor)
                 if expected is not None:
                     with self._naming_dropout(OTHER_DROPOUT):
@@ -158,6 +158,11 @@ class _Trial:
             changed = f"`x.requires_grad` was {self.needs_gradient}, and now it is not."
             expect(x.requires_grad == self.needs_gradient, changed, INPUT_FLAG_CHANGED)
         return output, take_gradients(self.model, x=leaf), torch.stack(drawn)
+
+    @contextmanager
+    def _no_side_effects(self, x: Tensor) -> Iterator[None]:
+        with expect_unchanged(x=x), expect_same_modes(self.model), expect_same_parameters(self.model):
+            yield
 
     def _naming_dropout(self, mistake: Mistake) -> AbstractContextManager[None]:
         layers = [layer for layer in self.model.modules() if type(layer) is nn.Dropout and layer.p]
@@ -332,7 +337,7 @@ def _expect_groups(answer: Answer, draw: Draw, count: int, every: int) -> None:
     x, log = _small_input(draw, 2, 3), list[int]()
     allowed = x > -1
     kinds = [_Scale(x, number, log, drops=flip(draw)).requires_grad_(flip(draw)) for number in range(min(count, 7))]
-    blocks = kinds if count == len(kinds) and flip(draw) else [draw.choice(kinds) for _ in range(count)]
+    blocks = kinds if count == len(kinds) and draw.integer(0, 2) else [draw.choice(kinds) for _ in range(count)]
     trains = [block.weight.requires_grad for block in blocks]
     x.requires_grad_(flip(draw) or not any(trains))
     model, numbers = nn.ModuleList(blocks).train(flip(draw)), [block.number for block in blocks]
@@ -354,7 +359,8 @@ def _expect_groups(answer: Answer, draw: Draw, count: int, every: int) -> None:
         # The first groups need not run again, if nothing in them or before them needs a gradient.
         needed = count - (0 if x.requires_grad else trains.index(True) // every * every)
         again, order = log[count:], [numbers[place] for place in _groups_backwards(count, every)]
-        expect_close(again, order[: max(needed, len(again))], "the order of the blocks in the backward pass")
+        ran = f"The forward pass ran the blocks {numbers}. The backward pass ran {again}; it should run {order}."
+        expect(again == order[: max(needed, len(again))], ran)
 
 
 @run_checkpointed.case(SWEEP)

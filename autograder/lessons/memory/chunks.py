@@ -164,7 +164,7 @@ def frozen_parts(answer: Answer, draw: Draw) -> None:
 
 
 def _expect_small_chunks(
-    answer: Answer, draw: Draw, needs_gradient: bool, trains: bool, shape: tuple[int, int] = (6, 11), size: int = 5
+    answer: Answer, draw: Draw, needs_gradient: bool, trains: bool, shape: tuple[int, int] = (6, 6), size: int = 5
 ) -> None:
     # A chunk's logits are as large as the features and the head, so the largest tensor shows a chunk's size.
     # By default, `size` is less than the batch and the length, and leaves one token over.
@@ -194,7 +194,7 @@ def _expect_small_chunks(
 
 @chunked_loss.case("the logits of only `size` tokens are in memory at a time")
 def one_chunk_at_a_time(answer: Answer, draw: Draw) -> None:
-    _expect_small_chunks(answer, draw, needs_gradient=True, trains=False, shape=(6, 6))
+    _expect_small_chunks(answer, draw, needs_gradient=True, trains=False)
     _expect_small_chunks(answer, draw, needs_gradient=False, trains=True)
 
 
@@ -217,5 +217,5 @@ def any_padding(answer: Answer, draw: Draw) -> None:
         with saying(f"`targets` was {targets.tolist()}. The features, weight and bias need a gradient: {needs}."):
             _expect_loss(answer, head, features, targets.to(features.device), draw.integer(1, batch * length + 1))
     _expect_loss(answer, *_problem(draw, 3, 233, 300), 301)
-    for shape, size in [((1, 2), 1), ((1, 4), 3), ((4, 7), 4)]:
+    for shape, size in [((1, 2), 1), ((1, 4), 3), ((5, 8), 3)]:
         _expect_small_chunks(answer, draw, True, True, shape, size)

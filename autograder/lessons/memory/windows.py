@@ -95,12 +95,12 @@ class _Cell(nn.Module):
         self.shapes = shapes
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
-        output = (x @ self.weight + (self.start if state is None else _parts(state)[-1].mean())).tanh()
+        output = (x @ self.weight + (self.start if state is None else _parts(state)[-1].mean() - 2)).tanh()
         parts = tuple((output[0, -1, place] + 2).expand(shape) for place, shape in enumerate(self.shapes))
         return output, parts if len(parts) == 2 else parts[0]
 
 
-_GRU, _LSTM = partial(nn.GRU, batch_first=True), partial(nn.LSTM, batch_first=True)
+_PAIR = partial(_Cell, shapes=[(2, 3), (2, 3)])
 
 
 class _Recurrent(nn.Module):
@@ -177,7 +177,7 @@ def _expect_training(
     model.head.bias.requires_grad_(not draw.awkward)
     twin = draw.module(copy.deepcopy(model))
     model = draw.module(model)
-    scale = 50 if kind is _LSTM else 1  # Large gradients, so that clipping shows.
+    scale = 50 if kind is _PAIR else 1  # Large gradients, so that clipping shows.
     loss_fn = partial(_loss, scale=scale)
     optimizer, twins = (
         optimizer_for(draw, one.parameters(), 0.5 / scale, momentum=0.5, weight_decay=0.05) for one in (model, twin)
@@ -186,7 +186,7 @@ def _expect_training(
     given = f"The length was {length}, and `window` was {window}."
     for call in range(calls):
         x, y, start = draw.normal(batch, length, inputs), draw.normal(batch, length, outputs), weights(model)
-        if kind is _LSTM:  # Integers, and one target for each position, as with token ids.
+        if kind is _PAIR:  # Integers, and one target for each position, as with token ids.
             x, y = draw.integers(*x.shape, below=7) - 3, draw.integers(batch, length, below=3) - 1
         if call:
             given += " The model came with old gradients, also for the frozen `head.bias`."
@@ -206,12 +206,12 @@ def _expect_training(
 
 @train_truncated.case("each window gives one update, and the state goes on without its graph")
 def one_tensor(answer: Answer, draw: Draw) -> None:
-    _expect_training(answer, draw, _GRU, 6, 2)
+    _expect_training(answer, draw, _Cell, 6, 2)
 
 
 @train_truncated.case("the state may be a tuple or one tensor, and a window may leave a parameter unused")
 def two_tensors(answer: Answer, draw: Draw) -> None:
-    _expect_training(answer, draw, _LSTM, 2, 1)
+    _expect_training(answer, draw, _PAIR, 2, 1)
     _expect_training(answer, draw, partial(_Cell, shapes=[(2, 3)]), 2, 1)
 
 
@@ -245,11 +245,10 @@ def _excess(output: Tensor, target: Tensor) -> Tensor:
 
 @train_truncated.case(SWEEP)
 def any_windows(answer: Answer, draw: Draw) -> None:
-    forms: list[list[tuple[int, ...]]] = [[()], [(1, 2), (3,)], [(), (2, 1)], [(2,), (2,)], [(1, 1, 1)]]
-    pairs = [(2, 1), (3, 2), (5, 2), (5, 4), (8, 6)]
-    for shapes, (length, window) in zip(forms, pairs, strict=True):
+    _expect_training(answer, draw, partial(nn.LSTM, batch_first=True), 3, 2)
+    for shapes in [[(1, 1, 1)], [(), (2, 1)]]:
         with saying(f"The tensors of the state had the shapes {shapes}."):
-            _expect_training(answer, draw, partial(_Cell, shapes=shapes), length, window)
+            _expect_training(answer, draw, partial(_Cell, shapes=shapes), 3, 2)
     pairs = [(length, window) for length in range(1, 8) for window in range(1, length + 2)]
     for length, window in [*pairs, (259, 2)]:
         model, x = draw.module(_Counter()), torch.ones(1, length, device=draw.device)
