@@ -168,5 +168,5 @@ def any_frozen_parts(answer: Answer, draw: Draw) -> None:
         names = [name for name, weight in model.named_parameters() if weight.requires_grad]
         with saying(f"`x` held ids and `y` floats, both in the shape {shape}. These parameters train: {names}."):
             _expect_gradients(answer, model, _root, draw.integers(*shape, below=3), draw.normal(*shape))
-    model = draw.module(nn.Sequential(nn.Linear(2, 1, bias=False)))
-    _expect_gradients(answer, model, F.mse_loss, draw.normal(300, 2), draw.normal(300, 1))
+    line = draw.module(nn.Sequential(nn.Linear(2, 1, bias=False)))
+    _expect_gradients(answer, line, F.mse_loss, draw.normal(300, 2), draw.normal(300, 1))

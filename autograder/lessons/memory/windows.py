@@ -246,7 +246,7 @@ def _excess(output: Tensor, target: Tensor) -> Tensor:
 @train_truncated.case(SWEEP)
 def any_windows(answer: Answer, draw: Draw) -> None:
     _expect_training(answer, draw, partial(nn.LSTM, batch_first=True), 3, 2)
-    for shapes in [[(1, 1, 1)], [(), (2, 1)]]:
+    for shapes in (((1, 1, 1),), ((), (2, 1))):
         with saying(f"The tensors of the state had the shapes {shapes}."):
             _expect_training(answer, draw, partial(_Cell, shapes=shapes), 3, 2)
     pairs = [(length, window) for length in range(1, 8) for window in range(1, length + 2)]
