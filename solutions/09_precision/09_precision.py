@@ -142,14 +142,14 @@ except RuntimeError as error:
     print("RuntimeError:", error)
 print("converted back:", ids.long().tolist())
 
-# %% [markdown] exercise="move_batch" points=2 minutes=8 difficulty="easy" core=true
+# %% [markdown] exercise="move_batch" points=2 minutes=10 difficulty="easy" core=true
 # A real batch is often more than one tensor. `batch` is a tensor, or a plain `dict`, `list` or `tuple`. These may be
 # empty, and may hold each other to any depth. Return a batch with the same structure and the same container types.
 #
 # - Every tensor is on `device`, which is a `torch.device`. It may be `"meta"`.
 # - Every floating-point tensor, of 16, 32 or 64 bits, has `dtype`. Integers and bools keep their dtype and values.
 # - The only other values are strings, numbers and `None`. They stay as they are.
-# - Leave `batch` itself unchanged.
+# - Leave `batch` itself unchanged. The result may share a tensor with it that needed no change.
 #
 # Example: `{"ids": int64 tensor, "extra": [float32 tensor, "fox"]}` with `dtype=torch.bfloat16` gives
 # `{"ids": int64 tensor, "extra": [bfloat16 tensor, "fox"]}`, with both tensors on `device`.
@@ -216,8 +216,8 @@ print("the positions 254 to 261 in bfloat16:", torch.arange(254, 262).to(x.dtype
 #   be moved between calls.
 # - At `[b, h, i, j]` the result is `scores[b, h, i, j] - slopes[h] * (i - j)` if `j <= i`, and minus infinity
 #   otherwise. It has the device and the dtype of `scores`.
-# - Once the module has been in 16 bits, the slopes, `i - j` and each later step may be rounded to them, a tiny slope
-#   even to 0. `i` and `j` may not be rounded.
+# - Compute `i - j` exactly. Once the module has been in 16 bits, that difference, the slopes and each later step may be
+#   rounded to 16 bits. A tiny slope may then be 0.
 # - Leave `scores` unchanged, and let gradients flow back to it from the places with `j <= i`.
 #
 # Example: with one head, 3×3 scores of 0 give the rows `[0, -inf, -inf]`, `[-0.5, 0, -inf]` and `[-1, -0.5, 0]`.
@@ -575,12 +575,12 @@ for _ in range(4):
 # more `(x, y)` micro-batches, and groups may differ in that number. The micro-batches all have the same size. The
 # function is called once for each epoch. The first call gets a model that has no gradients. The model is in float32 and
 # in training mode, and stays so. `optimizer` holds exactly its parameters; some may be frozen or unused, the same ones
-# in every micro-batch. `scaler` is an enabled `GradScaler`, with any settings.
+# in every micro-batch. It was not made with `fused=True`. `scaler` is an enabled `GradScaler`, with any settings.
 #
 # - The loss of a micro-batch is `loss_fn(model(x), y)`. Compute it under **float16** `autocast`. The model and the
 #   data are on one device, the CPU or any kind of GPU. Take the kind from one of them. Pass on `x` and `y` as they are.
 # - Run the backward pass on the scaled loss. It and the update go outside the block.
-# - Each group gives one update, from the **mean** of its micro-batches' true gradients. Clip that mean to the norm
+# - Each group gives one update, from the **mean** of its own micro-batches' true gradients. Clip that mean to the norm
 #   `max_norm`, over all the parameters together. For the mean, you may divide before or after the backward pass.
 # - If a group's gradient is not finite, its update is skipped. Its losses may still be finite. Every other gradient
 #   has a finite norm, which may be 0.
@@ -740,7 +740,7 @@ print(f"mean: {total.item() / 1000:.2f}, dtype: {total.dtype}, graph: {type(tota
 # device, of any kind. They may be in 16 bits. A finite loss lies between −1e10 and 1e10. `every` is at least 1.
 #
 # - After every `every` steps, call `log(done, mean)` at once. `done` is the number of steps so far. `mean` is the plain
-#   mean of the losses since the last log, as a Python `float` with the accuracy of float32.
+#   mean of the losses since the last log, as a Python `float`. It is as accurate as a sum in float32.
 # - If steps are left over at the end, log their mean too.
 # - A loss that is NaN or infinite makes its own mean NaN or infinite, and no other.
 # - Read values back, or copy them to the CPU, only when a log is due. Until then they stay on their device.

@@ -378,7 +378,7 @@ plot_shards({"without set_epoch": sampled(False), "with set_epoch": sampled(True
 # %% [markdown]
 # The sampler cannot know that a new epoch has begun. Unless you call `set_epoch`, every epoch has the same batches.
 #
-# The red boxes show a second thing: 11 samples became 12. Each `backward()` is a collective, so every rank needs the
+# The red boxes show a second thing: 11 samples became 12. Each update needs an exchange, so every rank needs the
 # same number of batches. The sampler repeats samples to get there. With `drop_last=True` it leaves some out instead.
 
 # %% [markdown] exercise="shard" points=3 minutes=12 difficulty="medium" core=true
@@ -503,8 +503,8 @@ _ = on_two_ranks(show_base_seed)
 # Your function is used as `worker_init_fn=functools.partial(seed_worker, rank=rank)`. The worker's dataset has a NumPy
 # `Generator` in its attribute `rng`. Give it a new `Generator`, or a new state. Return nothing.
 #
-# - No two workers draw the same numbers from it, whether they belong to one rank or to different ranks. That includes
-#   the same sequence from a later start. A worker draws up to 10,000 numbers in an epoch.
+# - Each worker of each rank gets its own stream of numbers. No two streams overlap, so one must not be another with
+#   its start left out. A worker draws up to 10,000 numbers in an epoch.
 # - All the ranks have the same base seed, and equally many workers. There are at most 32 ranks, with at most 32 each.
 # - Each epoch draws new numbers. The loader does not use `persistent_workers`, so each epoch calls your function again.
 # - A second run of the program, with the same `torch.manual_seed`, draws the same numbers as the first.
@@ -660,8 +660,8 @@ print("result:", capped.item(), " gradient:", losses.grad)
 # %% [markdown] exercise="capped_mean" points=3 minutes=15 difficulty="hard" core=false
 # Rewrite `capped_mean_with_breaks` so that plain `torch.compile` meets no graph break in it. The check compiles it.
 #
-# - It gives the same result, a tensor of shape `()`, and the same gradient. With no real place, the result is 0, and
-#   its gradient, if it has one, is zeros.
+# - It gives the same result, a tensor of shape `()`, and the same gradient. With no real place, the result is 0. It
+#   then needs no graph, but if it has one, its gradient is zeros.
 # - `losses` is a float32 tensor of any shape, and `real` is a bool tensor of that shape. The real places hold values
 #   from 0 to a million. The others may hold anything, even NaN. `limit` is a Python float of 0.1 or more.
 # - It works on the device of its inputs, and leaves them unchanged.

@@ -336,7 +336,7 @@ if gpt2 and solved("12_language_model", "logit_lens"):
 #
 # - `block` counts from 0. `position` does too, or it is −1, which means the last one.
 # - The result may require a gradient, but it need not.
-# - The model comes in evaluation mode. A block may return a tensor, or a tuple with that tensor as its only item. A
+# - The model comes in evaluation mode. A block may return a tensor, or a tuple with that tensor as its only item. Your
 #   hook may edit that tensor in place, or return a new output of the same kind.
 # - Leave the model and the ids as you found them. No hook of yours stays, even if the model raises an error, and other
 #   people's hooks do stay.
@@ -409,7 +409,7 @@ if gpt2 and solved("12_language_model", "patch_activation"):
 # - `direction` has the shape (D,). Add it, as it is, to the output of `model.transformer.h[block]`.
 # - In every pass, add it at the **last token of the prompt and at every token after it**, and nowhere else.
 # - Write the loop yourself, and give the model the whole sequence each time. The stand-in has no `generate`.
-# - The model comes in evaluation mode. A block may return a tensor, or a tuple with that tensor as its only item. A
+# - The model comes in evaluation mode. A block may return a tensor, or a tuple with that tensor as its only item. Your
 #   hook may edit that tensor in place, or return a new output of the same kind.
 # - Leave the model and the inputs as you found them. No hook of yours stays, even if the model raises an error, and
 #   other people's hooks do stay.
@@ -633,8 +633,8 @@ print("a group that names no decay gets", group["weight_decay"])
 # Return a list of parameter groups for `torch.optim.AdamW(groups, lr=...)`. Each is a dict with just two keys,
 # `"params"` and `"weight_decay"`. A group may be empty.
 #
-# - Biases and the parameters of an `nn.LayerNorm`, or of a subclass, get a decay of 0. Here each of them has one axis,
-#   and each layer calls its bias `bias`.
+# - Biases and the parameters of an `nn.LayerNorm`, or of a subclass, get a decay of 0. Here these parameters all have
+#   one axis, and each layer calls its bias `bias`.
 # - Every other parameter is a matrix, and gets `decay`. That includes embeddings and adapters.
 # - Each parameter that trains is there exactly once, even if it is tied. Frozen ones are left out. At least one
 #   parameter trains.

@@ -82,6 +82,8 @@ _FAULTS: dict[str, tuple[Callable[[list[nn.Parameter]], Tensor | float], Mistake
     "an infinite loss with finite gradients": (lambda held: math.inf, BAD_LOSS_ACCEPTED),
     "a loss of minus infinity with finite gradients": (lambda held: -math.inf, BAD_LOSS_ACCEPTED),
     "a finite loss with a NaN gradient": (lambda held: 0 * _last(held[0]).sqrt(), BAD_GRADIENT_ACCEPTED),
+    "a finite loss with a NaN in a later gradient": (lambda held: 0 * _last(held[2]).sqrt(), BAD_GRADIENT_ACCEPTED),
+    "a finite loss with a NaN in the last gradient": (lambda held: 0 * _last(held[-1]).sqrt(), BAD_GRADIENT_ACCEPTED),
     "a finite loss with an infinite gradient": (lambda held: _last(held[-1]).sqrt(), BAD_GRADIENT_ACCEPTED),
     "a finite loss with a gradient of minus infinity": (lambda held: -_last(held[1]).sqrt(), BAD_GRADIENT_ACCEPTED),
 }
@@ -184,7 +186,7 @@ def nan_batch(answer: Answer, draw: Draw) -> None:
 @step_together.case("all of three ranks skip when only a loss, or only a gradient, is not finite")
 def other_faults(answer: Answer, draw: Draw) -> None:
     faults = list(_FAULTS)[1:]
-    _check(answer, draw, 3, [*zip([[2], [0], [1], [0], [2], [1]], faults, strict=True), _PLAIN])
+    _check(answer, draw, 3, [*zip([[2], [0], [1], [0], [1], [2], [2], [1]], faults, strict=True), _PLAIN])
 
 
 @step_together.case(
