@@ -174,7 +174,7 @@ class Week:
             assert score <= most + student.extra or self.too_high(student) & student.accepted
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 30))])
 def test_all_totals_agree_and_nothing_is_lost(course, quick, seed):
     configure(course, "c.Grading.late_percent_per_day = 10")
     enrol(course, "username\n" + "\n".join(STUDENTS))

@@ -196,6 +196,6 @@ def test_progress_lists_every_lesson_and_names_a_wrong_folder(work, tmp_path):
     shutil.rmtree(work / "04_gather")
     for folder, arguments in [(work.parent, []), (work, []), (work / LESSON, []), (tmp_path, [work])]:
         printed = json.loads(gradschool(folder, "progress", *arguments, "--json").stdout)
-        assert (len(printed["lessons"]), printed["lessons"][0]["max_score"]) == (8, FULL)
+        assert (len(printed["lessons"]), printed["lessons"][0]["max_score"]) == (12, FULL)
         assert printed["next"] == {"lesson": LESSON, "exercise": "train_step"}
     assert "no lessons in" in gradschool(tmp_path, "progress", "elsewhere", status=2).output

@@ -159,7 +159,16 @@ def test_skipping_demonstrations_changes_no_verdict(scored):
 
 @pytest.mark.parametrize(
     "source",
-    ["!ls\n" * 600, "(" * 5000, "x = " + "-" * 50_000 + "1", "a\0b", "9" * 10_000, "%%\n", "x = %", "\\\n?"],
+    [
+        "if 0:\n" + "    !ls\n" * 600,
+        "(" * 5000,
+        "x = " + "-" * 50_000 + "1",
+        "a\0b",
+        "9" * 10_000,
+        "%%\n",
+        "x = %",
+        "\\\n?",
+    ],
     ids=range(8),
 )
 def test_a_cell_that_trips_a_parser_costs_nothing(scored, source):

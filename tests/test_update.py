@@ -104,7 +104,7 @@ def test_an_edited_cell_goes_below_the_new_edition_of_it(old):
 
 
 def test_start_in_a_lessons_folder_makes_no_second_course(old):
-    assert "New files: 0" in start(old / LESSON)
+    assert f"in {old}. New files: 4" in start(old / LESSON)  # The lessons that the first edition did not have.
 
 
 def test_a_notebook_of_the_first_edition_is_graded_with_no_false_repairs(old, quick):
@@ -128,7 +128,7 @@ def test_a_damaged_or_misnamed_file_is_left_alone_and_the_others_are_updated(old
     shutil.copy(path_of(old, "04_gather"), path_of(old, "02_parameters"))
     assert start(old).count("is damaged, or is not that lesson") == 2
     shown = gradschool(old, "progress").output
-    assert (shown.count("is damaged, or is not that lesson"), "of 209 points" in shown) == (2, True)
+    assert (shown.count("is damaged, or is not that lesson"), "of 330 points" in shown) == (2, True)
     said = start(old, "--update", status=1)
     assert all(words in said for words in ("is damaged", "holds the lesson 04_gather", "Updated 08_clinic"))
     assert path_of(old).read_bytes() == b'{"cells": ['

@@ -14,7 +14,7 @@ from autograder.checking.signatures import Signature
 
 
 def _libraries() -> dict[str, str]:
-    loaded = (name for name in ("torch", "tensorflow", "keras") if name in sys.modules)
+    loaded = (name for name in ("torch", "tensorflow", "keras") if sys.modules.get(name))
     return {name: sys.modules[name].__version__.partition("+")[0] for name in loaded}
 
 

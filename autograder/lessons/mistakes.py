@@ -684,3 +684,8 @@ EPSILON_CHANGES_VALUES = Mistake(
     "Adding a small number, or clamping to it, also changes the allowed values that are below it. Change only the "
     "masked places.",
 )
+DTYPE_CHANGED = Mistake(
+    "parameter-dtype-changed",
+    "A parameter of the model has another dtype than before.",
+    "`parameter.data = ...` takes over the dtype of the new tensor. `copy_` keeps the parameter's own.",
+)

@@ -212,8 +212,8 @@ print("the positions 254 to 261 in bfloat16:", torch.arange(254, 262).to(x.dtype
 # - `DistanceBias(heads)` has an attribute `slopes`: a float32 tensor of shape (heads,) with 1/2, 1/4, 1/8 and so on.
 #   It follows the module through `.to(...)`. The module has no parameters, and its `state_dict()` is empty.
 # - `forward` gets finite `scores` of shape (batch, heads, length, length), with the module's device and dtype:
-#   float32, float16 or bfloat16. The length may be anything from 1 to 300, and another in each call. The module may
-#   be moved between calls.
+#   float32, float16 or bfloat16. In float16 they lie between −60000 and 60000. The length may be anything from 1 to
+#   300, and another in each call. The module may be moved between calls.
 # - At `[b, h, i, j]` the result is `scores[b, h, i, j] - slopes[h] * (i - j)` if `j <= i`, and minus infinity
 #   otherwise. It has the device and the dtype of `scores`.
 # - Compute `i - j` exactly. Once the module has been in 16 bits, that difference, the slopes and each later step may be
@@ -665,7 +665,7 @@ plt.show()
 # - Then call it `repeats` more times, and time each call by itself. `repeats` is odd, and may be 1.
 # - The device may still be busy when your function starts. No earlier work may count in a call's time.
 # - Return the median of the times, in seconds, as a Python `float`. Do not round it to a number of decimals.
-#   The accuracy of float32 is enough for it, but not for the clock's readings.
+#   The clock's readings may be large numbers, so subtract them before you convert anything to float32.
 #
 # Example: with `warmup=1` and `repeats=3`, calls that take 5, 0.2, 0.9 and 0.1 seconds give `0.2`.
 
@@ -740,7 +740,7 @@ print(f"mean: {total.item() / 1000:.2f}, dtype: {total.dtype}, graph: {type(tota
 # device, of any kind. They may be in 16 bits. A finite loss lies between −1e10 and 1e10. `every` is at least 1.
 #
 # - After every `every` steps, call `log(done, mean)` at once. `done` is the number of steps so far. `mean` is the plain
-#   mean of the losses since the last log, as a Python `float`. It is as accurate as a sum in float32.
+#   mean of the losses since the last log, as a Python `float`. It is as accurate as if you computed it all in float32.
 # - If steps are left over at the end, log their mean too.
 # - A loss that is NaN or infinite makes its own mean NaN or infinite, and no other.
 # - Read values back, or copy them to the CPU, only when a log is due. Until then they stay on their device.

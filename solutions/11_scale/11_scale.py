@@ -204,7 +204,7 @@ plot_events({
 # parameters may be frozen. All the others get a gradient, which is finite and not sparse.
 #
 # - Leave in each `.grad` the mean gradient over all the micro-batches of all the ranks.
-# - Send each parameter's gradient only once, through DDP or with as many collectives of your own as you like.
+# - Send each parameter's gradient only once. DDP may do that, or collectives of your own.
 # - To save memory, run forward and backward on each micro-batch before you start the next.
 # - Nothing else about the model changes, and neither does `micro_batches`. Return nothing.
 #
@@ -663,7 +663,7 @@ print("result:", capped.item(), " gradient:", losses.grad)
 # - It gives the same result, a tensor of shape `()`, and the same gradient. With no real place, the result is 0. It
 #   then needs no graph, but if it has one, its gradient is zeros.
 # - `losses` is a float32 tensor of any shape, and `real` is a bool tensor of that shape. The real places hold values
-#   from 0 to a million. The others may hold anything, even NaN. `limit` is a Python float of 0.1 or more.
+#   from 0 to a million. The others may hold anything, even NaN. `limit` is a finite Python float of 0.1 or more.
 # - It works on the device of its inputs, and leaves them unchanged.
 #
 # Remember from lesson 3: the side that `torch.where` does not choose can still put a NaN into the gradient.
@@ -804,7 +804,7 @@ print("with strict=False, the weight is", plain.weight.item())
 #
 # - The whole model may be wrapped in DDP, by `torch.compile`, in both in either order, or in neither.
 # - Layers inside it, at any depth, may have been replaced by `torch.compile(layer)`, also inside a compiled layer.
-# - The model's own layers may have any names, even `module`. But no name contains the text `_orig_mod`.
+# - A layer may have two names. Any name may occur, even `module`. But no name contains the text `_orig_mod`.
 # - `model` stays as it is, with its wrappers.
 #
 # Example: the key `"module.blocks.0._orig_mod.norm1.weight"` of a model in DDP becomes `"blocks.0.norm1.weight"`.

@@ -585,7 +585,8 @@ if gpt2:
 # - The model must give the same output as before, apart from rounding.
 # - Every other tensor of the original model keeps its values, also one that is tied to a merged weight. Any two layers
 #   may be tied, not only the head and the embeddings, and both may have an adapter.
-# - All the weights of the original model come frozen, and they stay so. The model keeps its mode.
+# - All the weights of the original model come frozen, and they stay so. The model keeps its mode and its dtype, which
+#   may have 16, 32 or 64 bits.
 # - The checks bring their own adapters, so do not test for your class `LoRA`. They have `base`, `A`, `B` and `scale`,
 #   as above. Each has its own `base`, and may have its own rank and scale.
 #

@@ -278,6 +278,16 @@ answers.equivalent("merge_lora", "swap base.weight", reason=APART)
 # adamw_groups
 
 
+@answers.wrong("merge_lora", "parameter-dtype-changed")
+def merges_in_float32(model, names):
+    for name in names:
+        adapter = model.get_submodule(name)
+        change = adapter.scale * (adapter.B.float() @ adapter.A.float())
+        change = change if isinstance(adapter.base, nn.Linear) else change.T
+        adapter.base.weight = nn.Parameter(adapter.base.weight + change, requires_grad=False)
+        model.set_submodule(name, adapter.base)
+
+
 @answers.right("adamw_groups")
 def one_group_for_each_parameter(model, decay):
     trained = filter(lambda p: p.requires_grad, model.parameters())

@@ -63,6 +63,9 @@ merge_lora = new_exercise(
 )
 
 
+_DTYPE_CHANGED = shared.DTYPE_CHANGED.because("A sum with a float32 tensor is float32. Convert it back.")
+
+
 class LoRA(nn.Module):
     """An adapter after training."""
 
@@ -150,3 +153,12 @@ def tied(answer: Answer, draw: Draw) -> None:
     for first, second in pairs:
         model.get_submodule(second).weight = model.get_submodule(first).weight
     _expect_merge(answer, draw, model, ["lm_head", pairs[0][0], *pairs[1]])
+
+
+@merge_lora.case("a weight in 16 bits keeps its dtype")
+def sixteen_bits(answer: Answer, draw: Draw) -> None:
+    for dtype in (torch.bfloat16, torch.float16):
+        names = ["transformer.h.0.attn.c_proj", "lm_head"]
+        answer(model := with_adapters(draw, gpt2(draw, 1).to(dtype), names), names)
+        for name, parameter in model.named_parameters():
+            expect(parameter.dtype == dtype, f"`{name}` was {dtype}; now it is {parameter.dtype}.", _DTYPE_CHANGED)

@@ -22,7 +22,7 @@ from autograder.checking.expectations import otherwise
 from autograder.checking.mistakes import GRADIENT_IS_NONE, WRITE_WAS_RECORDED
 from autograder.lessons import mistakes as shared
 from autograder.lessons.awkward import network, optimizer_for
-from autograder.lessons.mistakes import NO_STEP, ZEROS_NOT_NONE
+from autograder.lessons.mistakes import DTYPE_CHANGED, NO_STEP, ZEROS_NOT_NONE
 from autograder.lessons.precision.mistakes import expect_nothing
 
 NO_GRADIENTS = Mistake(
@@ -56,11 +56,6 @@ GRADIENT_NOT_PASSED = Mistake(
     "gradient-not-passed-on",
     "A parameter had a gradient, but its master got none.",
     "Pass on every gradient that is not None, in every call. Zeros count too: momentum and weight decay then act.",
-)
-DTYPE_CHANGED = Mistake(
-    "parameter-dtype-changed",
-    "A parameter of the model has another dtype than before.",
-    "`parameter.data = ...` takes over the dtype of the new tensor. `copy_` keeps the parameter's own.",
 )
 MISPAIRED = Mistake(
     "masters-mispaired",

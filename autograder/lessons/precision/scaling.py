@@ -229,10 +229,11 @@ def means(answer: Answer, draw: Draw) -> None:
 
 @scaled_epoch.case("the true mean gradient is clipped to `max_norm`")
 def clips(answer: Answer, draw: Draw) -> None:
-    epochs = _Epochs(draw, [3, 2])
-    for place, (_, y) in enumerate(epochs.run.batches):
-        y.add_(-3 if place == 1 else 8)  # Large gradients that disagree, so that the place of the clipping matters.
-    epochs.expect_training(answer, max_norm=draw.number(0.2, 0.3))
+    # In the plain model, the first and the last parameter train too.
+    for epochs in (_Epochs(draw, [3, 2]), _Epochs(Draw(draw.seed, "plain", draw.device, awkward=False), [1])):
+        for place, (_, y) in enumerate(epochs.run.batches):
+            y.add_(-3 if place == 1 else 8)  # Large gradients that disagree, so that the place of the clipping matters.
+        epochs.expect_training(answer, max_norm=draw.number(0.2, 0.3))
 
 
 @scaled_epoch.case("after an overflow the scale falls, and the optimizer and the scheduler wait")

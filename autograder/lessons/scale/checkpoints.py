@@ -107,6 +107,8 @@ def _check(answer: Answer, build: Callable[[], nn.Module], *wrappings: str) -> N
     def work(rank: int) -> None:
         for label in wrappings:
             plain = build()
+            for layer in list(plain.children())[-1:] if len(plain._modules) > 1 else ():
+                plain.second_name = layer
             plain.register_buffer("not_saved", torch.ones(1), persistent=False)
             expected, model = state_of(plain), _WRAPPINGS[label](plain)
             before = list(model.named_modules())
