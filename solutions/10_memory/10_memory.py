@@ -567,7 +567,8 @@ for function in [Cube, OnCtx]:
 # - `x` and `beta` are tensors of one dtype, float32 or float64. `beta` has any shape that broadcasts to that of `x`.
 # - Give the right gradients for both. Either may need none. Second derivatives are not checked.
 # - Keep no more than `x` and `beta` for the backward pass, with no copies. Keep them with `save_for_backward`.
-# - `x` goes from -200 to 200, and `beta` from -10 to 10. The gradients are right and finite everywhere, also at 0.
+# - `x` goes from -200 to 200, and `beta` from -10 to 10. The gradients are finite everywhere, also at 0, and as
+#   accurate as autograd's.
 # - Do not write into `x`, `beta` or `grad_output`.
 #
 # With $s = \mathrm{sigmoid}(z)$, the derivative of $s$ for $z$ is $s(1 - s)$.
@@ -814,7 +815,7 @@ plt.show()
 #   have any shape, and shares no memory with a parameter.
 # - `optimizer` holds the model's parameters, and its `step()` needs no arguments. It may have weight decay.
 # - The model may come with old gradients, which must not count. An update must not move a parameter that is frozen, or
-#   that its window does not use.
+#   that its window does not use. Each window uses at least one that trains.
 # - Leave `x` and `y` unchanged. The model comes in training mode, and stays in it. At the end, `.grad` may hold
 #   anything.
 # - Return a list with each window's loss, as Python `float`s.
@@ -890,7 +891,7 @@ print(vmap(grad(squared_output), in_dims=(None, 0))({"weight": torch.ones(1, 2)}
 # - The model's `forward` runs only once, not once for each sample.
 # - The model comes in evaluation mode, and may have buffers. Leave it unchanged, with every `.grad`.
 # - The model's output for one sample does not depend on the other samples of a batch.
-# - Two layers may share a weight. No layer is registered twice, and `vmap` can run them all.
+# - Two layers may share a weight. No layer is registered twice, and `vmap` can run them all, and `loss_fn`.
 #
 # Example: a model with one weight of 1, `x = [[1.], [2.]]`, `y = [[0.], [0.]]` and `F.mse_loss` give
 # `{"weight": [[[2.]], [[8.]]]}`.
