@@ -369,7 +369,8 @@ print(f"result: {y.item():.0f}   gradient: {x.grad.item():.0f}")
 #   checkpoint: only its input and `allowed` are kept, and the backward pass computes its activations again.
 # - After `backward()`, `x` and the parameters have the same gradients as with the plain loop. The blocks may have
 #   dropout, any parameters may be frozen, and `x` may need no gradient.
-# - Leave `blocks` and `x` as they are, also `x.requires_grad`.
+# - Leave `blocks` and `x` as they are, also `x.requires_grad`. No block has BatchNorm, whose statistics a second run
+#   would update again.
 #
 # Example: with 5 blocks and `every=2`, the forward pass runs the blocks 0, 1, 2, 3, 4. Then `backward()` runs 4, then 2
 # and 3, and then 0 and 1.

@@ -747,7 +747,8 @@ plot_compiles({
 # - Gradients flow back to `x`. Without compiling, that also works for several calls before one `backward()`.
 # - The count is in `state_dict()`, so that a module with the same `steps` can load it and go on from there. The stored
 #   count may stop at `steps`. The module has nothing to train.
-# - Under plain `torch.compile`, training calls with one shape give one graph in all, and no graph break.
+# - Under plain `torch.compile`, training calls with one shape and with autograd on give one graph in all, and no
+#   graph break.
 #
 # Example: `FadeIn(4)` turns `tensor([8.])` into 2, 4, 6, 8, 8 and so on.
 

@@ -278,11 +278,22 @@ answers.equivalent("merge_lora", "swap base.weight", reason=APART)
 # adamw_groups
 
 
+@answers.wrong("merge_lora", "precision-lost")
+def merges_through_float32(model, names):
+    for name in names:
+        adapter = model.get_submodule(name)
+        base, change = adapter.base, adapter.scale * (adapter.B @ adapter.A)
+        merged = (base.weight + (change if isinstance(base, nn.Linear) else change.T)).float()
+        base.weight = nn.Parameter(merged.to(base.weight.dtype), requires_grad=False)
+        model.set_submodule(name, base)
+
+
 @answers.wrong("merge_lora", "parameter-dtype-changed")
 def merges_in_float32(model, names):
     for name in names:
         adapter = model.get_submodule(name)
-        change = adapter.scale * (adapter.B.float() @ adapter.A.float())
+        wide = torch.promote_types(adapter.A.dtype, torch.float32)
+        change = adapter.scale * (adapter.B.to(wide) @ adapter.A.to(wide))
         change = change if isinstance(adapter.base, nn.Linear) else change.T
         adapter.base.weight = nn.Parameter(adapter.base.weight + change, requires_grad=False)
         model.set_submodule(name, adapter.base)

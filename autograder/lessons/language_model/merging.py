@@ -106,6 +106,10 @@ def _expect_layer(layer: Any, base: nn.Module, scale: float, name: str, old: Ten
         CORRECTION_SUBTRACTED: old - change,
     }
     expect_close(layer.weight, wanted, f"`{name}.weight`", mistakes=slips, tolerance=TOLERANCE, start=old)
+    if wanted.dtype == torch.float64:
+        advice = shared.PRECISION_LOST.because("Merge in the weight's own dtype, or in a larger one.")
+        error = (layer.weight - wanted).abs().max().item()
+        expect(error < 1e-11, f"`{name}.weight` is float64, and is off by {error:.1g}.", advice)
     expect(layer.weight.is_leaf, f"Autograd treats `{name}.weight` as a computed result.", WRITE_WAS_RECORDED)
 
 
