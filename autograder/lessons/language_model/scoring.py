@@ -50,7 +50,8 @@ def _expect_gradients(model: TinyGPT2, result: Tensor, wanted: Tensor) -> None:
     expect(yours.any(), "No gradient reaches the model.", GRAPH_CUT)
     expect(yours.isfinite().all(), "The model's gradient is not finite.", NAN_GRADIENT)
     is_right = (yours - right).norm() <= TOLERANCE * right.norm()
-    expect(is_right, "The model's gradient is wrong.", VALUES_RIGHT_GRADIENT_WRONG)
+    values_are_sure = wanted.abs().max() < 1000  # The tolerance of a huge score can hide a wrong token.
+    expect(is_right, "The model's gradient is wrong.", VALUES_RIGHT_GRADIENT_WRONG if values_are_sure else None)
 
 
 def _expect_scores(
@@ -103,7 +104,7 @@ def extreme_logits(answer: Answer, draw: Draw) -> None:
     model, is_rare = gpt2(draw, 1), torch.arange(VOCABULARY, device=draw.device) == 0
     # All the logits of one token move together, so its probabilities stay the same.
     with model.lm_head.register_forward_hook(lambda _, args, logits: logits + 800 * logits[..., :1].sign()):
-        _expect_gradients(model, *_expect_scores(answer, draw, model, [(0, 1, 5, 1)]))
+        _expect_gradients(model, *_expect_scores(answer, draw, model, [(0, 1, 5, 1), (0, 3, 4, 0), (0, 2, 2, 3)]))
     model.lm_head.bias = nn.Parameter(-2000.0 * is_rare)
     _expect_gradients(model, *_expect_scores(answer, draw, model, [(0, 2, 2, 0)], ending=(0,)))
 

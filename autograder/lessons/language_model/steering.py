@@ -61,8 +61,11 @@ def _expect_tokens(
     prompt, wanted = written[:, :-count].clone(), written[:, -count:]
     # Some row goes on after the token that ends a text.
     model.config.eos_token_id = int(wanted[(wanted[:, 0] != wanted[:, -1]).long().argmax(), 0])
+    passes: dict[tuple[int, ...], Tensor] = {}
+    model.transformer.ln_f.register_forward_hook(lambda _, args, out: passes.update({out.shape[:2]: out.detach()}))
     with left_as_found(model, prompt=prompt, direction=direction):
         result = expect_type(answer(model, prompt, block, direction, count), Tensor)
+    last_pass = passes.get(written[:, :-1].shape)
     has_prompt = result.shape == (len(prompt), prompt.shape[1] + count) and matches(result[:, :-count], prompt)
     expect(not has_prompt, f"It has the shape {tuple(result.shape)}, and `count` was {count}.", PROMPT_RETURNED)
     if not matches(result, wanted):
@@ -71,6 +74,11 @@ def _expect_tokens(
     given = f"The prompt had {prompt.shape[1]} tokens, and `block` was {block}."
     squeezed = OneOf(wanted.squeeze(), wanted.squeeze(0), wanted.squeeze(1))
     expect_close(result, wanted, mistakes={SQUEEZED_TOO_MUCH: squeezed}, given=given)
+    if last_pass is not None:  # By chance, a wrong push can leave every token as it is.
+        pushes = F.pad(direction.expand(count, -1), (0, 0, prompt.shape[1] - 1, 0))
+        right = stream(model, written[:, :-1], lambda n, x: x + pushes * (n == block))[:, -1].detach()
+        yours = model.lm_head(last_pass[:, -1]).detach()
+        expect_close(yours, right, "the logits for the last token", tolerance=TOLERANCE, given=given)
 
 
 @steer.case("the new tokens are the steered ones, whether a block returns a tensor or a tuple")

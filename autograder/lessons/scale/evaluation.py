@@ -90,7 +90,7 @@ def _check(answer: Answer, draw: Draw, count: int, size: int, repeats: int = 0) 
     means = [sum(losses[i] for i in own) / max(1, sum(lengths[i] for i in own)) for own in scored]
     for rank, result in enumerate(results):
         expect_python_number(result, rank)
-        mistakes: dict[Mistake, object] = {RESULTS_ROUNDED: rounded(right)}
+        mistakes: dict[Mistake, object] = {RESULTS_ROUNDED: rounded(right, result)}
         if count > size:
             mistakes |= {RESULT_OF_ONE_RANK: means[rank], RANKS_WEIGHED_EQUALLY: sum(means) / size}
         with otherwise(ONLY_RANK_ZERO if rank else None):

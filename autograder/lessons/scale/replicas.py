@@ -64,5 +64,6 @@ def expect_python_number(result: object, rank: int) -> None:
     expect(not is_wrapped, evidence, NOT_PYTHON_NUMBERS.because("`.item()` gives one."))
 
 
-def rounded(number: float) -> OneOf:
-    return OneOf(*(round(number, digits) for digits in (2, 3, 4)))
+def rounded(number: float, result: object) -> OneOf:
+    """Only an exact match counts, since another mistake's result can be near a round number."""
+    return OneOf(*(short for digits in (2, 3, 4) if (short := round(number, digits)) == result))

@@ -78,7 +78,7 @@ def _check(answer: Answer, draw: Draw, lengths: list[list[list[int]]], training:
     for rank, result in enumerate(results):
         with otherwise(ONLY_RANK_ZERO if rank else None):
             expect_python_number(result, rank)
-            mistakes = {RESULTS_ROUNDED: rounded(loss.item()), LOSS_IS_SUM: loss.item() * len(labels)}
+            mistakes = {RESULTS_ROUNDED: rounded(loss.item(), result), LOSS_IS_SUM: loss.item() * len(labels)}
             expect_close(result, loss.item(), f"the result of rank {rank}", mistakes=mistakes, tolerance=1e-5)
 
 
