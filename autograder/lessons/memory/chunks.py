@@ -101,7 +101,7 @@ def _expect_loss(answer: Answer, head: nn.Linear, features: Tensor, targets: Ten
     expect(features.requires_grad == needs_gradient, "`features.requires_grad` has changed.", INPUT_FLAG_CHANGED)
     given = f"There were {targets.numel()} tokens, {int((~real).sum())} of them padding, and `size` was {size}."
     expect_close(loss, expected.detach(), "the loss", given=given)
-    if expected.dtype == torch.float64:
+    if expected.dtype == torch.float64 and expected < 100:  # In a huge loss, another mistake can look like rounding.
         with otherwise(PRECISION_LOST):
             expect_close(loss, expected.detach(), "the loss", given=given, tolerance=1e-12)
 
@@ -152,8 +152,9 @@ def only_padding(answer: Answer, draw: Draw) -> None:
 def large_logits(answer: Answer, draw: Draw) -> None:
     head, features, targets = _problem(draw, 2, 3)
     device = draw.device_for(torch.float64)
-    head, features = head.to(device).double(), 5000 * features.detach().to(device).double()
-    _expect_loss(answer, head, features.requires_grad_(), targets.to(device), 6)
+    head, features = head.to(device).double(), features.detach().to(device).double()
+    for factor in (1, 5000):
+        _expect_loss(answer, head, (factor * features).requires_grad_(), targets.to(device), 6)
 
 
 @chunked_loss.case("the features or the head may need no gradient")
