@@ -11,13 +11,12 @@ from autograder.checking.compare import describe
 from autograder.lessons import mistakes as shared
 from autograder.lessons.gpt import GPT
 from autograder.lessons.mistakes import CLEARED_BEFORE_STEP, NO_BACKWARD, NO_STEP
-from autograder.lessons.oracles import weights
+from autograder.lessons.oracles import gradients_of, weights
 from autograder.lessons.precision.watching import (
     AUTOCAST_ERRORS,
     Model,
     Run,
     expect_no_extra_zeros,
-    gradients_of,
     lopsided_error,
     partly_stale,
     regression,

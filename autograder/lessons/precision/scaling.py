@@ -13,13 +13,12 @@ from autograder.checking import Answer, Draw, Mistake, expect, expect_close, fai
 from autograder.checking.mistakes import INPUT_CHANGED
 from autograder.lessons import mistakes as shared
 from autograder.lessons.mistakes import STALE_GRADIENTS
-from autograder.lessons.oracles import weights
+from autograder.lessons.oracles import gradients_of, weights
 from autograder.lessons.precision.mistakes import expect_nothing
 from autograder.lessons.precision.watching import (
     AUTOCAST_ERRORS,
     Run,
     expect_no_extra_zeros,
-    gradients_of,
     lopsided_error,
     partly_stale,
     regression,

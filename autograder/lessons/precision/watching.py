@@ -110,12 +110,6 @@ def regression(draw: Draw, count: int, outputs: int = 0) -> tuple[Model, list[Ba
     return Model(network(draw, inputs, outputs)), batches
 
 
-def gradients_of(loss: Tensor, model: nn.Module) -> dict[str, Tensor]:
-    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    found = torch.autograd.grad(loss, list(named.values()), allow_unused=True)
-    return {name: gradient for name, gradient in zip(named, found, strict=True) if gradient is not None}
-
-
 def expect_no_extra_zeros(found: dict[str, Tensor], right: dict[str, Tensor]) -> None:
     for name in found:
         expect(name in right or found[name].any(), f"The loss gives `{name}` no gradient.", _ZEROS_FOR_UNUSED)

@@ -10,13 +10,13 @@ from autograder.checking import Answer, Draw, Mistake, expect, expect_unchanged,
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons.awkward import network
 from autograder.lessons.mistakes import FORWARD_OUTSIDE
+from autograder.lessons.oracles import gradients_of
 from autograder.lessons.scale.mistakes import DIVIDED_BY_RANKS_AGAIN, OWN_GRADIENTS
 from autograder.lessons.scale.replicas import (
     Gradients,
     expect_gradients,
     expect_nothing_returned,
     expect_same_settings,
-    gradients_of,
     held_gradients,
     replicas,
     scaled,

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from autograder.checking import Mistake, OneOf, expect, expect_close, expect_same_modes, expect_same_parameters, matches
@@ -19,11 +18,6 @@ Gradients = dict[str, Tensor]
 
 def replicas(model: nn.Module, size: int) -> list[nn.Module]:
     return [copy.deepcopy(model) for _ in range(size)]
-
-
-def gradients_of(loss: Tensor, model: nn.Module) -> Gradients:
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return dict(zip(trained, torch.autograd.grad(loss, list(trained.values()), retain_graph=True), strict=True))
 
 
 def held_gradients(model: nn.Module) -> Gradients:

@@ -14,9 +14,9 @@ from autograder.checking.compare import describe
 from autograder.checking.mistakes import GRADIENT_IS_NONE
 from autograder.lessons.awkward import network, optimizer_for
 from autograder.lessons.mistakes import NO_UPDATE, RESULT_IS_TENSOR, UPDATE_MISREPORTED
-from autograder.lessons.oracles import weights
+from autograder.lessons.oracles import gradients_of, weights
 from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, OUT_OF_STEP
-from autograder.lessons.scale.replicas import expect_same_settings, gradients_of, held_gradients, replicas
+from autograder.lessons.scale.replicas import expect_same_settings, held_gradients, replicas
 from autograder.lessons.scale.simulation import OnTheCpu, on_ranks, wrapped
 
 DISAGREE = Mistake(

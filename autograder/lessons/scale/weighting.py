@@ -7,12 +7,12 @@ from autograder.checking import Answer, Draw, expect_close, expect_unchanged, ne
 from autograder.checking.expectations import otherwise
 from autograder.lessons.awkward import SteadyDropout
 from autograder.lessons.mistakes import RESULTS_ROUNDED, SUM_NOT_MEAN
+from autograder.lessons.oracles import gradients_of
 from autograder.lessons.scale.mistakes import COLLECTIVE_ERRORS, ONLY_RANK_ZERO
 from autograder.lessons.scale.replicas import (
     expect_gradients,
     expect_python_number,
     expect_same_settings,
-    gradients_of,
     held_gradients,
     replicas,
     rounded,
