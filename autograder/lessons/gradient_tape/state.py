@@ -6,6 +6,7 @@ Some of that state has no public getter, so this module reaches into both librar
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from autograder.tensorflow_setup import keras, tf
 
 # isort: split
 from keras.src.backend.common import global_state
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
@@ -85,10 +87,24 @@ def _graphs_as_traced() -> Iterator[None]:
 
 
 @contextmanager
+def _operations_as_they_are() -> Iterator[None]:
+    """TensorFlow wraps each new eager operation in a graph, to choose its device. A case on the CPU needs none."""
+    context.ensure_initialized()
+    wrap = partial(pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction, context.context()._handle)
+    wrap(False)
+    try:
+        yield
+    finally:
+        wrap(True)
+
+
+@contextmanager
 def known_tensorflow_state(draw: Draw) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(_new_keras_session())
         undo.enter_context(_graphs_as_traced())
+        if draw.device.type == "cpu":
+            undo.enter_context(_operations_as_they_are())
         for get, put, value in _SETTINGS:
             if get() != value:
                 undo.callback(put, get())
