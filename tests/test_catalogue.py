@@ -1,6 +1,7 @@
 """Each mistake has one slug, one meaning and one home, and the simulated class can make every known one."""
 
 import ast
+import builtins
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 
 from autograder.checking.programs import LessonSource
 from autograder.demo.simulation import known_answers
+from autograder.grading.code import analyse
+from autograder.grading.one_notebook import built_in_master
 from autograder.lessons import built_in
 from autograder.paths import PACKAGE, SOLUTIONS, lesson_names
 from autograder.proving.source import read_answers
@@ -49,3 +52,11 @@ def test_every_exercise_has_awkward_inputs_and_the_simulated_class_has_all_its_a
     assert sum(not one.is_right for one in known) == len(listed.wrongs) + len(listed.repairs) + programs
     source = LessonSource(SOLUTIONS / lesson / f"{lesson}.py")
     assert all(callable(source.define(one.exercise, one.source)) for one in known)
+    # A cell must bring its helpers, and replace no other answer.
+    names = {exercise.name for exercise in exercises}
+    set_up = [cell.source for cell in built_in_master(lesson).cells if cell.role == "setup"]
+    given = {*dir(builtins), *analyse("\n".join(set_up)).binds}
+    for one in known:
+        code = analyse(one.source)
+        assert [name for part in code.parts for name in part.sets & names] == [one.exercise]
+        assert code.reads - code.binds <= given, one.source

@@ -67,7 +67,8 @@ def _cell(name: str, value: str, code: str, statements: list[str]) -> str:
     lines: list[str] = []
     for source in reversed(statements if value else statements[:-1]):
         earlier = analyse(source)
-        if earlier.binds & needed:
+        # An earlier loop adds other answers. It only seems needed, because its variables have the same names.
+        if earlier.binds & needed and not (source.startswith("for ") and "answers" in earlier.reads):
             needed = (needed - earlier.binds) | earlier.reads
             lines.insert(0, source)
     if lines and value.isidentifier() and "\n".join(lines).count(value) == 1:

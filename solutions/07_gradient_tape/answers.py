@@ -37,7 +37,7 @@ def uses_a_graph_and_no_tape(model, loss_fn, x, y):
     return tf.function(lambda x: tf.gradients(loss_fn(y, model(x)), x)[0])(x)
 
 
-def input_gradient(model, loss_fn, x, y, slip):
+def input_gradient_with(model, loss_fn, x, y, slip):
     with tf.GradientTape() as tape:
         if slip == "watches the weights":
             tape.watch(model.trainable_variables)
@@ -79,7 +79,7 @@ for slip, mistake in {
     "returns NumPy": "result-is-python-value",
     "returns nothing": None,
 }.items():
-    answers.wrong("input_gradient", mistake)(partial(input_gradient, slip=slip))
+    answers.wrong("input_gradient", mistake)(partial(input_gradient_with, slip=slip))
 
 answers.equivalent("input_gradient", "-> loss = loss_fn(y, model(x))", reason="Inference is the default mode.")
 
@@ -108,7 +108,7 @@ def scales_the_gradient_of_the_mean(critic, x, weight):
     return loss, outer.gradient(loss, critic.trainable_variables)
 
 
-def gradient_penalty(critic, x, weight, slip):
+def gradient_penalty_with(critic, x, weight, slip):
     with tf.GradientTape() as outer:
         with tf.GradientTape() as inner:
             if slip != "never watches":
@@ -129,7 +129,7 @@ for slip, mistake in {
     "watches on the outer tape": "used-none",
     "takes no mean": "loss-not-scalar",
 }.items():
-    answers.wrong("gradient_penalty", mistake)(partial(gradient_penalty, slip=slip))
+    answers.wrong("gradient_penalty", mistake)(partial(gradient_penalty_with, slip=slip))
 
 
 @answers.wrong("gradient_penalty", "penalty-has-no-gradient")
@@ -193,7 +193,7 @@ def hands_over_all_the_variables(model, optimizer, loss_fn, loss_metric):
 latest = {}
 
 
-def make_train_step(model, optimizer, loss_fn, loss_metric, slip):
+def make_train_step_with(model, optimizer, loss_fn, loss_metric, slip):
     own = latest if slip == "keeps the model in a global" else {}
     own["model"] = model
 
@@ -256,7 +256,7 @@ for slip, mistake in {
     "counts values": "metric-wrong-weight",
     "runs the model again": "ran-again",
 }.items():
-    answers.wrong("make_train_step", mistake)(partial(make_train_step, slip=slip))
+    answers.wrong("make_train_step", mistake)(partial(make_train_step_with, slip=slip))
 
 answers.equivalent("make_train_step", "swap optimizer.apply_gradients", reason="The total is computed before both.")
 answers.equivalent(
@@ -297,7 +297,7 @@ def calls_the_model_twice(model, loss_fn, loss_metric, accuracy_metric):
     return tf.function(step)
 
 
-def make_val_step(model, loss_fn, loss_metric, accuracy_metric, slip):
+def make_val_step_with(model, loss_fn, loss_metric, accuracy_metric, slip):
     if slip == "freezes":
         model.trainable = False
 
@@ -331,7 +331,7 @@ for slip, mistake in {
     "forgets the accuracy": "metric-not-updated",
     "resets the accuracy": "metric-reset-in-step",
 }.items():
-    answers.wrong("make_val_step", mistake)(partial(make_val_step, slip=slip))
+    answers.wrong("make_val_step", mistake)(partial(make_val_step_with, slip=slip))
 
 answers.equivalent(
     "make_val_step", "output = model(x, training=False) -> output = model(x)", reason="Inference is the default mode."
@@ -368,12 +368,7 @@ def collects_rows_of_numpy_batches(train_step, val_step, metrics, train_data, va
     return dict(zip(metrics, np.transpose([epoch() for _ in range(epochs)]).tolist(), strict=True))
 
 
-@answers.right("fit_loop")
-def traces_the_steps_itself(train_step, val_step, metrics, train_data, val_data, epochs):
-    return fit_loop(tf.function(train_step), tf.function(val_step), metrics, train_data, val_data, epochs, None)
-
-
-def fit_loop(train_step, val_step, metrics, train_data, val_data, epochs, slip):
+def fit_loop_with(train_step, val_step, metrics, train_data, val_data, epochs, slip):
     def reset():
         for metric in list(metrics.values())[: 1 if slip == "resets only one" else None]:
             metric.reset_states() if slip == "uses the old name" else metric.reset_state()
@@ -401,6 +396,11 @@ def fit_loop(train_step, val_step, metrics, train_data, val_data, epochs, slip):
     return history
 
 
+@answers.right("fit_loop")
+def traces_the_steps_itself(train_step, val_step, metrics, train_data, val_data, epochs):
+    return fit_loop_with(tf.function(train_step), tf.function(val_step), metrics, train_data, val_data, epochs, None)
+
+
 for slip, mistake in {
     "never resets": "metrics-not-reset",
     "resets only one": "metrics-not-reset",
@@ -419,7 +419,7 @@ for slip, mistake in {
     "rounds": "results-rounded",
     "counts only the training batches": "batches-skipped",
 }.items():
-    answers.wrong("fit_loop", mistake)(partial(fit_loop, slip=slip))
+    answers.wrong("fit_loop", mistake)(partial(fit_loop_with, slip=slip))
 
 
 # trace_once
@@ -447,7 +447,7 @@ def keeps_the_level_in_a_variable(model, features):
     return predict
 
 
-def trace_once(model, features, slip):
+def trace_once_with(model, features, slip):
     def predict(x, level):
         if slip == "uses NumPy's noise":
             noise = np.random.standard_normal(features).astype("float32")
@@ -498,7 +498,7 @@ for slip, mistake in {
     "adds noise to the output": "noise-on-output",
     "takes the level as a vector": "signature-does-not-fit",
 }.items():
-    answers.wrong("trace_once", mistake)(partial(trace_once, slip=slip))
+    answers.wrong("trace_once", mistake)(partial(trace_once_with, slip=slip))
 
 answers.equivalent(
     "trace_once", "-> model(x + level * tf.random.normal(tf.shape(x)))", reason="Inference is the default mode."
@@ -533,7 +533,7 @@ def goes_through_probabilities(model, optimizer, x, labels, targets, task_weight
     return class_loss, value_loss
 
 
-def multitask_step(model, optimizer, x, labels, targets, task_weights, slip):
+def multitask_step_with(model, optimizer, x, labels, targets, task_weights, slip):
     with tf.GradientTape(persistent=True) as tape:
         logits, estimates = model(x, training=slip != "omits the flag")
         class_loss = keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
@@ -553,7 +553,7 @@ for slip, mistake in {
     "trains all the weights": "frozen-layer-trains",
     "updates for each task": "extra-steps",
 }.items():
-    answers.wrong("multitask_step", mistake)(partial(multitask_step, slip=slip))
+    answers.wrong("multitask_step", mistake)(partial(multitask_step_with, slip=slip))
 
 answers.equivalent("multitask_step", "-> zip(gradients, model.trainable_variables)", "strict=False", reason=SAME_LENGTH)
 
@@ -596,7 +596,7 @@ def returns_float64(task_losses, variables):
     return [tf.cast(part, tf.float64) for part in flattens_and_has_no_branch(task_losses, variables)]
 
 
-def project_conflicts(task_losses, variables, slip):
+def project_conflicts_with(task_losses, variables, slip):
     with tf.GradientTape(persistent=slip != "has an ordinary tape") as tape:
         losses = task_losses()
     losses = task_losses() if slip == "calls after the tape" else losses
@@ -610,7 +610,7 @@ for slip, mistake in {
     "clips and divides": "divides-by-zero",
     "calls after the tape": "used-none",
 }.items():
-    answers.wrong("project_conflicts", mistake)(partial(project_conflicts, slip=slip))
+    answers.wrong("project_conflicts", mistake)(partial(project_conflicts_with, slip=slip))
 
 answers.equivalent(
     "project_conflicts", "-> zip(second, first", "-> overlap = dot(b, a)", reason="A dot product is symmetric."
@@ -661,7 +661,7 @@ def freezes_and_thaws(generator, discriminator, g_optimizer, d_optimizer, real, 
     discriminator.trainable = True
 
 
-def gan_step(generator, discriminator, g_optimizer, d_optimizer, real, noise, slip):
+def gan_step_with(generator, discriminator, g_optimizer, d_optimizer, real, noise, slip):
     training = slip != "omits the flag"
     discriminator.trainable = slip != "freezes first"
     early_fake = generator(noise, training=training)
@@ -702,7 +702,7 @@ for slip, mistake in {
     "takes the logarithm": "softplus-overflows",
     "takes one mean": "shapes-do-not-broadcast",
 }.items():
-    answers.wrong("gan_step", mistake)(partial(gan_step, slip=slip))
+    answers.wrong("gan_step", mistake)(partial(gan_step_with, slip=slip))
 
 answers.equivalent("gan_step", "-> zip(gradients, model.trainable_variables)", "strict=False", reason=SAME_LENGTH)
 
