@@ -27,7 +27,7 @@ from autograder.grading.sandbox.outputs import MAX_CELL_BYTES
 from autograder.grading.sandbox.scratch import Scratch
 from autograder.grading.sandbox.watch import Clock, Watch, patience
 
-_LOOK_EVERY = 0.05  # Seconds, as are the next four.
+_LOOK_EVERY = 0.1  # Seconds, as are the next four.
 _START = 300  # A cold worker imports TensorFlow, perhaps from a slow disk.
 _TO_OBEY = 0.5  # An interrupt that takes longer has been caught, or cannot reach the code.
 _SLOW = 0.5

@@ -64,7 +64,9 @@ def _importing() -> Iterator[None]:
 
 def _load(modules: Iterable[str]) -> None:
     for module in modules:
-        for name in (module, *_LATE_IMPORTS.get(module.partition(".")[0], ())):
+        library = module.partition(".")[0]
+        is_idle = library == "torch" and "autograder.tensorflow_setup" in sys.modules  # That lesson trains with Keras.
+        for name in (module, *(() if is_idle else _LATE_IMPORTS.get(library, ()))):
             with suppress(Exception, SystemExit):  # The cell that needs it will say so.
                 importlib.import_module(name)
 

@@ -94,11 +94,24 @@ def _expect_step(step: object) -> Callable[..., Any]:
     return step
 
 
+class _Mean(keras.metrics.Mean):
+    """Adds one number with a few operations. Keras's own way, for any shapes, takes long to trace."""
+
+    @tf.autograph.experimental.do_not_convert
+    def update_state(self, values: Any, sample_weight: Any = None) -> None:
+        if all(isinstance(one, tf.Tensor) and one.shape.rank == 0 for one in (values, sample_weight)):
+            weight = tf.cast(sample_weight, tf.float32)
+            self.total.value.assign_add(tf.cast(values, tf.float32) * weight, read_value=False)
+            self.count.value.assign_add(weight, read_value=False)
+        else:
+            super().update_state(values, sample_weight)
+
+
 class _Tally:
     """A `Mean` that has been used before, and what each step adds to it."""
 
     def __init__(self) -> None:
-        self.metric, self.total, self.count = keras.metrics.Mean(), 26.0, 13.0
+        self.metric, self.total, self.count = _Mean(), 26.0, 13.0
         self.metric.total.assign(self.total)
         self.metric.count.assign(self.count)
 
