@@ -268,7 +268,7 @@ def paired_with_itself(answer: Answer, draw: Draw) -> None:
     problem = _Problem(draw, [draw.size(6, 10), 2])
     for batch in problem.batches:
         batch.target.zero_()
-        twins = draw.shuffled(range(len(batch.a)))[:2]
+        twins = draw.shuffled(range(len(batch.a)))[:4]  # So many that a mean without them is far from the true one.
         batch.b[twins] = batch.a[twins]
     problem.expect_training(answer, "There were two batches. They had no NaN pixel, and every target was 0.")
 
