@@ -110,7 +110,7 @@ class Draw:
 
     def module(self, module: M) -> M:
         """Moves a new module to the device. Its weights come from the global generator, seeded per case."""
-        return module.to(self.device)
+        return module if self.device.type == "cpu" else module.to(self.device)
 
     def device_for(self, dtype: torch.dtype) -> torch.device:
         """MPS has no float64, so those tensors stay on the CPU."""

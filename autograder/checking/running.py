@@ -21,7 +21,7 @@ from autograder.checking.mistakes import WRONG_DEVICE
 from autograder.checking.programs import Program
 from autograder.checking.raised import explain, is_untouched, learner_lines
 from autograder.checking.signatures import Signature
-from autograder.checking.state import known_state
+from autograder.checking.state import kept_generators, known_state
 from autograder.checking.verdict import CaseFailed, CaseResult, Finding, NotChecked, Stopped, Verdict
 
 VISIBLE_SEED = 0
@@ -34,6 +34,7 @@ _CPU = torch.device("cpu")
 _UNTOUCHED = "Replace `raise NotImplementedError()` with your answer, run that cell, then run this one."
 
 
+@kept_generators()
 def judge(
     lesson: str,
     exercise: Exercise,
@@ -82,12 +83,14 @@ def judge(
     return verdict if device == _CPU else run.on_gpu(device, verdict)
 
 
+@kept_generators()
 def fails(exercise: Exercise, answer: Answer, seed: int, guard: Guard = nullcontext) -> bool:
     """Whether some case fails on the CPU. It stops at the first, and explains nothing."""
     run = _Run(exercise, answer, seed, guard, noting_gpu_errors)
     return any(run.deciding(case).result.finding for case in exercise.cases)
 
 
+@kept_generators()
 def signatures_of(exercise: Exercise, program: Program, seed: int) -> dict[str, Signature | None]:
     attempt = _Run(exercise, print, seed, nullcontext, noting_gpu_errors).aside
     return {case.title: program_signature(program, exercise.name, case, seed, attempt) for case in exercise.cases}

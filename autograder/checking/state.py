@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from autograder.checking.precision import full_float32
 
+_generators_are_kept = ContextVar("generators_are_kept", default=False)
 _GLOBAL_HOOKS: list[dict] = [
     _global_optimizer_pre_hooks,
     _global_optimizer_post_hooks,
@@ -57,6 +59,18 @@ def _nest(depth: int) -> int:
 
 
 @contextmanager
+def kept_generators() -> Iterator[None]:
+    """Only the outermost block puts them back. NumPy's is slow to copy, so a check does that once for all its cases."""
+    with ExitStack() as undo:
+        if not _generators_are_kept.get():
+            undo.callback(_generators_are_kept.reset, _generators_are_kept.set(True))
+            undo.callback(random.setstate, random.getstate())
+            undo.callback(np.random.set_state, np.random.get_state())
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+        yield
+
+
+@contextmanager
 def known_state(seed: int, device: torch.device) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
@@ -71,9 +85,7 @@ def known_state(seed: int, device: torch.device) -> Iterator[None]:
             undo.callback(_refill, hooks, dict(hooks))
             hooks.clear()
 
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.enter_context(kept_generators())
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)

@@ -122,6 +122,7 @@ def grade_class(
             if run.waiting:
                 columns = (*Progress.get_default_columns(), MofNCompleteColumn())
                 progress = Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty())
+                run.read_ahead(demonstrations=demonstrations)
                 with closing(executor(settings)) as workers:
                     _announce(workers, settings, say, warn)
                     with progress:

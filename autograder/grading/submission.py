@@ -33,6 +33,13 @@ class Submission:
     parts: list[Part]
     job: Job
 
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds. Pasted pictures can make that large."""
+        cells = [slot.cell for part in self.parts for slot in part.rebuilt.slots]
+        held = [*(cell.source for cell in cells), *(str(cell.images) for cell in cells), *self.job.files.values()]
+        return sum(len(one) for one in held if isinstance(one, str | bytes))
+
 
 def prepare(
     masters: Sequence[Master],

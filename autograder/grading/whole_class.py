@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from queue import SimpleQueue
 
 from autograder.checking.verdict import Verdict
@@ -16,10 +17,12 @@ from autograder.grading.finding import Missing, find_notebooks
 from autograder.grading.job import Job, MachineTrouble, Outcome, Settings
 from autograder.grading.lesson_book import LessonBook
 from autograder.grading.reading import Unreadable
-from autograder.grading.result import Result, Status
+from autograder.grading.result import Result
 from autograder.grading.review import EARLIER_WORK, Review
 from autograder.grading.scoring import Scored, score
 from autograder.grading.submission import Submission, prepare, prepare_solution
+
+_MOST_AHEAD, _MOST_BYTES_AHEAD = 40, 2**24
 
 
 @dataclass
@@ -39,6 +42,7 @@ class ClassRun:
     unchanged: int = 0
     put_off: dict[str, str] = field(default_factory=dict)
     unsound: dict[str, Verdict] = field(default_factory=dict)
+    _ahead: dict[str, Submission | Result] = field(default_factory=dict)
 
     def survey(self, settings: Settings, wanted: Wanted = everyone, *, force: bool = False) -> None:
         lesson, lesson_print = self.assignment.lesson, fingerprint.of_lesson(self.assignment.masters, settings)
@@ -62,6 +66,22 @@ class ClassRun:
             self._note_change(student, result)
             if not self.dry_run:
                 self.book.commit(student, result, self.book.review(student))
+
+    def read_ahead(self, *, demonstrations: bool = False) -> None:
+        """Reads the first submissions, while the workers' libraries load. Each stays in memory until its turn."""
+        size = 0
+        for student in islice(self.waiting, _MOST_AHEAD):
+            self._ahead[student] = work = self._read(student, demonstrations)
+            size += work.size if isinstance(work, Submission) else 0
+            if size > _MOST_BYTES_AHEAD:
+                break
+
+    def _read(self, student: str, demonstrations: bool) -> Submission | Result:
+        masters, folder = self.assignment.masters, self.course.submitted(student, self.assignment.lesson)
+        try:
+            return prepare(masters, find_notebooks(folder, masters), folder, demonstrations=demonstrations)
+        except (Missing, Unreadable, OSError) as error:
+            return Result("missing" if isinstance(error, Missing) else "unreadable", problems=[str(error)])
 
     def grade(self, executor: Executor, done: Callable[[], None], *, demonstrations: bool = False) -> None:
         """The instructor's own solution is graded too, in the same conditions, to find tests that nobody can pass."""
@@ -91,18 +111,14 @@ class ClassRun:
         self, executor: Executor, demonstrations: bool
     ) -> Iterator[tuple[str, Submission, Future[Outcome] | Result]]:
         running: dict[Future[Outcome], tuple[str, Submission]] = {}
-        masters = self.assignment.masters
 
         # Not `concurrent.futures.wait`: Ctrl-C in it can leave the futures locked, and the grader then never ends.
         finished: SimpleQueue[Future[Outcome]] = SimpleQueue()
 
         for student in self.waiting:
-            folder = self.course.submitted(student, self.assignment.lesson)
-            try:
-                submission = prepare(masters, find_notebooks(folder, masters), folder, demonstrations=demonstrations)
-            except (Missing, Unreadable, OSError) as error:
-                status: Status = "missing" if isinstance(error, Missing) else "unreadable"
-                yield student, Submission([], Job([])), Result(status, problems=[str(error)])
+            submission = self._ahead.pop(student, None) or self._read(student, demonstrations)
+            if isinstance(submission, Result):
+                yield student, Submission([], Job([])), submission
                 continue
             running[future := executor.submit(submission.job)] = student, submission
             future.add_done_callback(finished.put)

@@ -41,6 +41,8 @@ def recall_signatures(path: Path, exercises: dict[str, Exercise]) -> None:
         if [one.mistake for one in exercise.programs] == [one.mistake for one in copies[name].programs]:
             for program, built in zip(exercise.programs, copies[name].programs, strict=True):
                 (program.signatures if is_current else program.recorded).update(built.signatures)
+                if is_current and program.source:  # The proof ran the solution on these very inputs.
+                    program.source.passes |= {(name, *key): True for key in built.signatures}
 
 
 def read_signatures(path: Path, exercises: dict[str, Exercise]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ It never sees a submission: a worker reads its own from a pipe. So no worker inh
 When the grader's end of the socket closes, for whatever reason, it ends its workers and removes their folders.
 """
 
+import gc
 import os
 import select
 import shutil
@@ -69,6 +70,7 @@ def main(descriptor: int, lesson: str, folder: Path) -> None:
     """Answers "fork" (with two pipes) with a process id, a process id with its exit code, and Settings with 0."""
     control = socket.socket(fileno=descriptor)
     workers: set[int] = set()
+    gc.disable()  # Until `warm_up` is done. The worker's module imports torch.
     try:
         with _ending_with(control, folder):
             from autograder.grading.sandbox.worker import prepare, warm_up

@@ -51,16 +51,20 @@ class Watch:
         self._pid, self._scratch, self._limits = pid, scratch, limits
         self._processes: dict[int, psutil.Process] = {}
         self._computed, self._looked, self._own_memory, self._all_memory = 0.0, time.monotonic(), 0, 0
+        self._searched = 0
         self.least_free = shutil.disk_usage(scratch).free
         self.tick()
         self._base_memory, self._base_files = self._own_memory, _files(scratch, sys.maxsize)
         self.files = self._base_files
 
     def family(self) -> list[psutil.Process]:
-        for pid in (members := _family(self._pid)):
-            with suppress(psutil.Error):
-                self._processes[pid] = self._processes.get(pid) or psutil.Process(pid)
-        self._processes = {pid: self._processes[pid] for pid in members if pid in self._processes}
+        # To search all of the machine's processes before each statement would take longer than most statements.
+        if not (newest := _newest_pid()) or newest != self._searched or len(self._processes) != 1:
+            self._searched = newest
+            for pid in (members := _family(self._pid)):
+                with suppress(psutil.Error):
+                    self._processes[pid] = self._processes.get(pid) or psutil.Process(pid)
+            self._processes = {pid: self._processes[pid] for pid in members if pid in self._processes}
         return list(self._processes.values())
 
     def tick(self) -> Clock:
@@ -103,6 +107,13 @@ class Watch:
         return total
 
 
+def _newest_pid() -> int:
+    """The id that Linux last gave to a process or a thread. 0 where the system does not tell."""
+    with suppress(OSError, ValueError), open("/proc/sys/kernel/ns_last_pid", "rb", buffering=0) as file:
+        return int(file.read(16))
+    return 0
+
+
 def _family(pid: int) -> list[int]:
     if not hasattr(os, "getpgid"):
         with suppress(psutil.Error):
@@ -111,10 +122,8 @@ def _family(pid: int) -> list[int]:
     # By process group, which also finds a process whose parent has ended.
     members = []
     for other in psutil.pids():
-        try:  # noqa: SIM105  This loop runs before every statement, and `suppress` would double its time.
+        with suppress(OSError):
             members += [other] if os.getpgid(other) == pid else []
-        except OSError:
-            pass
     return members
 
 

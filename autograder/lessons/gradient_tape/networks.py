@@ -129,24 +129,17 @@ class Call:
     x: Any
 
 
-class Probe(keras.layers.Layer):
-    """A model's first layer. It notes each call and changes no value."""
+def note_calls(layer: Any, calls: list[Call]) -> None:
+    """For a model's first layer. It changes no value."""
+    own_call = layer.call
 
-    def __init__(self, calls: list[Call]) -> None:
-        super().__init__(name="probe")
-        self.note = calls.append  # Keras would replace the list itself by a tracked copy.
-
-    def build(self, input_shape: tuple) -> None:
-        pass
-
-    def compute_output_shape(self, input_shape: tuple) -> tuple:
-        return input_shape
-
-    def call(self, x: Any, training: bool | None = None) -> Any:
+    def call(inputs: Any, training: bool | None = None, **options: Any) -> Any:
         # A real operation, like any preprocessing: a tape that starts to watch `x` later has missed it.
-        x = x * 1.0
-        self.note(Call(bool(training), tf.executing_eagerly(), tape_is_open(), is_watched(x), x))
-        return x
+        x = inputs * 1.0
+        calls.append(Call(bool(training), tf.executing_eagerly(), tape_is_open(), is_watched(x), x))
+        return own_call(x, training=training, **options)
+
+    layer.call = call
 
 
 class OutputPenalty(keras.layers.Layer):
@@ -206,7 +199,8 @@ class QuickMean(keras.metrics.Mean):
 
 
 def sequential(features: int, layers: Sequence[Any], calls: list[Call]) -> Any:
-    return keras.Sequential([keras.Input((features,)), Probe(calls), *layers])
+    note_calls(layers[0], calls)
+    return keras.Sequential([keras.Input((features,)), *layers])
 
 
 def expect_mode(calls: Sequence[Call], training: bool, what: str = "the model") -> None:
@@ -249,12 +243,12 @@ class Network:
         """`axes` are the sizes that a sample has before its features."""
         weights, traits, l2 = self.weights, self.traits, keras.regularizers.L2
         penalties = {"kernel_regularizer": l2(self.ON_KERNEL), "bias_regularizer": l2(self.ON_BIAS)}
-        layers = [Probe(self.calls)]
-        layers += [norm_layer(weights, "norm", momentum=self.MOMENTUM)] if "batch_norm" in traits else []
+        layers = [norm_layer(weights, "norm", momentum=self.MOMENTUM)] if "batch_norm" in traits else []
         layers += [dense_layer(weights, "hidden", "tanh", **(penalties if "penalties" in traits else {}))]
         layers += [Scale(weights, "frozen")] if "frozen" in traits else []
         layers += [SteadyDropout(self.kept)] if "dropout" in traits else []
         layers += [OutputPenalty()] if "penalties" in traits else []
+        note_calls(layers[0], self.calls)
         x = hidden = keras.Input((*axes, self.inputs))
         for layer in layers:
             hidden = layer(hidden)

@@ -55,7 +55,9 @@ class Problem:
         inputs = draw.size(3, 6)
         outputs = 1 if targets == "one column" else draw.size(3 if targets == "classes" else 2, 4)
         length = [draw.size(2, 4)] if targets == "sequences" else []
-        self.model = draw.module(build(inputs, outputs)).to(dtype)
+        self.model = draw.module(build(inputs, outputs))
+        if dtype != torch.float32:
+            self.model.to(dtype)
         self.loss_fn: LossFunction = cross_entropy if targets == "classes" else mse_loss
         self.batches: list[Batch] = [
             (
