@@ -120,6 +120,22 @@ def test_numpys_random_numbers_go_on_where_they_were():
     assert np.random.rand() == np.random.RandomState(7).rand()
 
 
+def test_each_case_has_its_own_random_numbers_whatever_the_case_before_it_drew():
+    def first_draws(more):
+        seen = []
+
+        def answer(x):
+            seen.append((random.random(), np.random.rand(), torch.rand(()).item()))
+            random.choices("ab", k=more), np.random.rand(more), torch.rand(more)
+            return 2 * x
+
+        judge("lesson", double, {"double": answer}, 0)
+        return seen[:2]  # The first case calls it once.
+
+    assert first_draws(0) == first_draws(5)
+    assert all(first != second for first, second in zip(*first_draws(0), strict=True))
+
+
 def test_a_global_hook_is_off_in_a_check_and_back_after_it():
     with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, output: output + 1):
         assert verdict_of("def double(x): return torch.nn.Identity()(2 * x)").status == "passed"

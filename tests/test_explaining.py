@@ -1,5 +1,6 @@
 """A failure that no case names: the mistake programs, and the patterns."""
 
+import copy
 import json
 
 import pytest
@@ -15,6 +16,7 @@ from autograder.checking.signatures import Signature
 from autograder.checking.verdict import Comparison
 from autograder.lessons.awkward import network, optimizer_for
 from autograder.lessons.hidden import read_signatures, recall_signatures, write_signatures
+from autograder.lessons.zero_grad.training import copy_of
 
 CPU = torch.device("cpu")
 RIGHT = torch.tensor([[1.5, -2.0, 3.25, 0.5], [4.0, 5.5, -6.0, 2.5], [-7.0, 8.0, 9.5, 1.25]])
@@ -242,3 +244,17 @@ def test_the_shared_model_is_awkward_only_in_an_awkward_case():
         ]
         assert torch.equal(model(x), output)
         assert [*traits, not torch.equal(model.eval()(x), output)] == [awkward] * 6
+
+
+def test_a_quick_copy_of_a_model_is_a_deep_copy():
+    model = network(draw := Draw(0, "copy", CPU, awkward=True), 3, 2)
+    ours, deep, before = copy_of(model), copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    x = draw.normal(5, 3)
+    for one in (ours, deep):
+        one.head.register_forward_hook(lambda module, inputs, output: 2 * output)
+        one(x).square().sum().backward()
+        torch.optim.SGD(one.parameters(), 0.1).step()
+    torch.testing.assert_close(ours.state_dict(), deep.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert [p.requires_grad for p in ours.parameters()] == [p.requires_grad for p in deep.parameters()]
+    assert repr(ours) == repr(deep) and not model.head._forward_hooks

@@ -13,7 +13,7 @@ from autograder.classroom.export import export, export_to
 from autograder.classroom.grade import grade
 from autograder.errors import UserError
 from autograder.files import write_atomically
-from autograder.grading import fingerprint
+from autograder.grading import fingerprint, whole_class
 from autograder.grading.assignment import load_assignment
 from autograder.grading.course import Course
 from autograder.grading.gradebook import open_gradebook
@@ -24,7 +24,7 @@ from autograder.grading.result import Result
 from autograder.grading.result import TestResult as OneTest
 from autograder.grading.review import Review
 from autograder.lms.writers import as_csv
-from tests.notebooks import FULL, LESSON, NEVER_CLEARS, add, cell_of, code, hand_in, run, save, solved
+from tests.notebooks import FULL, LESSON, NEVER_CLEARS, add, cell_of, code, hand_in, markdown, run, save, solved
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -248,3 +248,21 @@ def test_a_folder_that_cannot_be_listed_does_not_stop_the_class(course, monkeypa
         grade(course, LESSON)
         assert [row["status"] for row in exported(course).values()] == ["unreadable", "graded"]
     assert grade(course, LESSON)["ada"].score == FULL
+
+
+@pytest.mark.parametrize(("limit", "value"), [("_MOST_AHEAD", 2), ("_MOST_BYTES_AHEAD", 150_000)])
+def test_only_a_few_submissions_are_read_before_grading_starts(course, monkeypatch, limit, value):
+    picture = markdown("![](attachment:a.png)") | {"attachments": {"a.png": {"image/png": "A" * 100_000}}}
+    for student in ("ada", "bo", "cy"):
+        hand_in(course, student, add(solved(), picture, after="train_step"))
+    held, own_grade = [], whole_class.ClassRun.grade
+
+    def noted(run, *arguments, **options):
+        held.extend(run._ahead)
+        own_grade(run, *arguments, **options)
+        assert not run._ahead
+
+    monkeypatch.setattr(whole_class, limit, value)
+    monkeypatch.setattr(whole_class.ClassRun, "grade", noted)
+    assert [result.score for result in grade(course, LESSON).values()] == [FULL] * 3
+    assert held == ["ada", "bo"]

@@ -33,7 +33,7 @@ class Printed(io.TextIOBase):
 def _silenced_native_stderr() -> Iterator[None]:
     """Drops what C++ libraries write to file descriptor 2, which a kernel would forward to the cell."""
     with ExitStack() as undo:
-        with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        with suppress(OSError), open(os.devnull, "wb", buffering=0) as nowhere:
             saved = os.dup(2)
             undo.callback(os.close, saved)
             undo.callback(os.dup2, saved, 2)

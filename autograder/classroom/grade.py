@@ -11,10 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
-from autograder.display import text
 from autograder.display.terminal import printable
 from autograder.errors import UserError
 from autograder.grading.executor import Executor, LocalExecutor
@@ -101,8 +97,12 @@ def grade_class(
     demonstrations: bool = False,
     executor: Callable[[Settings], Executor] = _executor,
 ) -> list["Mark"]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
     from autograder.classroom.marks import lesson_marks
     from autograder.classroom.mirror import current_marks
+    from autograder.display import text
     from autograder.grading.assignment import load_assignment
     from autograder.grading.gradebook import open_gradebook
     from autograder.grading.lesson_book import LessonBook

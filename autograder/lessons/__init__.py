@@ -28,6 +28,10 @@ def _our_lessons() -> list[str]:
     return lesson_names() or lesson_names(NOTEBOOKS, ".ipynb")  # The file for Colab has no sources.
 
 
+def _package(lesson: str) -> str:
+    return lesson.partition("_")[2]
+
+
 def _add_programs(exercises: dict[str, Exercise], folder: Path, source: Path, run: Callable[[], object]) -> None:
     if not ((folder / HIDDEN_CHECKS).is_file() and source.is_file()):
         read_signatures(folder / SIGNATURES, exercises)
@@ -44,7 +48,7 @@ def built_in(lesson: str) -> dict[str, Exercise]:
     if lesson not in _our_lessons():
         return {}
     try:
-        module = importlib.import_module(f"{__name__}.{lesson.partition('_')[2]}")
+        module = importlib.import_module(f"{__name__}.{_package(lesson)}")
     except ModuleNotFoundError as error:
         if error.name in ("tensorflow", "keras"):
             raise TensorFlowMissing from None
@@ -57,12 +61,12 @@ def built_in(lesson: str) -> dict[str, Exercise]:
 
 def own_warm_up(lesson: str) -> Callable[[], None] | None:
     """A loaded lesson that does not train with PyTorch says, as WARM_UP, what a grader can do before it forks."""
-    return getattr(sys.modules.get(f"{__name__}.{lesson.partition('_')[2]}"), "WARM_UP", None)
+    return getattr(sys.modules.get(f"{__name__}.{_package(lesson)}"), "WARM_UP", None)
 
 
 def recall(lesson: str) -> None:
     """Lets our checks of a lesson name a mistake by the signatures of its last build, if those fit."""
-    recall_signatures(Path(__file__).parent / lesson.partition("_")[2] / SIGNATURES, built_in(lesson))
+    recall_signatures(Path(__file__).parent / _package(lesson) / SIGNATURES, built_in(lesson))
 
 
 def _written_in(path: Path) -> tuple[dict[str, object], dict[str, Exercise]]:

@@ -51,7 +51,7 @@ class Watch:
         self._pid, self._scratch, self._limits = pid, scratch, limits
         self._processes: dict[int, psutil.Process] = {}
         self._computed, self._looked, self._own_memory, self._all_memory = 0.0, time.monotonic(), 0, 0
-        self._searched = 0
+        self._searched = 0, 0.0
         self.least_free = shutil.disk_usage(scratch).free
         self.tick()
         self._base_memory, self._base_files = self._own_memory, _files(scratch, sys.maxsize)
@@ -59,8 +59,10 @@ class Watch:
 
     def family(self) -> list[psutil.Process]:
         # To search all of the machine's processes before each statement would take longer than most statements.
-        if not (newest := _newest_pid()) or newest != self._searched or len(self._processes) != 1:
-            self._searched = newest
+        # The time counts too, because a new process has its id a moment before it can be found.
+        now = _newest_pid(), time.monotonic() // _LONGEST_GAP
+        if not now[0] or now != self._searched or len(self._processes) != 1:
+            self._searched = now
             for pid in (members := _family(self._pid)):
                 with suppress(psutil.Error):
                     self._processes[pid] = self._processes.get(pid) or psutil.Process(pid)

@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
@@ -68,12 +69,8 @@ def _load(modules: Iterable[str]) -> None:
             importlib.import_module(module)
 
 
-def _warm(lesson: str, modules: Iterable[str]) -> None:
+def _warm(modules: Iterable[str]) -> None:
     """Loads the modules, and does for them what would otherwise make their first use slow."""
-    if own := own_warm_up(lesson):
-        _load(modules)
-        own()
-        return
     _load(name for module in modules for name in (module, *_LATE_IMPORTS.get(module.partition(".")[0], ())))
     if pyplot := sys.modules.get("matplotlib.pyplot"):  # The first figure takes twice as long as later ones.
         with suppress(Exception):
@@ -86,7 +83,7 @@ def warm_up(lesson: str, folder: Path) -> Shell:
         shell = make_shell(str(folder))
         with suppress(UserError):
             if load_exercises(lesson, folder):
-                _warm(lesson, ["torch"])
+                (own_warm_up(lesson) or partial(_warm, ["torch"]))()
             recall(lesson)
         shell.run(Step("code", 0, "0"), 0)
     return shell
@@ -95,7 +92,7 @@ def warm_up(lesson: str, folder: Path) -> Shell:
 def prepare(settings: Settings, workers: Path) -> None:
     """Does, once, all else that does not depend on the submission."""
     with _importing():
-        _warm(settings.lesson, settings.imports)
+        (_load if own_warm_up(settings.lesson) else _warm)(settings.imports)
         isolation.prepare(settings, workers)
 
 

@@ -5,7 +5,7 @@ from autograder.lessons.gradient_tape.epochs import fit_loop
 from autograder.lessons.gradient_tape.gan import gan_step
 from autograder.lessons.gradient_tape.inputs import gradient_penalty, input_gradient
 from autograder.lessons.gradient_tape.multitask import multitask_step
-from autograder.lessons.gradient_tape.state import warm_up
+from autograder.lessons.gradient_tape.shortcuts import warm_up
 from autograder.lessons.gradient_tape.steps import make_train_step, make_val_step
 from autograder.lessons.gradient_tape.tracing import trace_once
 from autograder.lessons.gradient_tape.twin import torch_twin

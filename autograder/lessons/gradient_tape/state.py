@@ -3,26 +3,21 @@
 Some of that state has no public getter, so this module reaches into both libraries.
 """
 
-import ctypes
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from autograder.checking import Draw
+from autograder.lessons.gradient_tape.shortcuts import shortcuts
 from autograder.tensorflow_setup import keras, tf
 
 # isort: split
 from keras.src.backend.common import global_state
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.autograph.pyct import inspect_utils
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
-from tensorflow.python.framework import kernels
 
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = [
     (keras.config.floatx, keras.config.set_floatx, "float32"),
@@ -35,14 +30,6 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = [
         False,
     ),
 ]
-
-
-def warm_up() -> None:
-    """The first graph to run adds XLA's kernels to TensorFlow's list, and has it copied. This starts no runtime."""
-    with suppress(OSError, AttributeError):  # Python has no name for it. In another build, the graph still does it.
-        library = ctypes.CDLL(str(Path(tf.__file__).with_name("libtensorflow_cc.so.2")))
-        library["_ZN10tensorflow13XlaOpRegistry26RegisterCompilationKernelsEv"]()
-    kernels.get_registered_kernels_for_op("NoOp")
 
 
 def tape_is_open() -> bool:
@@ -86,37 +73,10 @@ def _new_keras_session() -> Iterator[None]:
 
 
 @contextmanager
-def _graphs_as_traced() -> Iterator[None]:
-    """A case runs each graph once or twice, so optimising it costs far more than it saves."""
-    options = context.context()._optimizer_experimental_options
-    saved = dict(options)
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-    try:
-        yield
-    finally:
-        options.clear()
-        tf.config.optimizer.set_experimental_options(saved)
-
-
-@contextmanager
-def _operations_as_they_are() -> Iterator[None]:
-    """TensorFlow wraps each new eager operation in a graph, to choose its device. A case on the CPU needs none."""
-    context.ensure_initialized()
-    wrap = partial(pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction, context.context()._handle)
-    wrap(False)
-    try:
-        yield
-    finally:
-        wrap(True)
-
-
-@contextmanager
 def known_tensorflow_state(draw: Draw) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(_new_keras_session())
-        undo.enter_context(_graphs_as_traced())
-        if draw.device.type == "cpu":
-            undo.enter_context(_operations_as_they_are())
+        undo.enter_context(shortcuts(on_cpu=draw.device.type == "cpu"))
         for get, put, value in _SETTINGS:
             if get() != value:
                 undo.callback(put, get())
@@ -131,10 +91,6 @@ def known_tensorflow_state(draw: Draw) -> Iterator[None]:
         undo.enter_context(_kept(polymorphic_function, "_frequent_tracing_detector_manager"))
         counter = polymorphic_function._frequent_tracing_detector_manager
         polymorphic_function._frequent_tracing_detector_manager = type(counter)()
-
-        # For each function that it converts, AutoGraph searches every loaded module, in case the source is in a zip.
-        undo.enter_context(_kept(inspect_utils, "_fix_linecache_record"))
-        inspect_utils._fix_linecache_record = lambda function: None
 
         undo.enter_context(tf.device(_device(draw.device)))
         yield

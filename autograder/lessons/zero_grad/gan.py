@@ -1,7 +1,5 @@
 """Two models and two optimizers that share one graph."""
 
-import copy
-
 from torch import nn
 from torch.nn.functional import softplus
 from torch.optim import Optimizer
@@ -12,7 +10,7 @@ from autograder.lessons.awkward import SteadyDropout, optimizer_for
 from autograder.lessons.mistakes import OLD_SCORES
 from autograder.lessons.oracles import weights
 from autograder.lessons.zero_grad.mistakes import GRAPH_ERRORS
-from autograder.lessons.zero_grad.training import Batch, expect_nothing, expect_weights, gradients, step_with
+from autograder.lessons.zero_grad.training import Batch, copy_of, expect_nothing, expect_weights, gradients, step_with
 from autograder.lessons.zero_grad.watching import Watch, expect_a_real_step
 
 GENERATOR_CUT_OFF = Mistake(
@@ -77,7 +75,7 @@ def _expect_rounds(answer: Answer, draw: Draw, count: int, reals: int, fakes: in
     latent, width = draw.size(3, 5), draw.size(3, 5)
     rounds = [(draw.normal(reals, width) + 1, draw.normal(fakes, latent)) for _ in range(count)]
     twins = _models(draw, latent, width)
-    models, start = copy.deepcopy(twins), weights(twins)
+    models, start = copy_of(twins), weights(twins)
     _train_by_hand(draw, twins, rounds)
     g, d = models.children()
     g_optimizer, d_optimizer = _optimizers(draw, g, d)

@@ -1,6 +1,5 @@
 """Clearing through the object that owns the parameters."""
 
-import copy
 from collections import OrderedDict
 from contextlib import nullcontext
 
@@ -16,6 +15,7 @@ from autograder.lessons.zero_grad.mistakes import TRAINING_ERRORS
 from autograder.lessons.zero_grad.training import (
     Gradients,
     Problem,
+    copy_of,
     deep,
     double,
     expect_loss_before,
@@ -154,7 +154,7 @@ def _train_by_hand(problem: Problem, every: int) -> None:
 
 
 def _expect_two_rates(answer: Answer, problem: Problem, every: int) -> None:
-    model, count = copy.deepcopy(problem.model), len(problem.batches)
+    model, count = copy_of(problem.model), len(problem.batches)
     fast, slow = _fast_and_slow(problem, model)
     start, due = weights(model), list(range(every, count + 1, every))
     given = f"`len(batches)` was {count} and `every` was {every}."

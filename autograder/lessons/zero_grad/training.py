@@ -3,9 +3,8 @@
 An oracle takes gradients from `torch.autograd.grad` and does its own sums, so it never depends on clearing.
 """
 
-import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +35,19 @@ def deep(draw: Draw, *, without: Collection[Trait] = ()) -> Build:
 def double(draw: Draw) -> torch.dtype:
     """float64, on a device that has it."""
     return torch.float64 if draw.device_for(torch.float64) == draw.device else torch.float32
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """What `copy.deepcopy` gives for a new model of ours, several times as fast. What is tied stays tied."""
+    new: dict[object, object] = {one: object.__new__(type(one)) for one in model.modules()}
+    new |= {one: nn.Parameter(one.detach().clone(), one.requires_grad) for one in model.parameters()}
+    new |= {one: one.clone() for one in model.buffers()}
+    for module in model.modules():
+        own = vars(new[module])
+        own |= {name: value.copy() if isinstance(value, dict | set) else value for name, value in vars(module).items()}
+        for held in (own["_modules"], own["_parameters"], own["_buffers"]):
+            held.update({name: new.get(one) for name, one in held.items()})
+    return cast(nn.Module, new[model])
 
 
 class Problem:
@@ -78,7 +90,7 @@ class Problem:
 
     def start(self) -> tuple[nn.Module, Optimizer]:
         """A copy of the model, and its optimizer."""
-        model = copy.deepcopy(self.model)
+        model = copy_of(self.model)
         return model, self.optimizer(model.parameters())
 
 
