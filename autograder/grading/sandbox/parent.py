@@ -103,4 +103,7 @@ def main(descriptor: int, lesson: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    # Python keeps frames in blocks of 16 KB, and asks the system for a new one each time that a call crosses the end:
+    # 10,000 times for one TensorFlow notebook. A frame this large gets a block with room for all the calls below it.
+    main.__code__ = main.__code__.replace(co_stacksize=2**16)
     main(int(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))
