@@ -22,7 +22,7 @@ from tests.classroom import gradschool
 from tests.notebooks import FULL, LESSON, NEVER_CLEARS, cell_of, code, hand_in, run, without_demonstrations
 
 # Colab's own, from its list of packages of 2026-08-19. It has no JupyterLab, nbgrader or msgspec.
-PINS = "torch==2.11.* tensorflow==2.20.* keras==3.13.* ipython==7.34.0 ipykernel==6.17.1 traitlets==5.7.1"
+PINS = "torch==2.11.* tensorflow==2.20.* keras==3.13.* numpy==2.1.* ipython==7.34.0 ipykernel==6.17.1 traitlets==5.7.1"
 ALSO_THERE = "jinja2 matplotlib scikit-learn setuptools"
 
 
