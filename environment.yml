@@ -7,6 +7,7 @@ dependencies:
   - pytorch>=2.10
   - tensorflow>=2.19
   - keras>=3.8
+  - numpy<2.6 # TensorFlow cannot be imported beside 2.6.
   - jupyterlab>=4.2,<5
   - nbgrader>=0.9.5,<0.10
   - distributed
