@@ -22,6 +22,16 @@ def die_with_parent() -> None:
     call("prctl", _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
 
 
+def fill_heap_gaps() -> None:
+    """Before a fork. A child that put its data in the gaps would have to copy a page for each."""
+    malloc, sbrk = _LIBC["malloc"], _LIBC["sbrk"]
+    malloc.restype = sbrk.restype = ctypes.c_size_t
+    end = sbrk(ctypes.c_long(0))
+    for size in (4096, 256, 24):
+        while 0 < malloc(ctypes.c_size_t(size)) < end:
+            pass
+
+
 def become(user: int) -> None:
     os.setgroups([])
     os.setresgid(user, user, user)

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from autograder.grading.job import Request, Settings, decode
-from autograder.grading.sandbox.linux import die_with_parent
+from autograder.grading.sandbox.linux import die_with_parent, fill_heap_gaps
 
 if TYPE_CHECKING:
     from autograder.grading.sandbox.shell import Shell
@@ -73,7 +73,8 @@ def main(descriptor: int, lesson: str, folder: Path) -> None:
     gc.disable()  # Until `warm_up` is done. The worker's module imports torch.
     try:
         with _ending_with(control, folder):
-            from autograder.grading.sandbox.worker import prepare, warm_up
+            from autograder.grading.sandbox import worker  # noqa: F401
+            from autograder.grading.sandbox.warming import prepare, warm_up
 
             shell = warm_up(lesson, folder)
         while True:
@@ -91,13 +92,14 @@ def main(descriptor: int, lesson: str, folder: Path) -> None:
                 answer = 0
                 with _ending_with(control, folder):
                     prepare(decode(message, Settings), folder)
+                fill_heap_gaps()
             else:
                 workers.remove(int(message))
                 answer = _end(int(message))
             control.send(b"%d" % answer)
     finally:
-        for worker in workers:
-            _end(worker)
+        for pid in workers:
+            _end(pid)
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)  # Python's own shutdown would spend a second on unloading torch.
 

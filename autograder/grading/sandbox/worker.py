@@ -3,19 +3,15 @@
 Run as a module, it is a cold worker: it talks on its standard input and output.
 """
 
-import gc
-import importlib
-import io
 import os
 import re
 import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
@@ -35,65 +31,12 @@ from autograder.grading.job import Ready, Request, Settings, Signal, Step, StepR
 from autograder.grading.sandbox import isolation, unattended
 from autograder.grading.sandbox.launch import INTERRUPT
 from autograder.grading.sandbox.scratch import Scratch
-from autograder.grading.sandbox.shell import Shell, make_shell
-from autograder.lessons import find_exercise, load_exercises, own_warm_up, pin, recall
+from autograder.grading.sandbox.shell import Shell
+from autograder.grading.sandbox.warming import prepare, warm_up
+from autograder.lessons import find_exercise, load_exercises, pin
 
-# What a library imports only on first use. Importing starts no thread and no device.
-_LATE_IMPORTS = {
-    "torch": (
-        "torch._dynamo",
-        "torch.optim",
-        "torch.profiler",
-        "torch.profiler._cupti_monitor",
-        "torch.utils.data",
-        "torch.fx.experimental.symbolic_shapes",
-    ),
-    "matplotlib": ("matplotlib.pyplot", "matplotlib_inline.backend_inline"),
-}
 _HOME_VARIABLES = ("HOME", "XDG_CACHE_HOME")
 _TEMPORARY_VARIABLES = ("TMPDIR", "TEMP", "TORCHINDUCTOR_CACHE_DIR")
-
-
-@contextmanager
-def _importing() -> Iterator[None]:
-    gc.disable()  # Imports make no garbage, and collecting takes a fifth of their time.
-    yield
-    gc.freeze()
-    gc.set_threshold(20_000)
-    gc.enable()
-
-
-def _load(modules: Iterable[str]) -> None:
-    for module in modules:
-        with suppress(Exception, SystemExit):  # The cell that needs it will say so.
-            importlib.import_module(module)
-
-
-def _warm(modules: Iterable[str]) -> None:
-    """Loads the modules, and does for them what would otherwise make their first use slow."""
-    _load(name for module in modules for name in (module, *_LATE_IMPORTS.get(module.partition(".")[0], ())))
-    if pyplot := sys.modules.get("matplotlib.pyplot"):  # The first figure takes twice as long as later ones.
-        with suppress(Exception):
-            pyplot.Figure().add_subplot().figure.savefig(io.BytesIO(), bbox_inches="tight")
-
-
-def warm_up(lesson: str, folder: Path) -> Shell:
-    """Does, once, all that depends only on the lesson's name. A lesson that cannot load is reported later."""
-    with _importing():
-        shell = make_shell(str(folder))
-        with suppress(UserError):
-            if load_exercises(lesson, folder):
-                (own_warm_up(lesson) or partial(_warm, ["torch"]))()
-            recall(lesson)
-        shell.run(Step("code", 0, "0"), 0)
-    return shell
-
-
-def prepare(settings: Settings, workers: Path) -> None:
-    """Does, once, all else that does not depend on the submission."""
-    with _importing():
-        (_load if own_warm_up(settings.lesson) else _warm)(settings.imports)
-        isolation.prepare(settings, workers)
 
 
 @dataclass
