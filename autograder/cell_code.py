@@ -45,11 +45,17 @@ def meant_to_define(source: str) -> list[str]:
 
 def sets_and_uses(statement: ast.stmt) -> tuple[set[str], set[str]]:
     """The global names that a statement sets, and those that it needs."""
+    return global_names(statement)[:2]
+
+
+def global_names(statement: ast.stmt) -> tuple[set[str], set[str], set[str]]:
+    """Like `sets_and_uses`. The third set has the names that its functions look up each time that they are called."""
     table = symtable.symtable(ast.unparse(statement), "cell", "exec")
-    symbols = [symbol for scope in _scopes(table) for symbol in scope.get_symbols() if symbol.is_global()]
-    sets = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
-    uses = {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
-    return sets, uses | (sets if isinstance(statement, ast.AugAssign) else set())
+    symbols = [(scope, one) for scope in _scopes(table) for one in scope.get_symbols() if one.is_global()]
+    sets = {symbol.get_name() for _, symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    uses = {symbol.get_name() for _, symbol in symbols if symbol.is_referenced()}
+    later = {symbol.get_name() for scope, symbol in symbols if symbol.is_referenced() and scope is not table}
+    return sets, uses | (sets if isinstance(statement, ast.AugAssign) else set()), later
 
 
 def _scopes(table: symtable.SymbolTable) -> Iterator[symtable.SymbolTable]:

@@ -138,6 +138,43 @@ def test_an_earlier_version_that_passes_is_counted_and_flagged(scored):
     assert "earlier one passes" in result.problems[0]
 
 
+def around_the_test(above, answer, below):
+    return add(add(solved(train_step=answer), above, before="train_step"), below)
+
+
+REPEATED = "import torch.nn.functional as F"
+THROUGH_A_HELPER = f"import functools\nhelp_me = functools.partial(helper)\n{right_after('help_me()')}"
+NEEDS_THE_CELL_BELOW = {
+    "constant": ("1", right_after("LATE"), "LATE = 1"),
+    "helper's constant": ("def helper(): return LATE", THROUGH_A_HELPER, "LATE = 1"),
+    "other import": ("1", right_after("F.pi"), "import math as F"),
+    "submodule": ("1", right_after("torch.utils.benchmark.Timer"), "import torch.utils.benchmark"),
+    "import that mends a name": ("F = None", right_after("F.relu"), REPEATED),
+    "import that mends a star": ("from stars import *", right_after("F.relu"), REPEATED),
+    "import that mends exec": ("exec('F = None')", right_after("F.relu"), REPEATED),
+}
+
+
+@pytest.mark.parametrize("row", NEEDS_THE_CELL_BELOW)
+def test_a_test_runs_again_if_a_cell_below_it_can_change_its_result(scored, row):
+    above, answer, below = NEEDS_THE_CELL_BELOW[row]
+    result = scored(around_the_test(above, answer, below), files={"stars.py": b"F = None"}).result
+    assert result.score == FULL and any("again" in repair for repair in result.repairs)
+
+
+@pytest.mark.parametrize(
+    ("above", "answer", "below"),
+    [
+        ("1", right_after("F.relu"), REPEATED),
+        ("1", f"for n in range(2): print(n)\n{RIGHT}", "n = 3"),
+        ("SIZE = 2", f"ONES = torch.ones(SIZE)\n{right_after('ONES')}", "SIZE = 3"),
+    ],
+)
+def test_a_test_runs_once_if_none_can(tmp_path, above, answer, below):
+    steps = plan(rebuilt(tmp_path, around_the_test(above, answer, below)).slots)
+    assert sum(step.check.endswith("/train_step") for step in steps) == 1
+
+
 def test_a_deleted_answer_is_not_attempted(scored):
     first = scored(remove(solved(), "train_step")).result.tests[0]
     assert (first.score, first.verdict.status) == (0, "not_attempted")

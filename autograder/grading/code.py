@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from autograder.cell_code import digest, meant_to_define, parse, sets_and_uses
+from autograder.cell_code import digest, global_names, meant_to_define, parse
 
 # With one of these, code can reach any name.
 DYNAMIC = frozenset({"globals", "eval", "exec", "vars", "locals", "__main__"})
@@ -27,7 +27,7 @@ class Code:
     """`shape` is equal for two cells that differ only in comments and layout.
 
     `binds` are the global names that the cell sets, `creates` those of them that are no imports, and `reads` those
-    that it needs from other cells.
+    that it needs from other cells. `looks_up` are those of `reads` that its functions need when they are called.
     `parameters` has the parameter names of each function. `parts` and `shapes` say the same of each statement.
     """
 
@@ -38,6 +38,7 @@ class Code:
     parts: tuple[Part, ...] = ()
     creates: frozenset[str] = frozenset()
     shapes: tuple[str, ...] = ()
+    looks_up: frozenset[str] = frozenset()
 
 
 @functools.lru_cache(maxsize=8192)
@@ -54,9 +55,11 @@ def _analyse(tree: ast.Module) -> Code:
     binds: set[str] = set()
     reads: set[str] = set()
     creates: set[str] = set()
+    in_functions: set[str] = set()
     parts = []
     for statement in tree.body:
-        sets, uses = sets_and_uses(statement)
+        sets, uses, later = global_names(statement)
+        in_functions |= later
         parts.append(Part(sets, uses, isinstance(statement, _DEFINITIONS)))
         reads |= uses - binds
         binds |= sets
@@ -71,6 +74,7 @@ def _analyse(tree: ast.Module) -> Code:
         tuple(parts),
         frozenset(creates),
         shapes,
+        frozenset(reads & in_functions),
     )
 
 

@@ -90,18 +90,38 @@ def _providers(names: Iterable[str], among: set[int], slots: list[Slot], given: 
     return found
 
 
+def _settled_imports(slots: list[Slot]) -> set[str]:
+    """The names that the set-up imports, and that any other cell sets only by repeating that import."""
+    codes = {place: analyse(slot.cell.source) for place, slot in enumerate(slots) if slot.cell.kind == "code"}
+    setups = [code for place, code in codes.items() if (cell := slots[place].master) and cell.role == "setup"]
+    names = {name for code in setups for name in code.binds - code.creates}
+    given = {shape for code in setups for shape in code.shapes}
+    for code in codes.values():
+        for part, shape in zip(code.parts, code.shapes, strict=True):
+            if part.uses & DYNAMIC or (part.is_definition and not part.sets):  # `import *` may set any name.
+                return set()
+            names -= set() if shape in given else part.sets
+    return names - {name for code in setups for name in code.creates}
+
+
 def _needing_a_later_cell(tests: list[int], mine: set[int], slots: list[Slot], is_lesson: bool) -> Iterator[int]:
     # Other notebooks use a name again in a later question. There, only a cell that was added or moved can be late.
     late = {place for place in mine if is_lesson or slots[place].master is None or slots[place].moved}
     in_place = [p for p, slot in enumerate(slots) if slot.master and slot.master.role != "test" and p not in late]
     reused = {} if is_lesson else {n: p for p in in_place if slots[p].cell.kind == "code" for n in _binds(slots[p])}
-    reading = defaultdict(list)
+    reading, looking_up = defaultdict(list), defaultdict(list)
     for place in mine:
         for name in _reads(slots[place]):
             reading[name].append(place)
+        for name in analyse(slots[place].cell.source).looks_up:
+            looking_up[name].append(place)
+    settled = _settled_imports(slots)
     latest: dict[str, int] = {}  # For each name, the last cell that it depends on.
     for start in sorted(late, reverse=True):
-        waiting = list(_binds(slots[start]))
+        # No cell runs again. So a new value reaches an earlier cell only through a function that looks it up.
+        changed = _binds(slots[start]) - settled
+        latest |= dict.fromkeys(changed - latest.keys(), start)
+        waiting = [other for name in changed for place in looking_up.pop(name, ()) for other in _binds(slots[place])]
         while waiting:
             latest.setdefault(name := waiting.pop(), start)
             waiting += [other for place in reading.pop(name, ()) for other in _binds(slots[place])]

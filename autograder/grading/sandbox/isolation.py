@@ -53,12 +53,14 @@ class _View:
 
     roots: list[Path]
     secrets: list[Path]
-    parts: list[Path]
-    listable: list[Path]
+    parts: bytes
+    listable: bytes
 
 
 @functools.cache
 def _view(hidden: tuple[str, ...], data: tuple[str, ...]) -> _View:
+    from autograder.grading.sandbox.landlock import packed
+
     python = [sys.prefix, sys.base_prefix, str(PACKAGE), *site.getsitepackages(), site.getusersitepackages()]
     python += [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     named = [Path(path) for path in [*_SYSTEM, *python, *(f"/etc/{name}" for name in _SYSTEM_SETTINGS)]]
@@ -70,8 +72,8 @@ def _view(hidden: tuple[str, ...], data: tuple[str, ...]) -> _View:
     return _View(
         [*named, *roots, *given],
         folders + solutions,
-        [part for root in roots for part in _without(root, folders + solutions)] + given,
-        [part for root in roots for part in _without(root, folders)],
+        packed([part for root in roots for part in _without(root, folders + solutions)] + given),
+        packed(part for root in roots for part in _without(root, folders)),
     )
 
 
@@ -82,7 +84,7 @@ def _view_for(settings: Settings, workers: Path) -> _View:
 def prepare(settings: Settings, workers: Path) -> None:
     """Does once what each worker that is forked from this process would do. Their folders are in `workers`."""
     if sys.platform == "linux" and settings.isolate:
-        from autograder.grading.sandbox import landlock, namespaces, seccomp  # noqa: F401
+        from autograder.grading.sandbox import landlock, namespaces, seccomp, stand_ins  # noqa: F401
 
         _view_for(settings, workers)
         namespaces.are_offered(settings.user is None)
@@ -149,7 +151,8 @@ class Isolation:
         socket_files = self._version >= landlock.GUARDS_SOCKET_FILES
         families: list[int] = [socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK] if self._is_separate else []
         linux.drop_privileges()
-        landlock.restrict(view.parts, [self._scratch.root, *devices, *own], view.listable, shared)
+        writable = landlock.packed([self._scratch.root, *devices, *own])
+        landlock.restrict(view.parts, writable, view.listable, landlock.packed(shared))
         seccomp.restrict(families + [socket.AF_UNIX] * socket_files, signals=signals, truncation=self._version >= 3)
         if not signals:
             stand_ins.signal_through(ask)

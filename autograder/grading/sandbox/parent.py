@@ -73,7 +73,7 @@ def main(descriptor: int, lesson: str, folder: Path) -> None:
     gc.disable()  # Until `warm_up` is done. The worker's module imports torch.
     try:
         with _ending_with(control, folder):
-            from autograder.grading.sandbox import worker  # noqa: F401
+            from autograder.grading.sandbox import worker  # noqa: F401 (each fork needs it)
             from autograder.grading.sandbox.warming import prepare, warm_up
 
             shell = warm_up(lesson, folder)

@@ -6,6 +6,7 @@ import io
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from autograder.errors import UserError
@@ -26,8 +27,8 @@ _LATE_IMPORTS = {
     ),
     "matplotlib": ("matplotlib.pyplot", "matplotlib_inline.backend_inline"),
 }
-# In these lessons only the optimizers would load PyTorch's compiler. Any other assignment has it loaded ahead.
-WITHOUT_COMPILER = ("01_zero_grad", "02_parameters", "03_nan_recovery", "04_gather", "05_hooks", "08_clinic")
+# No known answer in these lessons loads PyTorch's compiler. Any other assignment has it loaded before the fork.
+_WITHOUT_COMPILER = ("01_zero_grad", "02_parameters", "08_clinic", "09_precision")
 # Keras loads these for sound files, for plots and for scikit-learn.
 _KERAS_EXTRAS = ("scipy.signal", "keras.src.visualization", "keras.visualization", "keras.wrappers")
 
@@ -49,7 +50,7 @@ def _load(modules: Iterable[str]) -> None:
 
 def _warm(lesson: str, modules: Iterable[str]) -> None:
     """Loads the modules, and does for them what would otherwise make their first use slow."""
-    compiler = () if lesson in WITHOUT_COMPILER else ("torch._dynamo",)
+    compiler = () if lesson in _WITHOUT_COMPILER else ("torch._dynamo",)
     late = _LATE_IMPORTS | {"torch": (*_LATE_IMPORTS["torch"], *compiler)}
     _load(name for module in modules for name in (module, *late.get(module.partition(".")[0], ())))
     if pyplot := sys.modules.get("matplotlib.pyplot"):  # The first figure takes twice as long as later ones.
@@ -63,9 +64,9 @@ def warm_up(lesson: str, folder: Path) -> Shell:
         shell = make_shell(str(folder))
         with suppress(UserError), deferring(*_KERAS_EXTRAS):
             if load_exercises(lesson, folder):
-                (own_warm_up(lesson) or (lambda: _warm(lesson, ["torch"])))()
+                (own_warm_up(lesson) or partial(_warm, lesson, ["torch"]))()
             recall(lesson)
-        if lesson in WITHOUT_COMPILER:
+        if lesson in _WITHOUT_COMPILER:
             defer_compiler()
         shell.run(Step("code", 0, "0"), 0)
     return shell
@@ -74,5 +75,5 @@ def warm_up(lesson: str, folder: Path) -> Shell:
 def prepare(settings: Settings, workers: Path) -> None:
     """Does, once, all else that does not depend on the submission."""
     with _importing():
-        _load(settings.imports) if own_warm_up(settings.lesson) else _warm(settings.lesson, settings.imports)
+        (_load if own_warm_up(settings.lesson) else partial(_warm, settings.lesson))(settings.imports)
         isolation.prepare(settings, workers)
