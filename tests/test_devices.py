@@ -246,14 +246,18 @@ devices.choose_device = choose_device
 """
 
 
-def test_the_grader_starts_again_on_the_cpu_when_the_gpu_stops(course, tmp_path, monkeypatch):
+def test_the_grader_starts_again_on_the_cpu_when_the_gpu_stops_or_is_full(course, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(save(tmp_path / "site/sitecustomize.py", STAND_IN.encode()).parent))
-    stops = "import builtins, os\nif os.environ['GRADSCHOOL_DEVICE'] != 'cpu': builtins.stopped = True; 1 / 0\nONE = 1"
-    hand_in(course, "ada", add(solved(train_step=right_after("x = x * ONE")), stops, before="train_step"))
-    hand_in(course, "bo", solved())
+    right = right_after("x = x * ONE")
+    troubles = {"asserts": "builtins.stopped = True; 1 / 0", "full": "raise RuntimeError('CUDA out of memory')"}
+    for name, trouble in troubles.items():
+        cell = f"import builtins, os\nif os.environ['GRADSCHOOL_DEVICE'] != 'cpu': {trouble}\nONE = 1"
+        for twin, answer in {"right": right, "wrong": right.replace("    optimizer.zero_grad()\n", "")}.items():
+            hand_in(course, f"{name}_{twin}", add(solved(train_step=answer), cell, before="train_step"))
+    hand_in(course, "untroubled", solved())
     results = grade(course, LESSON, device="cuda", jobs=1)
     seen = [(result.score, result.tests[0].verdict.device, len(result.repairs)) for result in results.values()]
-    assert seen == [(FULL, "cpu", 1), (FULL, "cpu:0", 0)]
+    assert seen == [(FULL, "cpu", 1), (FULL - 2, "cpu", 1)] * 2 + [(FULL, "cpu:0", 0)]
 
 
 def test_an_ordinary_error_is_not_blamed_on_the_gpu():

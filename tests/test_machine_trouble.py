@@ -72,7 +72,7 @@ def test_a_killed_or_starved_worker_is_tried_again_by_the_next_run(course, at_th
 
 def test_a_full_disk_is_not_charged_to_the_student(course, monkeypatch):
     hand_in(course, "ada", solved(train_step=right_after("open('/dev/full', 'wb', 0).write(b'x')")))
-    hand_in(course, "bo", solved())
+    hand_in_twins(course)
     with monkeypatch.context() as full:
         full.setattr(
             watch, "shutil", SimpleNamespace(disk_usage=lambda path: shutil.disk_usage(path)._replace(free=9e6))
@@ -81,3 +81,4 @@ def test_a_full_disk_is_not_charged_to_the_student(course, monkeypatch):
     assert standing(course, "ada") == ("", "not_graded")
     gradschool(course, "grade", LESSON)
     assert standing(course, "ada") == ("20", "needs_review")
+    assert_true_marks(course)
