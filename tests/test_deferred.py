@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 OPTIMIZERS = """
-import sys, torch
+import pytest, sys, torch
 from autograder.grading.sandbox.deferred import defer_compiler
 
 def trained(kind, step=lambda optimizer: optimizer.step, **options):
@@ -31,6 +31,11 @@ def differentiable():
 kinds = [getattr(torch.optim, name) for name in "SGD Adam AdamW Adagrad RMSprop Rprop LBFGS".split()]
 defer_compiler()
 without = [trained(kind) for kind in kinds], differentiable()
+start = torch.ones(2, requires_grad=True)
+(3 * start).backward(torch.tensor([1.0, 2.0]))
+assert start.grad.tolist() == [3, 6] and not {"torch._dynamo", "sympy"} & sys.modules.keys()
+with pytest.raises(RuntimeError, match="Mismatch in shape"):
+    (3 * start).backward(torch.ones(1, 2))
 assert "torch._dynamo" not in sys.modules
 import torch._dynamo
 assert without == ([trained(kind) for kind in kinds], differentiable())

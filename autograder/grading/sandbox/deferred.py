@@ -5,13 +5,15 @@ Code that asks for one of these modules gets the real one, in the usual way.
 
 import functools
 import importlib
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 
@@ -38,8 +40,29 @@ def _until_compiler_loads(plain: Callable[..., Any], theirs: Callable[..., Any])
     return method
 
 
+def _fits(output: object, gradient: object) -> bool:
+    if type(output) is not Tensor or type(gradient) is not Tensor or output.is_nested or gradient.is_nested:
+        return False
+    return (output.shape, output.dtype) == (gradient.shape, gradient.dtype)
+
+
+def _unless_all_fit(check: Callable[..., Any]) -> Callable[..., Any]:
+    def run(outputs: Sequence[object], grads: Sequence[object], is_grads_batched: bool) -> Any:
+        if not is_grads_batched and len(outputs) == len(grads) and all(map(_fits, outputs, grads)):
+            return tuple(grads)
+        return check(outputs, grads, is_grads_batched)
+
+    return run
+
+
 def defer_compiler() -> None:
-    """An optimizer loads `torch._dynamo` only to tell it what not to compile. That takes as long as loading torch."""
+    """An optimizer loads it only to say what not to compile, and `backward(gradient)` loads a part to compare shapes.
+
+    That takes as long as loading torch.
+    """
+    check = torch.autograd._make_grads
+    if list(inspect.signature(check).parameters) == ["outputs", "grads", "is_grads_batched"]:
+        torch.autograd._make_grads = _until_compiler_loads(_unless_all_fit(check), check)
     for kind in {one for one in vars(torch.optim).values() if isinstance(one, type) and issubclass(one, Optimizer)}:
         for name, theirs in list(vars(kind).items()):
             if hasattr(theirs, "__code__") and (without := _WITHOUT_COMPILER.get(theirs.__code__.co_qualname)):

@@ -18,17 +18,14 @@ from autograder.lessons import load_exercises, own_warm_up, recall
 
 # What a library imports only on first use. Importing starts no thread and no device.
 _LATE_IMPORTS = {
-    "torch": (
-        "numpy.random",
-        "torch._lazy.ts_backend",
-        "torch.fx.experimental.symbolic_shapes",
-        "torch.profiler._cupti_monitor",
-        "torch.utils.serialization",
-    ),
+    "torch": ("numpy.random", "torch._lazy.ts_backend", "torch.profiler._cupti_monitor", "torch.utils.serialization"),
     "matplotlib": ("matplotlib.pyplot", "matplotlib_inline.backend_inline"),
 }
-# No known answer in these lessons loads PyTorch's compiler. Any other assignment has it loaded before the fork.
-_WITHOUT_COMPILER = ("01_zero_grad", "02_parameters", "08_clinic", "09_precision")
+# PyTorch's compiler is loaded too, except in these lessons. Their known answers load only these parts of it.
+_WITHOUT_COMPILER: dict[str, tuple[str, ...]] = {
+    "01_zero_grad": (),
+    **dict.fromkeys(("02_parameters", "08_clinic", "09_precision"), ("torch.fx.experimental.symbolic_shapes",)),
+}
 # Keras loads these for sound files, for plots and for scikit-learn.
 _KERAS_EXTRAS = ("scipy.signal", "keras.src.visualization", "keras.visualization", "keras.wrappers")
 
@@ -50,8 +47,7 @@ def _load(modules: Iterable[str]) -> None:
 
 def _warm(lesson: str, modules: Iterable[str]) -> None:
     """Loads the modules, and does for them what would otherwise make their first use slow."""
-    compiler = () if lesson in _WITHOUT_COMPILER else ("torch._dynamo",)
-    late = _LATE_IMPORTS | {"torch": (*_LATE_IMPORTS["torch"], *compiler)}
+    late = _LATE_IMPORTS | {"torch": (*_LATE_IMPORTS["torch"], *_WITHOUT_COMPILER.get(lesson, ["torch._dynamo"]))}
     _load(name for module in modules for name in (module, *late.get(module.partition(".")[0], ())))
     if pyplot := sys.modules.get("matplotlib.pyplot"):  # The first figure takes twice as long as later ones.
         with suppress(Exception):
