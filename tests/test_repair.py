@@ -197,7 +197,7 @@ def test_skipping_demonstrations_changes_no_verdict(scored):
 @pytest.mark.parametrize(
     "source",
     [
-        "if 0:\n" + "    !ls\n" * 600,
+        pytest.param("if 0:\n" + "    !ls\n" * 600, marks=pytest.mark.slow),
         "(" * 5000,
         "x = " + "-" * 50_000 + "1",
         "a\0b",

@@ -52,8 +52,8 @@ class StepRun:
 class Conversation:
     def __init__(self, worker: Worker, scratch: Scratch, closing: threading.Event) -> None:
         self._worker, self._scratch, self._closing = worker, scratch, closing
-        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._heard: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._lines: queue.Queue[bytes] = queue.Queue()
+        self._heard = threading.Semaphore(0)
         self._exit_code: int | None = None
 
     def begin(self, request: Request) -> Ready:
@@ -64,7 +64,7 @@ class Conversation:
                 # A line at a time, so that a worker cannot fill our memory.
                 while self._exit_code is None and (line := replies.readline(MAX_CELL_BYTES)):
                     self._lines.put(line)
-                    self._heard.get()
+                    self._heard.acquire()
             self._lines.put(b"")
 
         threading.Thread(target=talk, daemon=True).start()
@@ -135,7 +135,7 @@ class Conversation:
             try:
                 self._exit_code = self._worker.end()
             finally:
-                self._heard.put(None)
+                self._heard.release(2)
                 with suppress(OSError):
                     self._worker.requests.close()
         return self._exit_code
@@ -154,7 +154,7 @@ class Conversation:
             if self._has_died():  # Its children may hold the pipe open.
                 raise _Ended from None
             return None
-        self._heard.put(None)
+        self._heard.release()
         try:
             return decode(line, _Reply)
         except (ValueError, RecursionError, msgspec.MsgspecError):

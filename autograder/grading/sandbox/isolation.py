@@ -53,14 +53,12 @@ class _View:
 
     roots: list[Path]
     secrets: list[Path]
-    parts: bytes
-    listable: bytes
+    parts: list[Path]
+    listable: list[Path]
 
 
 @functools.cache
 def _view(hidden: tuple[str, ...], data: tuple[str, ...]) -> _View:
-    from autograder.grading.sandbox.landlock import packed
-
     python = [sys.prefix, sys.base_prefix, str(PACKAGE), *site.getsitepackages(), site.getusersitepackages()]
     python += [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     named = [Path(path) for path in [*_SYSTEM, *python, *(f"/etc/{name}" for name in _SYSTEM_SETTINGS)]]
@@ -72,8 +70,8 @@ def _view(hidden: tuple[str, ...], data: tuple[str, ...]) -> _View:
     return _View(
         [*named, *roots, *given],
         folders + solutions,
-        packed([part for root in roots for part in _without(root, folders + solutions)] + given),
-        packed(part for root in roots for part in _without(root, folders)),
+        [part for root in roots for part in _without(root, folders + solutions)] + given,
+        [part for root in roots for part in _without(root, folders)],
     )
 
 
@@ -151,8 +149,7 @@ class Isolation:
         socket_files = self._version >= landlock.GUARDS_SOCKET_FILES
         families: list[int] = [socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK] if self._is_separate else []
         linux.drop_privileges()
-        writable = landlock.packed([self._scratch.root, *devices, *own])
-        landlock.restrict(view.parts, writable, view.listable, landlock.packed(shared))
+        landlock.restrict(view.parts, [self._scratch.root, *devices, *own], view.listable, shared)
         seccomp.restrict(families + [socket.AF_UNIX] * socket_files, signals=signals, truncation=self._version >= 3)
         if not signals:
             stand_ins.signal_through(ask)

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import struct
-from collections.abc import Iterable
 from pathlib import Path
 
 from autograder.grading.sandbox.linux import call
@@ -21,15 +20,10 @@ def version() -> int:
     return call("syscall", _CREATE_RULESET, None, 0, 1)
 
 
-def packed(paths: Iterable[Path]) -> bytes:
-    """A forked worker reads this much faster than hundreds of objects, whose pages it would have to copy."""
-    return b"\0".join(bytes(path) + b"/" * os.path.isdir(path) for path in paths)
-
-
-def restrict(readable: bytes, writable: bytes, listable: bytes, blind: bytes) -> None:
+def restrict(readable: list[Path], writable: list[Path], listable: list[Path], blind: list[Path]) -> None:
     """Everything else is denied, to this thread and to all that it starts. It cannot be undone.
 
-    Each argument is from `packed`. In a `blind` folder, files can be made and opened by name, but not listed.
+    In a `blind` folder, files can be made and opened by name, but not listed.
     """
     known = (1 << {1: 13, 2: 14}.get(version(), 15)) - 1
     known |= _REACH_SOCKET_FILE if version() >= GUARDS_SOCKET_FILES else 0
@@ -39,20 +33,20 @@ def restrict(readable: bytes, writable: bytes, listable: bytes, blind: bytes) ->
     by_name = writing & ~(_READ_DIR | _REACH_SOCKET_FILE)
     try:
         for paths, rights in ((readable, reading), (writable, writing), (listable, _READ_DIR), (blind, by_name)):
-            for path in paths.split(b"\0"):
-                _allow(ruleset, path, rights if path.endswith(b"/") else rights & _FILE_RIGHTS)
+            for path in paths:
+                _allow(ruleset, path, rights)
         call("syscall", _RESTRICT_SELF, ruleset, 0)
     finally:
         os.close(ruleset)
 
 
-def _allow(ruleset: int, path: bytes, rights: int) -> None:
+def _allow(ruleset: int, path: Path, rights: int) -> None:
     try:
         descriptor = os.open(path, os.O_PATH | os.O_CLOEXEC)
     except OSError:
         return  # This machine has no such path.
     try:
-        if rights:
+        if rights := rights if path.is_dir() else rights & _FILE_RIGHTS:
             call("syscall", _ADD_RULE, ruleset, 1, ctypes.c_char_p(struct.pack("=Qi", rights, descriptor)), 0)
     finally:
         os.close(descriptor)
