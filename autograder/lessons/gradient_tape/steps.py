@@ -154,7 +154,7 @@ class _Batch:
 
 
 def _plain_model(weights: Weights) -> Any:
-    return keras.Sequential([keras.Input(weights["dense/kernel"].shape[:1]), nets.dense_layer(weights, "dense")])
+    return keras.Sequential([keras.Input((len(weights["dense/kernel"]),)), nets.dense_layer(weights, "dense")])
 
 
 def _returned(result: Any) -> Tensor:
