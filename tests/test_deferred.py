@@ -7,9 +7,9 @@ OPTIMIZERS = """
 import pytest, sys, torch
 from autograder.grading.sandbox.deferred import defer_compiler
 
-def trained(kind, step=lambda optimizer: optimizer.step, **options):
+def trained(kind, step=lambda optimizer: optimizer.step):
     weight, modes = torch.nn.Parameter(torch.arange(6.0).view(2, 3)), []
-    optimizer = kind([weight], **options)
+    optimizer = kind([weight])
     optimizer.register_step_post_hook(lambda *_: modes.append(torch.is_grad_enabled()))
     def closure():
         optimizer.zero_grad()

@@ -92,16 +92,16 @@ def _providers(names: Iterable[str], among: set[int], slots: list[Slot], given: 
 
 def _settled_imports(slots: list[Slot]) -> set[str]:
     """The names that the set-up imports, and that any other cell sets only by repeating that import."""
-    codes = {place: analyse(slot.cell.source) for place, slot in enumerate(slots) if slot.cell.kind == "code"}
-    setups = [code for place, code in codes.items() if (cell := slots[place].master) and cell.role == "setup"]
-    names = {name for code in setups for name in code.binds - code.creates}
+    codes = [(slot.master, analyse(slot.cell.source)) for slot in slots if slot.cell.kind == "code"]
+    setups = [code for master, code in codes if master and master.role == "setup"]
+    names = {name for code in setups for name in code.binds} - {name for code in setups for name in code.creates}
     given = {shape for code in setups for shape in code.shapes}
-    for code in codes.values():
+    for _, code in codes:
         for part, shape in zip(code.parts, code.shapes, strict=True):
             if part.uses & DYNAMIC or (part.is_definition and not part.sets):  # `import *` may set any name.
                 return set()
             names -= set() if shape in given else part.sets
-    return names - {name for code in setups for name in code.creates}
+    return names
 
 
 def _needing_a_later_cell(tests: list[int], mine: set[int], slots: list[Slot], is_lesson: bool) -> Iterator[int]:
