@@ -144,6 +144,7 @@ def around_the_test(above, answer, below):
 
 REPEATED = "import torch.nn.functional as F"
 THROUGH_A_HELPER = f"import functools\nhelp_me = functools.partial(helper)\n{right_after('help_me()')}"
+HELD_AS_A_DEFAULT = f"def first(sizes=SIZES): return sizes[0]\n{right_after('first()')}"
 NEEDS_THE_CELL_BELOW = {
     "constant": ("1", right_after("LATE"), "LATE = 1"),
     "helper's constant": ("def helper(): return LATE", THROUGH_A_HELPER, "LATE = 1"),
@@ -152,6 +153,10 @@ NEEDS_THE_CELL_BELOW = {
     "import that mends a name": ("F = None", right_after("F.relu"), REPEATED),
     "import that mends a star": ("from stars import *", right_after("F.relu"), REPEATED),
     "import that mends exec": ("exec('F = None')", right_after("F.relu"), REPEATED),
+    "list that grows": ("SIZES = []", HELD_AS_A_DEFAULT, "SIZES += [1]"),
+    "list that grows in a loop": ("SIZES = []", HELD_AS_A_DEFAULT, "for n in (1, 2): SIZES.append(n)"),
+    "new item": ("SIZES = {}", HELD_AS_A_DEFAULT, "SIZES[0] = 1"),
+    "new attribute": ("class Config: pass", right_after("Config.size"), "Config.size = 1"),
 }
 
 
@@ -168,6 +173,7 @@ def test_a_test_runs_again_if_a_cell_below_it_can_change_its_result(scored, row)
         ("1", right_after("F.relu"), REPEATED),
         ("1", f"for n in range(2): print(n)\n{RIGHT}", "n = 3"),
         ("SIZE = 2", f"ONES = torch.ones(SIZE)\n{right_after('ONES')}", "SIZE = 3"),
+        ("SIZES = []", HELD_AS_A_DEFAULT, "print(SIZES); torch.manual_seed(0)"),
     ],
 )
 def test_a_test_runs_once_if_none_can(tmp_path, above, answer, below):

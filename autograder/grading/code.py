@@ -4,7 +4,7 @@ import ast
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ class Code:
 
     `binds` are the global names that the cell sets, `creates` those of them that are no imports, and `reads` those
     that it needs from other cells. `looks_up` are those of `reads` that its functions need when they are called.
+    `alters` are the names whose values it changes in place, as `sizes += [1]` and `sizes.append(1)` do.
     `parameters` has the parameter names of each function. `parts` and `shapes` say the same of each statement.
     """
 
@@ -39,6 +40,7 @@ class Code:
     creates: frozenset[str] = frozenset()
     shapes: tuple[str, ...] = ()
     looks_up: frozenset[str] = frozenset()
+    alters: frozenset[str] = frozenset()
 
 
 @functools.lru_cache(maxsize=8192)
@@ -75,7 +77,24 @@ def _analyse(tree: ast.Module) -> Code:
         frozenset(creates),
         shapes,
         frozenset(reads & in_functions),
+        frozenset(reads.intersection(_altered(tree))),
     )
+
+
+def _altered(node: ast.AST) -> Iterator[str]:
+    match node:
+        case (
+            ast.AugAssign(target=value)
+            | ast.Expr(value=ast.Call(func=ast.Attribute(value=value)))
+            | ast.Attribute(value=value, ctx=ast.Store() | ast.Del())
+            | ast.Subscript(value=value, ctx=ast.Store() | ast.Del())
+        ):
+            while isinstance(value, ast.Attribute | ast.Subscript):
+                value = value.value
+            yield from [value.id] if isinstance(value, ast.Name) else ()
+        case _ if not isinstance(node, _DEFINITIONS):
+            for child in ast.iter_child_nodes(node):
+                yield from _altered(child)
 
 
 class Flow:

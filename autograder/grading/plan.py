@@ -116,12 +116,15 @@ def _needing_a_later_cell(tests: list[int], mine: set[int], slots: list[Slot], i
         for name in analyse(slots[place].cell.source).looks_up:
             looking_up[name].append(place)
     settled = _settled_imports(slots)
+    variables = {name for place in mine for name in analyse(slots[place].cell.source).creates}
     latest: dict[str, int] = {}  # For each name, the last cell that it depends on.
     for start in sorted(late, reverse=True):
         # No cell runs again. So a new value reaches an earlier cell only through a function that looks it up.
         changed = _binds(slots[start]) - settled
         latest |= dict.fromkeys(changed - latest.keys(), start)
         waiting = [other for name in changed for place in looking_up.pop(name, ()) for other in _binds(slots[place])]
+        # A value that is changed in place reaches all that hold it. Other notebooks also change theirs for new uses.
+        waiting += analyse(slots[start].cell.source).alters & (variables if is_lesson else changed)
         while waiting:
             latest.setdefault(name := waiting.pop(), start)
             waiting += [other for place in reading.pop(name, ()) for other in _binds(slots[place])]
