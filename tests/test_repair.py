@@ -154,7 +154,8 @@ NEEDS_THE_CELL_BELOW = {
     "import that mends a star": ("from stars import *", right_after("F.relu"), REPEATED),
     "import that mends exec": ("exec('F = None')", right_after("F.relu"), REPEATED),
     "list that grows": ("SIZES = []", HELD_AS_A_DEFAULT, "SIZES += [1]"),
-    "list that grows in a loop": ("SIZES = []", HELD_AS_A_DEFAULT, "for n in (1, 2): SIZES.append(n)"),
+    "list that grows in a loop": ("SIZES = []", HELD_AS_A_DEFAULT, "for n in (1, 2): SIZES += [n]"),
+    "list that is appended to": ("SIZES = []", HELD_AS_A_DEFAULT, "SIZES.append(1)"),
     "new item": ("SIZES = {}", HELD_AS_A_DEFAULT, "SIZES[0] = 1"),
     "new attribute": ("class Config: pass", right_after("Config.size"), "Config.size = 1"),
 }

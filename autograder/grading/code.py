@@ -77,7 +77,7 @@ def _analyse(tree: ast.Module) -> Code:
         frozenset(creates),
         shapes,
         frozenset(reads & in_functions),
-        frozenset(reads.intersection(_altered(tree))),
+        frozenset(_altered(tree)),
     )
 
 
