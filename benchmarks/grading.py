@@ -28,7 +28,7 @@ from autograder.grading.repair import rebuild
 from autograder.paths import NOTEBOOKS, SOLUTIONS
 from benchmarks import plain_assignment
 
-CLASS, RUNS, SIZES = 30, 3, (200, 2000)
+CLASS, SIZES = 30, (200, 2000)
 TORCH_LESSON, TENSORFLOW_LESSON = "01_zero_grad", "07_gradient_tape"
 _OURS = [str(Path(sys.executable).with_name("gradschool")), "grade"]
 _WITH_DEMONSTRATIONS = """import pathlib, sys
@@ -91,7 +91,29 @@ def _memory(process: psutil.Process) -> int:
     return total
 
 
-def run(work: Work, submissions: list[str], *command: str, plain: bool = False, weighed: bool = True) -> Run:
+def _pause(process: psutil.Process, course: Path, meanwhile: Callable[[], None]) -> float:
+    """Holds stock nbgrader halfway through the class, while it has no kernel. Returns for how many seconds."""
+    while len(list(course.glob("autograded/*"))) < CLASS // 2 or process.children():
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return 0.0
+        time.sleep(0.2)
+    began = time.perf_counter()
+    process.suspend()
+    try:
+        meanwhile()
+    finally:
+        process.resume()
+    return time.perf_counter() - began
+
+
+def run(
+    work: Work,
+    submissions: list[str],
+    *command: str,
+    plain: bool = False,
+    weighed: bool = True,
+    halfway: Callable[[], None] | None = None,
+) -> Run:
     """To weigh the processes takes a fifth of a core."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         course = shutil.copytree(work.course, Path(scratch, "course"))
@@ -102,6 +124,7 @@ def run(work: Work, submissions: list[str], *command: str, plain: bool = False, 
             (folder / work.file).write_text(notebook)
         began, peak = time.perf_counter(), 0
         process = subprocess.Popen([sys.executable, *command, work.lesson], cwd=course, stdout=log, stderr=log)
+        began += _pause(psutil.Process(process.pid), course, halfway) if halfway else 0
         while process.poll() is None:
             peak = max(peak, _memory(psutil.Process(process.pid))) if weighed else 0
             with suppress(subprocess.TimeoutExpired):
@@ -115,16 +138,23 @@ def run(work: Work, submissions: list[str], *command: str, plain: bool = False, 
 
 
 def compare(work: Work, others: dict[str, list[str]]) -> None:
-    submissions = work.different(CLASS)
-    stock = run(work, submissions, "-m", "nbgrader", "autograde", plain=True, weighed=False)
+    """Our runs come before, amid and after stock's. A shared machine can be slow for as long as three runs in a row."""
+    submissions, commands = work.different(CLASS), {"`gradschool grade`": _OURS, **others}
+    ours: dict[str, list[Run]] = {label: [] for label in commands}
+
+    def run_ours() -> None:
+        for label, command in commands.items():
+            ours[label].append(run(work, submissions, *command, weighed=False))
+
+    run_ours()
+    stock = run(work, submissions, "-m", "nbgrader", "autograde", plain=True, weighed=False, halfway=run_ours)
+    run_ours()
     print(f"| {work.title} | Stock nbgrader | {stock.seconds:.1f} | |", flush=True)
-    for label, command in {"`gradschool grade`": _OURS, **others}.items():
-        runs = sorted(
-            (run(work, submissions, *command, weighed=False) for _ in range(RUNS)), key=lambda one: one.seconds
-        )
+    for label, runs in ours.items():
+        runs.sort(key=lambda one: one.seconds)
         if wrong := [sorted(stock.scores - one.scores) for one in runs if one.scores != stock.scores]:
             sys.exit(f"{label} differs from nbgrader, which gave: {wrong[0]}")
-        median, note = runs[RUNS // 2], " (NOT isolated)" if "NOT isolated" in runs[0].printed else ""
+        median, note = runs[len(runs) // 2], " (NOT isolated)" if "NOT isolated" in runs[0].printed else ""
         seconds = f"{median.seconds:.1f} ({runs[0].seconds:.1f} to {runs[-1].seconds:.1f})"
         figures = f"{seconds} | {stock.seconds / median.seconds:.1f}"
         print(f"| | {label}{note} | {figures} |", flush=True)
