@@ -28,6 +28,7 @@ def warm_up() -> None:
     """For a grader, before it forks. This starts no runtime, and changes no result."""
     if sys.version_info < (3, 12):  # Later versions remember a protocol's members. TensorFlow asks in each operation.
         typing._get_protocol_attrs = cache(typing._get_protocol_attrs)  # type: ignore[attr-defined]
+    tf.debugging.enable_traceback_filtering()  # The default. Until it is set, each operation fails to look it up.
     # The first graph to run adds XLA's kernels to TensorFlow's list, and has it copied.
     with suppress(OSError, AttributeError):  # Python has no name for it. In another build, the graph still does it.
         library = ctypes.CDLL(str(Path(tf.__file__).with_name("libtensorflow_cc.so.2")))
