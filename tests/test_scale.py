@@ -67,12 +67,13 @@ def test_the_simulation_gives_what_gloo_gives_and_the_processes_end():
 
 
 def verdict_of(work, seconds=15):
-    exercise, threads = Exercise("work", hints=[]), threading.active_count()
+    exercise, threads = Exercise("work", hints=[]), set(threading.enumerate())
     # Compiled here, because no line in the file of a case counts as the learner's.
     exercise.case("it runs")(eval("lambda answer, draw: on_ranks(3, answer)"))
     here = sys._getframe()
     verdict = judge(LESSON, exercise, {"work": work}, 0, guard=lambda case: time_limit(seconds, here))
-    assert (threading.active_count(), dist.is_initialized()) == (threads, False)
+    # Not their number: a thread of an earlier test may end meanwhile.
+    assert (set(threading.enumerate()) - threads, dist.is_initialized()) == (set(), False)
     return verdict
 
 
