@@ -182,6 +182,12 @@ def test_a_test_runs_once_if_none_can(tmp_path, above, answer, below):
     assert sum(step.check.endswith("/train_step") for step in steps) == 1
 
 
+@pytest.mark.parametrize(("below", "runs"), [("SIZES += [1]", 2), ("SIZES.append(1)", 1)])
+def test_outside_a_lesson_a_change_in_place_counts_only_if_it_sets_the_name(tmp_path, below, runs):
+    slots = rebuilt(tmp_path, around_the_test("SIZES = []", HELD_AS_A_DEFAULT, below)).slots
+    assert sum(step.check.endswith("/train_step") for step in plan(slots, is_lesson=False)) == runs
+
+
 def test_a_deleted_answer_is_not_attempted(scored):
     first = scored(remove(solved(), "train_step")).result.tests[0]
     assert (first.score, first.verdict.status) == (0, "not_attempted")
